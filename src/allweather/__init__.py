@@ -1,0 +1,76 @@
+"""Break a pixel policy repeatably, measure the damage, and mend it.
+
+Each name is imported on first use, so `import allweather` loads neither PyTorch nor MuJoCo.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from allweather.core.errors import AllweatherError, InputError
+from allweather.core.version import __version__
+
+if TYPE_CHECKING:
+    from allweather.adapter.adapt import Adapt
+    from allweather.adapter.fit import fit
+    from allweather.adapter.runtime import Adapter
+    from allweather.corruptions.operators import corrupt
+    from allweather.corruptions.stream import Stream
+    from allweather.envs.corrupt import Corrupt
+    from allweather.envs.tasks import make
+    from allweather.evaluation.evaluate import evaluate
+    from allweather.policies.load import load_policy
+    from allweather.rollout.policy import Policy, PolicySpec
+    from allweather.training.train import train
+    from allweather.workflows.collect import collect
+    from allweather.workflows.harden import harden
+    from allweather.workflows.preview import preview
+
+_HOMES = {
+    "Adapt": "adapter.adapt",
+    "Adapter": "adapter.runtime",
+    "Corrupt": "envs.corrupt",
+    "Policy": "rollout.policy",
+    "PolicySpec": "rollout.policy",
+    "Stream": "corruptions.stream",
+    "collect": "workflows.collect",
+    "corrupt": "corruptions.operators",
+    "evaluate": "evaluation.evaluate",
+    "fit": "adapter.fit",
+    "harden": "workflows.harden",
+    "load_policy": "policies.load",
+    "make": "envs.tasks",
+    "preview": "workflows.preview",
+    "train": "training.train",
+}
+
+__all__ = [
+    "Adapt",
+    "Adapter",
+    "AllweatherError",
+    "Corrupt",
+    "InputError",
+    "Policy",
+    "PolicySpec",
+    "Stream",
+    "__version__",
+    "collect",
+    "corrupt",
+    "evaluate",
+    "fit",
+    "harden",
+    "load_policy",
+    "make",
+    "preview",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'allweather' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"allweather.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The ACO-MoE adapter: its network, its training and its frozen runtime."""

@@ -1,0 +1,71 @@
+"""The settings of `distill`."""
+
+from dataclasses import dataclass
+
+from allweather.core.errors import InputError, check_int, check_range
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A teacher that sees the true state, then a student that copies it from pixels.
+
+    Attributes:
+        env_steps: The budget of teacher and student together.
+        teacher: A teacher to reuse, as a run folder or its file. The student then has the whole
+            budget.
+        teacher_share: The teacher's share of the budget. At 1 no student is trained.
+        teacher_width: Units in each hidden layer of the actor and the critics.
+        teacher_rate: The teacher's learning rate.
+        teacher_discount: The discount for each agent step.
+        teacher_n_step: Rewards in a critic target.
+        teacher_state_noise: Noise on the actor's input in training, in deviations of the state.
+        teacher_batch: Transitions in an update.
+        teacher_updates_per_step: Updates for each agent step.
+        stack: Frames that the student looks at.
+        student_rate: The student's peak learning rate.
+        student_batch: Stacks in an update.
+        student_updates_per_step: Updates for each agent step.
+        student_replay: Frames that the student's replay holds, at 21 kB each for 84 px.
+        episode_steps: Where training episodes are cut off, in agent steps.
+    """
+
+    env_steps: int = 600_000
+    teacher: str | None = None
+    teacher_share: float = 0.6
+    teacher_width: int = 256
+    teacher_rate: float = 1e-3
+    teacher_discount: float = 0.98
+    teacher_n_step: int = 3
+    teacher_state_noise: float = 0.05
+    teacher_batch: int = 256
+    teacher_updates_per_step: float = 0.5
+    stack: int = 3
+    student_rate: float = 3e-3
+    student_batch: int = 128
+    student_updates_per_step: float = 0.06
+    student_replay: int = 80_000
+    episode_steps: int = 250
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            default = getattr(Settings, name)
+            if isinstance(default, int):
+                check_int(name, value, 2 if name.endswith("batch") else 1)
+            elif isinstance(default, float):
+                check_range(name, value, 0, 16 if name.endswith("per_step") else 1)
+        if self.teacher is None and self.teacher_share == 0:
+            raise InputError("With teacher_share 0, name a teacher to reuse.")
+
+
+PRESETS = {
+    "default": Settings(),
+    "debug": Settings(
+        env_steps=1200,
+        teacher_share=0.5,
+        teacher_width=32,
+        teacher_batch=32,
+        teacher_updates_per_step=0.2,
+        student_batch=8,
+        episode_steps=15,
+    ),
+}

@@ -1,0 +1,134 @@
+"""The student: a small pixel policy that copies the teacher by DAgger (Ross et al. 2011)."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from allweather.agents.base import Learner, Setup
+from allweather.agents.distill.settings import Settings
+from allweather.agents.distill.teacher import Actor, TeacherPolicy
+from allweather.core.devices import autocast, channels_last
+from allweather.core.errors import InputError
+from allweather.core.frames import Size, channels_first, check_frames
+from allweather.core.optim import ConvOptimizer, warmup_decay
+from allweather.core.weights import Weights
+from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs
+from allweather.rollout.runner import Info
+
+TEACHER_DRIVES_UNTIL = 0.1
+MAX_ACTION_NOISE = 0.5
+STATE_LOSS_WEIGHT = 0.3
+
+
+class StudentNet(nn.Module):
+    """Three convolutions and a head. It also predicts the state, which speeds up learning."""
+
+    def __init__(self, size: Size, stack: int, action_size: int, state_size: int) -> None:
+        super().__init__()
+        self.shape = {"action_size": action_size, "state_size": state_size}
+        layers: list[nn.Module] = []
+        for conv in (
+            nn.Conv2d(3 * stack, 48, 4, stride=4, bias=False),
+            nn.Conv2d(48, 64, 3, stride=2, padding=1, bias=False),
+            nn.Conv2d(64, 64, 3, stride=2, padding=1, bias=False),
+        ):
+            layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU()]
+        self.encoder = nn.Sequential(*layers)
+        cells = -(-(size[0] // 4) // 4) * -(-(size[1] // 4) // 4)
+        self.trunk = nn.Sequential(
+            nn.Linear(64 * cells, 160),
+            nn.LayerNorm(160),
+            nn.SiLU(),
+            nn.Linear(160, 256),
+            nn.SiLU(),
+            nn.Linear(256, 192),
+            nn.SiLU(),
+        )
+        self.action = nn.Linear(192, action_size)
+        self.state = nn.Linear(192, state_size)
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps (B, T, H, W, 3) uint8, oldest first, to (B, A) actions and (B, D) states."""
+        x = channels_first(torch.cat(frames.unbind(1), dim=-1))
+        features = self.trunk(self.encoder(x / 255).flatten(1))
+        return self.action(features).float().tanh(), self.state(features).float()
+
+
+class StudentPolicy(Policy):
+    """Acts from the last few frames. An episode starts with its first frame repeated."""
+
+    def __init__(self, net: StudentNet, spec: PolicySpec) -> None:
+        self.net, self.spec = net, spec
+
+    @torch.no_grad()
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        if check_frames(obs).shape[1:-1] != self.spec.size:
+            raise InputError(
+                f"This policy takes one frame of size {self.spec.size} a step; got shape "
+                f"{obs.shape[1:]}. Make the environment with that size."
+            )
+        frame = torch.from_numpy(obs.copy()).to(self.net.action.weight.device)
+        stack = [*state[1:], frame] if state else [frame] * self.spec.stack
+        return self.net(torch.stack(stack, dim=1))[0].cpu().numpy(), stack
+
+    @classmethod
+    def load(cls, weights: Weights, device: torch.device) -> "StudentPolicy":
+        """Rebuilds the policy from what `Student.export` returned."""
+        saved = weights.config["spec"]
+        spec = PolicySpec(**{**saved, "size": tuple(saved["size"])})
+        net = StudentNet(saved["size"], spec.stack, **weights.config["net"])
+        weights.fill(net)
+        return cls(channels_last(net, device).eval(), spec)
+
+
+class Student(Learner):
+    def __init__(self, settings: Settings, setup: Setup, teacher: Actor) -> None:
+        super().__init__()
+        self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
+        assert self.spec.size is not None
+        self.device, self.window = setup.device, (settings.stack - 1, 0)
+        sizes = teacher.shape["action_size"], teacher.shape["state_size"]
+        self.net = channels_last(StudentNet(self.spec.size, settings.stack, *sizes), self.device)
+        self.teacher = teacher.to(self.device).requires_grad_(False)
+        self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
+        self.optimizers = self.optimizer.parts
+        self._teacher_drives = True
+
+    def explorer(self, progress: float, episodes: int) -> Policy:
+        """The teacher drives at first, then the student. Noise shows both how to recover."""
+        self._teacher_drives = progress < TEACHER_DRIVES_UNTIL
+        driver = (
+            TeacherPolicy(self.teacher, explore=False)
+            if self._teacher_drives
+            else StudentPolicy(self.net.eval(), self.spec)
+        )
+        strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
+        return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
+
+    def see(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
+        return np.stack([info["state"] for info in infos]) if self._teacher_drives else obs
+
+    def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
+        return {"frames": obs, "states": info["state"]}
+
+    def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
+        true_state = batch["states"][:, -1]
+        label = self.teacher(true_state)[0].tanh()
+        with autocast(self.device):
+            action, state = self.net.train()(batch["frames"])
+        action_loss = F.smooth_l1_loss(action, label, beta=0.2)
+        # Symlog brings velocities to the scale of angles.
+        state_loss = F.smooth_l1_loss(state, true_state.sign() * true_state.abs().log1p(), beta=0.2)
+        self.net.zero_grad()
+        (action_loss + STATE_LOSS_WEIGHT * state_loss).backward()
+        self.optimizer.step(warmup_decay(progress))
+        return {"action_loss": action_loss.detach(), "state_loss": state_loss.detach()}
+
+    def export(self) -> Weights:
+        config = {"agent": "distill", "spec": dataclasses.asdict(self.spec), "net": self.net.shape}
+        return Weights("policy", self.net.state_dict(), config)

@@ -1,0 +1,186 @@
+"""The teacher: soft actor-critic (Haarnoja et al. 2018) on the simulator's true state.
+
+It departs from the paper in using n-step targets, LayerNorm, and an actor step for every second
+critic step, all of which save CPU time. Its actor learns on a slightly noisy state, so that it
+does not lean on detail that a student cannot see in pixels.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from allweather.agents.base import Learner, Setup
+from allweather.agents.distill.settings import Settings
+from allweather.core.devices import autocast
+from allweather.core.weights import Weights
+from allweather.rollout.policy import Policy, Rngs
+from allweather.rollout.runner import Info
+
+TARGET_RATE = 0.02
+
+
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, width),
+        nn.LayerNorm(width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
+
+
+class Actor(nn.Module):
+    """A Gaussian squashed by tanh."""
+
+    def __init__(self, state_size: int, action_size: int, width: int) -> None:
+        super().__init__()
+        self.shape = {"state_size": state_size, "action_size": action_size, "width": width}
+        self.net = mlp(state_size, width, 2 * action_size)
+
+    def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the mean and the log deviation before the tanh, (B, A) each."""
+        mean, raw = self.net(state).float().chunk(2, dim=-1)
+        return mean, -5 + 6 * torch.sigmoid(raw + 1)
+
+    def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns actions, (B, A), and their log densities, (B,)."""
+        mean, log_std = self(state)
+        noise = torch.randn_like(mean)
+        u = mean + log_std.exp() * noise
+        log_gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
+        log_tanh_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))
+        return u.tanh(), (log_gaussian - log_tanh_slope).sum(-1)
+
+
+class Critic(nn.Module):
+    """Two Q networks. Their last layers stay in float32: bfloat16 rounds a value of 150 to 1."""
+
+    def __init__(self, state_size: int, action_size: int, width: int) -> None:
+        super().__init__()
+        nets = [mlp(state_size + action_size, width, 1) for _ in range(2)]
+        self.trunks = nn.ModuleList(net[:-1] for net in nets)
+        self.heads = nn.ModuleList(net[-1] for net in nets)
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        """Returns both values, (2, B)."""
+        x = torch.cat([state, action], dim=-1)
+        features = [trunk(x).float() for trunk in self.trunks]
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.stack(
+                [head(f)[:, 0] for head, f in zip(self.heads, features, strict=True)]
+            )
+
+
+def n_step(
+    rewards: Tensor, valid: Tensor, terminated: Tensor, gamma: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the discounted sum of (B, n) rewards, and the weight of the value that follows it.
+
+    A window that runs off its episode is shorter. It bootstraps unless the episode terminated.
+    """
+    discounts = gamma ** torch.arange(rewards.shape[1], device=rewards.device)
+    return (rewards * valid * discounts).sum(1), gamma ** valid.sum(1) * ~terminated[:, -1]
+
+
+class TeacherPolicy(Policy):
+    """Acts from (B, D) states: by the actor's mode, or by a sample if `explore`."""
+
+    def __init__(self, actor: Actor, explore: bool) -> None:
+        self._actor, self._explore = actor, explore
+
+    @torch.no_grad()
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        device = next(self._actor.parameters()).device
+        mean, log_std = (t.cpu().numpy() for t in self._actor(torch.as_tensor(obs, device=device)))
+        if self._explore:
+            mean += np.exp(log_std) * [stream.standard_normal(mean.shape[1]) for stream in rng]
+        return np.tanh(mean), None
+
+
+class Teacher(Learner):
+    def __init__(self, settings: Settings, setup: Setup, state_size: int, action_size: int) -> None:
+        super().__init__()
+        self.settings, self.setup = settings, setup
+        self.window = (0, settings.teacher_n_step)
+        self.actor = Actor(state_size, action_size, settings.teacher_width)
+        self.critic = Critic(state_size, action_size, settings.teacher_width)
+        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
+        self.target_entropy = -action_size / 2
+        self.to(setup.device)
+        self.optimizers = [
+            torch.optim.Adam(parameters, settings.teacher_rate, fused=True)
+            for parameters in (self.critic.parameters(), [*self.actor.parameters(), self.log_alpha])
+        ]
+        self.updates = 0
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.updates)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.updates = int(state)
+
+    def explorer(self, progress: float, episodes: int) -> Policy:
+        return TeacherPolicy(self.actor, explore=True)
+
+    def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
+        return {"states": obs}
+
+    def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
+        # The rate falls over the last half, so that the final actor is a settled one.
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = self.settings.teacher_rate * min(
+                1, 2.1 - 2 * progress
+            )
+        metrics = self._update_critic(batch)
+        self.updates += 1
+        if self.updates % 2 == 0:
+            metrics |= self._update_actor(batch["states"][:, 0])
+            with torch.no_grad():
+                targets, sources = list(self.target.parameters()), list(self.critic.parameters())
+                for target, source in zip(targets, sources, strict=True):
+                    target.lerp_(source, TARGET_RATE)
+        return metrics
+
+    def _update_critic(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        state, action, later = batch["states"][:, 0], batch["actions"][:, 1], batch["states"][:, -1]
+        ahead = (batch[key][:, 1:] for key in ("rewards", "valid", "terminated"))
+        rewards, valid, terminated = ahead
+        reward, discount = n_step(rewards, valid, terminated, self.settings.teacher_discount)
+        with autocast(self.setup.device):
+            with torch.no_grad():
+                later_action, log_prob = self.actor.sample(later)
+                value = self.target(later, later_action).amin(0) - self.log_alpha.exp() * log_prob
+            q = self.critic(state, action)
+        loss = (q - (reward + discount * value)).square().mean()
+        self._descend(self.optimizers[0], loss)
+        return {"critic_loss": loss.detach(), "value": value.mean()}
+
+    def _update_actor(self, state: Tensor) -> dict[str, Tensor]:
+        seen = state + self.settings.teacher_state_noise * state.std(0) * torch.randn_like(state)
+        alpha = self.log_alpha.detach().exp()
+        with autocast(self.setup.device):
+            action, log_prob = self.actor.sample(seen)
+            actor_loss = (alpha * log_prob - self.critic(state, action).mean(0)).mean()
+        entropy = -log_prob.detach().mean()
+        alpha_loss = self.log_alpha * (entropy - self.target_entropy)
+        self._descend(self.optimizers[1], actor_loss + alpha_loss)
+        return {"entropy": entropy, "alpha": alpha}
+
+    @staticmethod
+    def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+        optimizer.zero_grad()
+        loss.backward(inputs=optimizer.param_groups[0]["params"])
+        optimizer.step()
+
+    def export(self) -> Weights:
+        spec = self.setup.spec
+        config = {"task": spec.task, "action_repeat": spec.action_repeat, "actor": self.actor.shape}
+        return Weights("teacher", self.actor.state_dict(), config)

@@ -1,0 +1,1 @@
+"""Files, errors, devices and progress: the parts that know nothing of control."""

@@ -1,0 +1,71 @@
+"""Choosing a device and a precision, and keeping PyTorch quick on a CPU."""
+
+import ctypes
+import functools
+import os
+import platform
+from typing import TypeVar
+
+import torch
+
+from allweather.core.errors import InputError
+from allweather.core.provenance import cpu_name
+
+Net = TypeVar("Net", bound=torch.nn.Module)
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    """Resolves "auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N"."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"PyTorch sees no CUDA device {name!r} here. Use the device 'cpu'.")
+    return torch.device(name)
+
+
+def describe_device(device: torch.device) -> str:
+    """Names the hardware behind `device`."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{cpu_name()}, {threads} thread{'s' * (threads > 1)}"
+
+
+@functools.cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether `device` computes in bfloat16 natively. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    """Runs a block in bfloat16 where that is faster. CUDA graphs need the cast cache off."""
+    return torch.autocast(
+        device.type, torch.bfloat16, enabled=has_bfloat16(device), cache_enabled=False
+    )
+
+
+def channels_last(net: Net, device: torch.device) -> Net:
+    """Moves `net` to `device`, in the memory format in which its convolutions are quickest."""
+    return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed blocks, so that each update does not page its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+@functools.cache
+def make_fork_safe() -> None:
+    """Gives forked workers one PyTorch thread. With more they hang on their parent's pool."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

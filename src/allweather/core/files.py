@@ -1,0 +1,94 @@
+"""Atomic writes, JSON lines, and the format version that every stored file carries."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from allweather.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+StrPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.stem}.partial{path.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` atomically."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Replaces `path` atomically."""
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore or delete it.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore or delete it.")
+    return content
+
+
+def append_row(path: Path, row: Mapping[str, Any]) -> None:
+    """Adds one line to a JSON lines file."""
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Replaces a JSON lines file atomically."""
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Reads a JSON lines file. A missing one is empty; a half-written last row is skipped."""
+    lines = path.read_bytes().strip().splitlines() if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            if number < len(lines):
+                raise InputError(f"Line {number} of {path} is not JSON. Remove it.") from None
+            log.warning("Skipped the half-written last row of %s.", path)
+    return rows
+
+
+def check_format(path: Path, found: object, supported: int) -> None:
+    """Refuses a file whose format version is missing, or newer than this release reads."""
+    if not isinstance(found, int):
+        raise InputError(f"{path} has no format version, so allweather did not write it.")
+    if found > supported:
+        raise InputError(
+            f"{path} comes from a newer allweather (format {found}; this release reads up to "
+            f"{supported}). Upgrade allweather to open it."
+        )
+
+
+def file_hash(path: Path) -> str:
+    """Returns 12 hex digits of the file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]

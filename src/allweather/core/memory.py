@@ -1,0 +1,28 @@
+"""Refusing work that cannot fit in memory before it starts."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+from allweather.core.errors import InputError
+
+
+def memory_limit() -> float:
+    """Returns the bytes of memory of this machine or container, or infinity if unknown."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def check_fits(what: str, size: int, fix: str) -> None:
+    """Refuses `size` bytes if they are over three quarters of the memory."""
+    limit = memory_limit()
+    if size > 0.75 * limit:
+        raise InputError(
+            f"{what} would take {size / 2**30:.1f} GiB, over three quarters of the "
+            f"{limit / 2**30:.1f} GiB here. {fix}"
+        )

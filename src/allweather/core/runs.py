@@ -1,0 +1,86 @@
+"""A run folder: its config, its log and its lock."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from allweather.core import files
+from allweather.core.errors import InputError
+
+FORMAT = 1
+
+
+class RunFolder:
+    """The folder of one job. The same job may open it again, to carry on; no other may."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        """Appends a row to `metrics.jsonl`."""
+        files.append_row(self.metrics, row)
+
+    def logged(self) -> list[dict[str, Any]]:
+        """Reads the rows of `metrics.jsonl`."""
+        return files.read_rows(self.metrics)
+
+    def rewind(self, rows: int) -> None:
+        """Drops the rows logged after a checkpoint, which a resumed run would repeat."""
+        files.write_rows(self.metrics, self.logged()[:rows])
+
+
+@contextlib.contextmanager
+def open_run(
+    path: files.StrPath, job: str, config: Mapping[str, Any], provenance: Mapping[str, Any]
+) -> Iterator[RunFolder]:
+    """Makes and locks a run folder, or opens it again if it holds the same job and config."""
+    folder = Path(path)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder as the output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    record = json.loads(json.dumps({"job": job, "config": config, "provenance": provenance}))
+    with _locked(folder):
+        config_path = folder / "config.json"
+        if config_path.exists():
+            _check_same(config_path, record)
+        else:
+            files.write_json(config_path, {"format": FORMAT, **record})
+        yield RunFolder(folder)
+
+
+def _check_same(path: Path, record: Mapping[str, Any]) -> None:
+    saved = files.read_json(path)
+    files.check_format(path, saved.get("format"), FORMAT)
+    old = {"job": saved.get("job"), **saved.get("config", {})}
+    new = {"job": record["job"], **record["config"]}
+    # A setting that the saved run lacks was added by a later release, and is no change.
+    changes = [
+        f"{key} was {old[key]!r}, now {value!r}"
+        for key, value in new.items()
+        if old.get(key, value) != value
+    ]
+    if changes:
+        raise InputError(
+            f"{path.parent} holds a run with other settings ({'; '.join(changes)}). "
+            "Repeat those settings to carry on, or choose another output folder."
+        )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with (folder / ".lock").open("w") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another process is writing to {folder}. Wait for it, or choose another "
+                    "output folder."
+                ) from None
+        yield

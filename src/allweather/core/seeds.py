@@ -1,0 +1,27 @@
+"""Independent random streams from one seed."""
+
+import hashlib
+
+import numpy as np
+
+from allweather.core.errors import check_int
+
+
+def derive_seed(seed: int, *purpose: str | int) -> int:
+    """Returns a 63-bit seed for one purpose, unrelated to those for any other.
+
+    Evaluation, collection and training each derive theirs under their own name, so giving
+    them all the same `--seed` does not make them meet the same episodes.
+    """
+    text = "/".join(map(str, (check_int("seed", seed, 0), *purpose)))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") >> 1
+
+
+def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:
+    """Returns a NumPy generator on the stream that `derive_seed` names."""
+    return np.random.default_rng(derive_seed(seed, *purpose))
+
+
+def episode_seed(seed: int, purpose: str, episode: int) -> int:
+    """Returns the seed for `env.reset` of an episode: consecutive numbers, below 2**31."""
+    return derive_seed(seed, purpose) % 2**30 + episode

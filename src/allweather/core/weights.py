@@ -1,0 +1,99 @@
+"""The one weight format: a safetensors file with a JSON header of our own."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor, nn
+
+from allweather.core.errors import InputError
+from allweather.core.files import check_format, replacing
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent.parent / "weights"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The content of a weight file.
+
+    Attributes:
+        kind: "adapter", "policy", "teacher" or "checkpoint".
+        tensors: The tensors by name.
+        config: All that is needed to rebuild what the tensors belong to.
+        provenance: How they were made: command, seed, budget, hardware, versions.
+    """
+
+    kind: str
+    tensors: Mapping[str, Tensor]
+    config: dict[str, Any]
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, path: Path, *, half: bool = False) -> None:
+        """Replaces `path` atomically. `half` stores floats as float16."""
+        header = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "config": self.config,
+            "provenance": self.provenance,
+        }
+        tensors = {
+            name: (t.half() if half and t.is_floating_point() else t).detach().cpu().contiguous()
+            for name, t in self.tensors.items()
+        }
+        with replacing(path) as scratch:
+            scratch.write_bytes(safetensors.torch.save(tensors, {"allweather": json.dumps(header)}))
+
+    @classmethod
+    def load(cls, path: Path, kind: str) -> "Weights":
+        """Reads a file of the given kind onto the CPU. Nothing in the file is executed."""
+        if not path.is_file():
+            raise InputError(f"There is no {kind} file at {path}. Check the path.")
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                text = (file.metadata() or {}).get("allweather")
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError:
+            raise _unreadable(path) from None
+        if text is None:
+            raise InputError(
+                f"{path} is a foreign safetensors file: allweather did not write it. "
+                f"Give an allweather {kind} file."
+            )
+        try:
+            header = json.loads(text)
+            check_format(path, header["format"], FORMAT)
+            weights = cls(header["kind"], tensors, header["config"], header["provenance"])
+        except (json.JSONDecodeError, KeyError, TypeError):
+            raise InputError(f"The header of {path} is damaged. Copy the file again.") from None
+        if weights.kind != kind:
+            raise InputError(f"{path} is of kind {weights.kind!r}; give one of kind {kind!r}.")
+        return weights
+
+    def fill(self, module: nn.Module) -> None:
+        """Copies the tensors into `module`, which must have exactly these."""
+        try:
+            module.load_state_dict(self.tensors)
+        except RuntimeError:
+            raise InputError(
+                f"This {self.kind} file is damaged: its tensors do not match the network that "
+                "its header describes. Copy the file again."
+            ) from None
+
+
+def _unreadable(path: Path) -> InputError:
+    """Tells a cut-off safetensors file from something else, by its first bytes."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    if len(start) < 9 or start[8:] == b"{":
+        return InputError(f"{path} is truncated or damaged. Copy the file again.")
+    if start.startswith((b"PK", b"\x80")):
+        return InputError(
+            f"{path} is a foreign file (a zip or a pickle), which could run code when loaded. "
+            "Give a .safetensors file that allweather wrote."
+        )
+    return InputError(f"{path} is a foreign file. Give a .safetensors file that allweather wrote.")

@@ -1,0 +1,1 @@
+"""Image operators, their schedules and the named suites. They know no simulator."""

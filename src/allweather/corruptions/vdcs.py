@@ -1,0 +1,151 @@
+"""The seven operators of VDCS (Fang et al. 2026, appendix A), but for `jpeg`.
+
+Each takes the same arguments:
+    o: (B, 3, H, W) float32 frames, 0 to 255.
+    s: (B, 1, 1, 1) severities in [0, 1].
+    draw: The batch's random numbers. How many are drawn never depends on `s`.
+    scale: min(H, W) / 84, by which lengths grow; or None to keep the figures for 84 px.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from allweather.core.frames import resize
+from allweather.corruptions.draws import Draws
+
+
+def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
+    canvas = _Canvas(o, scale, most=500)
+    y, x, length, angle = draw.uniform(4, canvas.most, 1).unbind(1)
+    angle = torch.deg2rad(70 + 20 * angle)
+    along = torch.arange(10, device=o.device)
+    m = canvas.paint(
+        s,
+        y * canvas.height + along * angle.sin(),
+        x * canvas.width + along * angle.cos(),
+        covered=along < 3 + (8 * length).floor(),
+        values=torch.ones_like(length),
+    )
+    return o + 0.3 * m * (255 - o)
+
+
+def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """⌊1000s⌋ discs of radius 1 or 2 px."""
+    canvas = _Canvas(o, scale, most=1000)
+    y, x, radius, value = draw.uniform(4, canvas.most, 1).unbind(1)
+    dy, dx = _disc(o.device)
+    m = canvas.paint(
+        s,
+        (y * canvas.height).floor() + dy,
+        (x * canvas.width).floor() + dx,
+        covered=dy**2 + dx**2 <= (1 + (2 * radius).floor()) ** 2,
+        values=(200 + 55 * value) / 255,
+    )
+    return o + 0.5 * m * (255 - o)
+
+
+def haze(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """A grey veil that thickens down the frame."""
+    height = o.shape[-2]
+    a = 0.7 * s * (torch.arange(height, device=o.device)[:, None] / height).sqrt()
+    return (1 - a) * o + 200 * a
+
+
+def motion_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """A line kernel of length 5 + 20s px at a random angle, with a reflected border."""
+    scale = scale or 1.0
+    radius = math.ceil(12.5 * scale + 0.5)
+    kernel = line_kernel((5 + 20 * s) * scale, 2 * math.pi * draw.uniform(1, 1, 1), radius)
+    return convolve(o, kernel)
+
+
+def gaussian_noise(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """Noise of deviation 25s on each pixel and channel."""
+    return o + 25 * s * draw.normal(*o.shape[1:])
+
+
+def low_light(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """Dimmed by 0.8s, with noise of deviation 15s."""
+    return (1 - 0.8 * s) * o + 15 * s * draw.normal(*o.shape[1:])
+
+
+def line_kernel(length: Tensor, angle: Tensor, radius: int) -> Tensor:
+    """Returns (B, 1, K, K) anti-aliased lines, 1 px wide, that sum to 1; K is 2·radius + 1."""
+    x = torch.arange(-radius, radius + 1, device=length.device)
+    y = x[:, None]
+    cos, sin = angle.cos(), angle.sin()
+    along, across = x * cos + y * sin, y * cos - x * sin
+    kernel = (length / 2 + 0.5 - along.abs()).clamp(0, 1) * (1 - across.abs()).clamp(min=0)
+    return kernel / kernel.sum((-2, -1), keepdim=True)
+
+
+def convolve(o: Tensor, kernel: Tensor) -> Tensor:
+    """Convolves each frame with its own (K, K) kernel. By FFT, long kernels cost no more."""
+    height, width = o.shape[-2:]
+    reach = kernel.shape[-1] - 1
+    padded = _reflect(o.contiguous(), reach // 2)
+    size = [-(-side // 16) * 16 for side in padded.shape[-2:]]  # FFTs are slow at prime sizes
+    blurred = torch.fft.irfft2(torch.fft.rfft2(padded, size) * torch.fft.rfft2(kernel, size), size)
+    return blurred[..., reach : reach + height, reach : reach + width]
+
+
+def _reflect(x: Tensor, border: int) -> Tensor:
+    """Pads by reflection, several times over if the border is wider than the frame."""
+    while border:
+        step = min(border, min(x.shape[-2:]) - 1)
+        x, border = F.pad(x, [step] * 4, mode="reflect"), border - step
+    return x
+
+
+@functools.cache
+def _disc(device: torch.device) -> Tensor:
+    """The offsets, (2, 13), of the pixels within 2 px of a pixel."""
+    offsets = [(y, x) for y in range(-2, 3) for x in range(-2, 3) if y * y + x * x <= 4]
+    return torch.tensor(offsets, dtype=torch.float32, device=device).T.contiguous()
+
+
+class _Canvas:
+    """Where streaks and flakes are painted: 84 px on its short side, then scaled to the frame.
+
+    Attributes:
+        most: How many shapes there are at severity 1. It follows the canvas's area.
+    """
+
+    def __init__(self, o: Tensor, scale: float | None, most: int) -> None:
+        self._size = o.shape[-2], o.shape[-1]
+        self.height, self.width = (round(side / (scale or 1)) for side in self._size)
+        self.most = round(most * self.height * self.width / 84**2) if scale else most
+
+    def paint(self, s: Tensor, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
+        """Paints the first ⌊most·s⌋ shapes, later over earlier, and blurs them into M.
+
+        Shapes wrap around the edges, so that every pixel is as likely to be covered.
+
+        Args:
+            s: (B, 1, 1, 1) severities.
+            y: (B, most, P) rows of the P points that a shape may have.
+            x: Likewise, their columns.
+            covered: Likewise, whether the shape has the point.
+            values: (B, most, 1) brightness of each shape.
+
+        Returns:
+            (B, 1, H, W) in [0, 1].
+        """
+        batch, height, width = len(s), self.height, self.width
+        number = torch.arange(1, self.most + 1, device=s.device, dtype=torch.float32)[:, None]
+        # The margin keeps float32 from turning 500 × 0.7 into 349.
+        painted = number * (covered & (number <= self.most * s[:, 0] + 1e-3))
+        y, x = y.floor(), x.floor()
+        pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
+        topmost = s.new_zeros(batch, height * width)
+        topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
+        m = F.pad(values[..., 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
+        m = _reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
+        m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
+        m = m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]
+        return resize(m / 16, self._size)

@@ -1,0 +1,1 @@
+"""Simulators, rendering, `make` and the `Corrupt` wrapper."""

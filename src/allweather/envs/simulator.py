@@ -1,0 +1,128 @@
+"""What a simulator provides, and the Gymnasium environments that are built on any simulator."""
+
+from typing import Any, Literal, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from allweather.core.errors import InputError
+from allweather.core.frames import Size
+
+Scene = Literal["full", "foreground"]
+RenderMode = Literal["fast", "exact"]
+
+
+class Simulator(Protocol):
+    """One task of one physics engine.
+
+    Attributes:
+        size: (H, W) of its frames.
+        action_size: A. Actions lie in [-1, 1].
+        action_repeat: The task's usual number of env steps to an agent step.
+        max_env_steps: Where an episode is truncated.
+        step_seconds: The simulated time of one env step.
+    """
+
+    size: Size
+    action_size: int
+    action_repeat: int
+    max_env_steps: int
+    step_seconds: float
+
+    def reset(self, seed: int) -> None:
+        """Starts the episode that `seed` names."""
+
+    def step(self, action: np.ndarray) -> tuple[float, bool]:
+        """Takes one env step, and returns the reward and whether the task has terminated."""
+
+    def state(self) -> np.ndarray:
+        """Returns the true state, (D,) float32."""
+
+    def draw_full(self) -> np.ndarray:
+        """Returns the whole scene, (H, W, 3) uint8."""
+
+    def draw_foreground(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the foreground on black, (H, W, 3) uint8, and its mask, (H, W) bool."""
+
+    def close(self) -> None:
+        """Frees what the simulator holds."""
+
+
+class StateEnv(gym.Env[np.ndarray, np.ndarray]):
+    """A simulator observed through its true state. It never renders."""
+
+    def __init__(self, simulator: Simulator, action_repeat: int) -> None:
+        self.simulator, self.action_repeat = simulator, action_repeat
+        self.max_agent_steps = -(-simulator.max_env_steps // action_repeat)
+        self.action_space = gym.spaces.Box(-1.0, 1.0, (simulator.action_size,), np.float32)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, simulator.state().shape)
+        self._env_steps: int | None = None
+
+    @property
+    def physics(self) -> Any:
+        """The simulator's live physics object."""
+        return self.simulator.physics  # type: ignore[attr-defined]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.simulator.reset(int(self.np_random.integers(2**32)) if seed is None else seed)
+        self._env_steps = 0
+        return self._observe()
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._env_steps is None:
+            raise gym.error.ResetNeeded("Call reset() before step().")
+        action = self._checked(action)
+        total = 0.0
+        for _ in range(self.action_repeat):
+            reward, terminated = self.simulator.step(action)
+            total += reward
+            self._env_steps += 1
+            truncated = self._env_steps >= self.simulator.max_env_steps
+            if terminated or truncated:
+                break
+        obs, info = self._observe()
+        return obs, total, terminated, truncated, info
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _checked(self, action: np.ndarray) -> np.ndarray:
+        action = np.asarray(action, np.float64)
+        if action.shape != self.action_space.shape or not np.isfinite(action).all():
+            raise InputError(
+                f"This task's action is an array of shape {self.action_space.shape} with finite "
+                f"values in [-1, 1]; got shape {action.shape}: {action}."
+            )
+        return action.clip(-1, 1)
+
+    def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.simulator.state(), {}
+
+
+class PixelEnv(StateEnv):
+    """A simulator observed through its camera, one (H, W, 3) uint8 frame a step."""
+
+    def __init__(
+        self, simulator: Simulator, action_repeat: int, scene: Scene, masks: bool, state: bool
+    ) -> None:
+        super().__init__(simulator, action_repeat)
+        self.scene, self._masks, self._state = scene, masks, state
+        self.observation_space = gym.spaces.Box(0, 255, (*simulator.size, 3), np.uint8)
+        self.render_mode = "rgb_array"
+        fps = 1 / (simulator.step_seconds * action_repeat)
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(fps)}
+
+    def render(self) -> Any:
+        return self._observe()[0]
+
+    def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        info: dict[str, Any] = {"state": self.simulator.state()} if self._state else {}
+        if self._masks or self.scene == "foreground":
+            foreground, mask = self.simulator.draw_foreground()
+        frame = self.simulator.draw_full() if self.scene == "full" else foreground
+        if self._masks:
+            info |= {"mask": mask, "clean": frame.copy(), "foreground": foreground.copy()}
+        return frame, info

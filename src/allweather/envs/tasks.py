@@ -1,0 +1,92 @@
+"""The registry of tasks, and `make`."""
+
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+import gymnasium as gym
+
+from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.files import StrPath
+from allweather.core.frames import Size, check_size
+from allweather.corruptions.suites import get_suite
+from allweather.envs import dmc
+from allweather.envs.corrupt import Corrupt
+from allweather.envs.simulator import PixelEnv, RenderMode, Scene, Simulator, StateEnv
+
+MAX_RENDER_SIDE = 4096
+
+TASKS: dict[str, Callable[[Size | None, RenderMode], Simulator]] = {**dmc.TASKS}
+_ALIASES = {"cup-catch": "ball-in-cup-catch"}
+
+
+def task_name(task: str) -> str:
+    """Returns the registered spelling of a task.
+
+    >>> task_name("finger_turn_hard"), task_name("cup-catch")
+    ('finger-turn-hard', 'ball-in-cup-catch')
+    """
+    name = str(task).replace("_", "-").lower()
+    name = _ALIASES.get(name, name)
+    check_choice("task", name, TASKS)
+    return name
+
+
+def make(
+    task: str,
+    suite: str = "clean",
+    scene: Scene = "full",
+    size: int | Sequence[int] | None = None,
+    action_repeat: int | None = None,
+    render: RenderMode = "fast",
+    masks: bool = False,
+    backgrounds: StrPath | None = None,
+    split: str = "test",
+    *,
+    fixed_pixels: bool = False,
+    state: bool = False,
+) -> gym.Env:
+    """Builds a Gymnasium environment whose observations are (H, W, 3) uint8 frames.
+
+    `info` holds `corruption`, the active operator's name or "clean", and its `severity`.
+
+    Args:
+        task: `domain-task` for any task of the dm_control suite, such as "walker-walk".
+        suite: What corrupts the frames: "clean", "vdcs", or an operator such as "rain@0.9".
+        scene: "full", or "foreground" for the agent and its task's objects on black.
+        size: A side or (H, W), each from 8 to 4096. The default is the task's own, 84.
+        action_repeat: Env steps to an agent step. The default is the task's own, 2.
+        render: "fast", or "exact", whose full scene equals dm_control's pixel for pixel.
+        masks: Adds to `info` the `mask`, (H, W) bool, the `clean` frame and the `foreground`.
+        backgrounds: A folder of clips, for a suite that replaces the background. Any other
+            suite refuses one.
+        split: "train" or "test": the share of the backgrounds that such a suite draws on.
+        fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
+        state: Adds the simulator's true `state`, (D,) float32, to `info`.
+
+    >>> env = make("cartpole-swingup", suite="rain", size=64)
+    >>> obs, info = env.reset(seed=0)
+    >>> obs.shape, info["corruption"]
+    ((64, 64, 3), 'rain')
+    """
+    name = task_name(task)
+    get_suite(suite)
+    check_choice("scene", scene, get_args(Scene))
+    check_choice("render mode", render, get_args(RenderMode))
+    check_choice("split", split, ("train", "test"))
+    if backgrounds is not None:
+        raise InputError(f"The suite {suite!r} replaces no background. Leave `backgrounds` out.")
+    simulator = TASKS[name](None if size is None else check_size(size, MAX_RENDER_SIDE), render)
+    env = PixelEnv(simulator, _repeat(simulator, action_repeat), scene, masks, state)
+    return Corrupt(env, suite, fixed_pixels=fixed_pixels)
+
+
+def make_state_env(task: str, action_repeat: int | None = None) -> StateEnv:
+    """Builds the task with its true state as the observation."""
+    simulator = TASKS[task_name(task)](None, "fast")
+    return StateEnv(simulator, _repeat(simulator, action_repeat))
+
+
+def _repeat(simulator: Simulator, action_repeat: int | None) -> int:
+    if action_repeat is None:
+        return simulator.action_repeat
+    return check_int("action_repeat", action_repeat, 1, simulator.max_env_steps)

@@ -1,0 +1,1 @@
+"""Turning what `--policy` names into a policy."""

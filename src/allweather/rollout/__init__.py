@@ -1,0 +1,1 @@
+"""The policy interface, the batched runner and episode files."""

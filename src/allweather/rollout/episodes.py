@@ -1,0 +1,74 @@
+"""The episode file: HDF5, with a group for each episode and a dataset for each column."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from allweather.core.errors import InputError
+from allweather.core.files import check_format, replacing
+from allweather.rollout.runner import Columns
+
+FORMAT = 1
+_ROWS_PER_CHUNK = 32
+
+
+@contextlib.contextmanager
+def write_episodes(path: Path, header: Mapping[str, Any]) -> Iterator[Callable[[Columns], None]]:
+    """Yields a function that adds an episode. The file appears, whole, when the block ends."""
+    with replacing(path) as scratch, h5py.File(scratch, "w") as file:
+        file.attrs["allweather"] = json.dumps({"format": FORMAT, **header})
+        episodes = file.create_group("episodes")
+
+        def add(columns: Columns) -> None:
+            # Named last, so that an interrupted episode is not part of the file.
+            group = file.create_group(None)
+            for name, array in columns.items():
+                chunks = (min(len(array), _ROWS_PER_CHUNK), *array.shape[1:])
+                group.create_dataset(name, data=array, chunks=chunks, compression=1)
+            episodes[f"{len(episodes):06d}"] = group
+
+        yield add
+
+
+class EpisodeFile:
+    """Reads an episode file.
+
+    Attributes:
+        header: What the writer recorded: the task, the scene, the provenance.
+        lengths: The number of rows of each episode.
+        shapes: The shape of one row of each column.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise InputError(f"There is no episode file at {path}. `allweather collect` makes one.")
+        with self._open() as file:
+            self.header: dict[str, Any] = json.loads(file.attrs["allweather"])
+            check_format(path, self.header.get("format"), FORMAT)
+            groups = list(file["episodes"].values())
+            if not groups:
+                raise InputError(f"{path} holds no episode. Collect it again.")
+            self.lengths = [len(next(iter(group.values()))) for group in groups]
+            self.shapes = {name: column.shape[1:] for name, column in groups[0].items()}
+
+    def read(self, names: Sequence[str] | None = None) -> Iterator[Columns]:
+        """Yields the named columns, or all, of each episode in turn."""
+        with self._open() as file:
+            for group in file["episodes"].values():
+                yield {name: group[name][()] for name in names or group}
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[h5py.File]:
+        try:
+            with h5py.File(self.path, "r") as file:
+                yield file
+        except (OSError, KeyError):
+            raise InputError(
+                f"{self.path} is truncated, or is not an allweather episode file. "
+                "Copy or collect it again."
+            ) from None

@@ -1,0 +1,81 @@
+"""`train`: from an agent's name to its run folder."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from allweather.agents.base import Setup
+from allweather.agents.registry import get_agent
+from allweather.core.devices import describe_device, keep_freed_memory, pick_device
+from allweather.core.files import StrPath
+from allweather.core.presets import resolve_preset
+from allweather.core.provenance import provenance
+from allweather.core.runs import open_run
+from allweather.core.seeds import derive_seed
+from allweather.envs.simulator import Scene
+from allweather.envs.speed import describe_rendering
+from allweather.envs.tasks import make, task_name
+from allweather.rollout.policy import PolicySpec
+from allweather.training.loop import run_stage
+
+
+def train(
+    agent: str,
+    task: str,
+    out: StrPath,
+    *,
+    suite: str = "clean",
+    scene: Scene = "full",
+    size: int | None = None,
+    action_repeat: int | None = None,
+    preset: str = "default",
+    seed: int = 0,
+    device: str = "auto",
+    **settings: Any,
+) -> Path:
+    """Trains an agent. The same call resumes it from its last checkpoint.
+
+    Args:
+        agent: The algorithm: distill, which learns from the simulator's true state.
+        task: The task, such as walker-walk.
+        out: The run folder. It serves as a policy once training is over.
+        suite: What corrupts the frames in training.
+        scene: What the policy sees: the full scene, or the foreground on black.
+        size: The side of a frame. The default is the task's own.
+        action_repeat: Env steps to an agent step. The default is the task's own.
+        preset: The agent's settings: default, or debug, which runs in seconds.
+        seed: Fixes the initial weights, the episodes and the batches.
+        device: auto, cpu, cuda or cuda:N.
+        **settings: Departures from the preset, such as `env_steps`.
+
+    Returns:
+        The run folder.
+    """
+    entry = get_agent(agent)
+    resolved = resolve_preset(entry.presets, preset, settings)
+    where = pick_device(device)
+    init_seed = derive_seed(seed, "init")
+    with make(task, suite, scene, size, action_repeat, split="train") as env:
+        frame_size = env.get_wrapper_attr("simulator").size
+        repeat = env.get_wrapper_attr("action_repeat")
+        facts = provenance(describe_device(where), seed=seed, **describe_rendering(env))
+    spec = PolicySpec(task_name(task), frame_size, scene, action_repeat=repeat)
+    config = {
+        "agent": agent,
+        "task": spec.task,
+        "suite": suite,
+        "scene": scene,
+        "size": frame_size,
+        "action_repeat": repeat,
+        "seed": seed,
+        **dataclasses.asdict(resolved),
+    }
+    keep_freed_memory()
+    with open_run(out, "train", config, facts) as run, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(init_seed)
+        for stage in entry.stages(resolved, Setup(spec, suite, where, run.path)):
+            run_stage(stage, run, seed, where, facts)
+            torch.manual_seed(derive_seed(seed, "init after", stage.name))
+    return run.path
