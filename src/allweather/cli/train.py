@@ -18,4 +18,4 @@ def run(argv: Sequence[str]) -> None:
         print(f"usage: {usage}\n`allweather train AGENT --help` lists its options.")
         return
     presets = get_agent(argv[0]).presets
-    print(train(**parse(train, argv, {"agent": tyro.conf.Positional[str]}, presets)))
+    train(**parse(train, argv, {"agent": tyro.conf.Positional[str]}, presets))

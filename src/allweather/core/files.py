@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,24 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def check_replaceable(path: Path, overwrite: bool) -> None:
+    """Refuses, before any work is done, to write over a folder, or over a file unasked."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file name as the output.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def copy_file(source: Path, path: Path) -> None:
+    """Replaces `path` atomically."""
+    with replacing(path) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

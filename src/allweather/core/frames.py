@@ -47,9 +47,9 @@ def to_tensor(frames: np.ndarray, device: torch.device | None = None) -> Tensor:
     return channels_first(torch.from_numpy(np.array(frames, order="C")).to(device))
 
 
-def channels_first(frames: Tensor) -> Tensor:
-    """Turns a (B, H, W, C) tensor into (B, C, H, W) float32, with channels-last memory."""
-    return frames.permute(0, 3, 1, 2).float()
+def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Turns a (B, H, W, C) tensor into (B, C, H, W) floats, with channels-last memory."""
+    return frames.permute(0, 3, 1, 2).to(dtype)
 
 
 def to_frames(x: Tensor) -> np.ndarray:

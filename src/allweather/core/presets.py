@@ -10,7 +10,9 @@ from allweather.core.errors import check_choice
 log = logging.getLogger(__name__)
 
 
-def resolve_preset(presets: Mapping[str, Any], name: str, changes: Mapping[str, Any]) -> Any:
+def resolve_preset(
+    presets: Mapping[str, Any], name: str, changes: Mapping[str, Any], quiet: bool = False
+) -> Any:
     """Returns a preset's frozen dataclass with `changes` made, and says which were made."""
     check_choice("preset", name, presets)
     preset = presets[name]
@@ -18,6 +20,6 @@ def resolve_preset(presets: Mapping[str, Any], name: str, changes: Mapping[str, 
         check_choice("setting", key, vars(preset))
     settings = dataclasses.replace(preset, **changes)
     departures = [f"{k}={v}" for k, v in vars(settings).items() if v != getattr(preset, k)]
-    if departures:
+    if departures and not quiet:
         log.info("Preset %s, except %s.", name, ", ".join(departures))
     return settings

@@ -49,7 +49,12 @@ def open_run(
             _check_same(config_path, record)
         else:
             files.write_json(config_path, {"format": FORMAT, **record})
-        yield RunFolder(folder)
+        try:
+            yield RunFolder(folder)
+        except KeyboardInterrupt as interrupt:
+            # The outermost run has the last word.
+            interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
+            raise
 
 
 def _check_same(path: Path, record: Mapping[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """The one weight format: a safetensors file with a JSON header of our own."""
 
+import contextlib
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -73,6 +75,22 @@ class Weights:
         if weights.kind != kind:
             raise InputError(f"{path} is of kind {weights.kind!r}; give one of kind {kind!r}.")
         return weights
+
+    @property
+    def hash(self) -> str:
+        """12 hex digits of the tensors' SHA-256. The header has no part in it."""
+        return hashlib.sha256(safetensors.torch.save(dict(self.tensors))).hexdigest()[:12]
+
+    @contextlib.contextmanager
+    def trusting_config(self) -> Iterator[None]:
+        """Turns a failure to build from `config` into an error that blames the file."""
+        try:
+            yield
+        except (KeyError, IndexError, TypeError) as error:
+            raise InputError(
+                f"The header of this {self.kind} file is damaged, or comes from a newer allweather "
+                f"({error!r}). Copy the file again, or upgrade."
+            ) from None
 
     def fill(self, module: nn.Module) -> None:
         """Copies the tensors into `module`, which must have exactly these."""

@@ -34,7 +34,7 @@ _DOMAINS = {
 
 
 class DmControl:
-    """A `Simulator` for one suite task. `reset(seed)` starts where dm_control's `random=seed` does."""
+    """A `Simulator` for one task. `reset(seed)` starts where dm_control's `random=seed` does."""
 
     action_repeat = 2
     max_env_steps = 1000
@@ -49,6 +49,7 @@ class DmControl:
         # The seed here only fixes the springs of `lqr`, which are drawn when it is built.
         env = suite.load(domain, task, task_kwargs={"random": 0})
         self.physics, self._task = env.physics, env.task
+        self.name = _name(domain, task)
         self.size = size or (84, 84)
         self.step_seconds: float = env.control_timestep()
         self._substeps = round(self.step_seconds / self.physics.timestep())
@@ -93,13 +94,17 @@ class DmControl:
         self._renderer.close()
 
 
+def _name(domain: str, task: str) -> str:
+    return f"{domain}-{task}".replace("_", "-").lower()
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """Drops MuJoCo's warnings about dm_control's own model files, which no user can act on."""
     return "is deprecated" not in record.getMessage()
 
 
 TASKS = {
-    f"{domain}-{task}".replace("_", "-").lower(): functools.partial(DmControl, domain, task)
+    _name(domain, task): functools.partial(DmControl, domain, task)
     for domain, tasks in _DOMAINS.items()
     for task in tasks.split()
 }

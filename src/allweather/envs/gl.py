@@ -15,8 +15,8 @@ from allweather.core.errors import AllweatherError
 T = TypeVar("T")
 
 INSTALL = (
-    "On Debian or Ubuntu: sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri "
-    "(or libosmesa6). On Fedora: sudo dnf install mesa-libEGL mesa-dri-drivers."
+    "On Debian or Ubuntu: sudo apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri "
+    "(or libosmesa6). On Fedora: sudo dnf install mesa-libEGL mesa-libGL mesa-dri-drivers."
 )
 _CONTEXTS = {
     "egl": ("dm_control._render.pyopengl.egl_renderer", "EGLContext"),

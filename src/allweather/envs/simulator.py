@@ -16,6 +16,7 @@ class Simulator(Protocol):
     """One task of one physics engine.
 
     Attributes:
+        name: The task's registered name.
         size: (H, W) of its frames.
         action_size: A. Actions lie in [-1, 1].
         action_repeat: The task's usual number of env steps to an agent step.
@@ -23,6 +24,7 @@ class Simulator(Protocol):
         step_seconds: The simulated time of one env step.
     """
 
+    name: str
     size: Size
     action_size: int
     action_repeat: int

@@ -41,12 +41,14 @@ class Policy(abc.ABC):
         name: What results call it.
         hash: Identifies its weights, where it has a file.
         training_seed: The seed that it was trained with, where that is known.
+        batched: False if it can follow only one episode at a time.
     """
 
     spec = PolicySpec()
     name = "policy"
     hash: str | None = None
     training_seed: int | None = None
+    batched = True
 
     _state: Any = None
     _rng: np.random.Generator | None = None

@@ -54,8 +54,10 @@ class StudentNet(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Maps (B, T, H, W, 3) uint8, oldest first, to (B, A) actions and (B, D) states."""
-        x = channels_first(torch.cat(frames.unbind(1), dim=-1))
-        features = self.trunk(self.encoder(x / 255).flatten(1))
+        # The input is the largest tensor here, so it goes straight to the precision in use.
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(frames.device.type) else torch.float32
+        x = channels_first(torch.cat(frames.unbind(1), dim=-1), dtype).div_(255)
+        features = self.trunk(self.encoder(x).flatten(1))
         return self.action(features).float().tanh(), self.state(features).float()
 
 
@@ -81,7 +83,8 @@ class StudentPolicy(Policy):
         """Rebuilds the policy from what `Student.export` returned."""
         saved = weights.config["spec"]
         spec = PolicySpec(**{**saved, "size": tuple(saved["size"])})
-        net = StudentNet(saved["size"], spec.stack, **weights.config["net"])
+        with torch.random.fork_rng(devices=[]):
+            net = StudentNet(saved["size"], spec.stack, **weights.config["net"])
         weights.fill(net)
         return cls(channels_last(net, device).eval(), spec)
 

@@ -1,0 +1,195 @@
+"""`fit`: training an adapter on episode files."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from allweather.adapter.batches import training_modes
+from allweather.adapter.data import Frames, load_split, open_files
+from allweather.adapter.recipe import PRESETS
+from allweather.adapter.runtime import FILE_NAME, Output
+from allweather.adapter.trainer import Trainer
+from allweather.adapter.validation import Validation
+from allweather.core.devices import describe_device, keep_freed_memory, pick_device
+from allweather.core.errors import InputError, check_choice, check_range
+from allweather.core.files import StrPath, file_hash
+from allweather.core.media import write_picture
+from allweather.core.optim import load_checkpoint, save_checkpoint
+from allweather.core.presets import resolve_preset
+from allweather.core.progress import progress
+from allweather.core.provenance import provenance
+from allweather.core.runs import RunFolder, open_run
+from allweather.core.weights import Weights
+
+log = logging.getLogger(__name__)
+
+VALIDATIONS = 8
+SECONDS_BETWEEN_CHECKPOINTS = 20
+MAX_MINUTES = 100_000
+
+
+def fit(
+    data: StrPath | Sequence[StrPath],
+    out: StrPath,
+    *,
+    minutes: float | None = None,
+    suites: Sequence[str] = ("vdcs",),
+    preset: str = "compact",
+    output: Output = "foreground",
+    seed: int = 0,
+    device: str = "auto",
+    **settings: Any,
+) -> Path:
+    """Trains an adapter on collected frames. The same call resumes it from its last checkpoint.
+
+    Args:
+        data: Episode files from `collect`, all of one frame size.
+        out: The run folder, for the adapter, `metrics.jsonl` and the picture panels.
+        minutes: A budget in time, in place of one in steps.
+        suites: The corruptions to learn. Clean frames are always among them.
+        preset: The shape and the recipe: compact or paper.
+        output: What the adapter gives unless told otherwise. It learns both.
+        seed: Fixes the initial weights, the split and the batches.
+        device: auto, cpu, cuda or cuda:N.
+        **settings: Departures from the preset, such as `steps` or `experts`.
+
+    Returns:
+        The adapter's file.
+    """
+    started = time.monotonic()
+    recipe = resolve_preset(PRESETS, preset, settings)
+    if minutes is not None:
+        check_range("minutes", minutes, 0.001, MAX_MINUTES)
+        if recipe.steps != PRESETS[preset].steps:
+            raise InputError("Give the budget in steps or in minutes, not both.")
+    check_choice("output", output, get_args(Output))
+    suites = [suites] if isinstance(suites, str) else list(suites)
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    files = open_files([Path(path) for path in paths])
+    where, size = pick_device(device), files[0].shapes["masks"]
+    trainer = Trainer(recipe, training_modes(suites), seed, where)
+    trainer.check_memory(size)
+
+    config = {
+        "data": [file_hash(file.path) for file in files],
+        "suites": suites,
+        "minutes": minutes,
+        "output": output,
+        "seed": seed,
+        **dataclasses.asdict(recipe),
+        "batch_size": trainer.batch_size,
+    }
+    sources = [file.header.get("provenance") for file in files]
+    facts = provenance(describe_device(where), seed=seed, data=sources)
+    with open_run(out, "fit", config, facts) as run:
+        result = run.path / FILE_NAME
+        if result.exists():
+            log.info("%s is finished already.", result)
+            return result
+        keep_freed_memory()
+        frames, held_out = load_split(files, seed)
+        validation = Validation(held_out, trainer.modes, recipe, seed, where)
+        done = _train(trainer, _nearest(frames, where), validation, run, minutes, started)
+        described = {
+            "architecture": dataclasses.asdict(recipe.architecture),
+            "size": size,
+            "output": output,
+            "tasks": sorted({file.header["task"] for file in files if "task" in file.header}),
+            "scenes": ["full"] * (recipe.foreground_share < 1)
+            + ["foreground"] * (recipe.foreground_share > 0),
+            "suites": suites,
+        }
+        budget = {
+            "updates": done.updates,
+            "seconds": done.seconds,
+            "batch_size": trainer.batch_size,
+        }
+        last = run.logged()[-1]
+        facts |= {"budget": budget, "validation": last}
+        Weights("adapter", trainer.net.state_dict(), described, facts).save(result, half=True)
+    log.info("Saved %s: %d updates, mask IoU %.3f.", result, done.updates, last["mask_iou"])
+    return result
+
+
+@dataclass
+class _Counters:
+    updates: int = 0
+    seconds: float = 0.0
+    validations: int = 0
+    validation_seconds: float = 0.0
+
+
+def _train(
+    trainer: Trainer,
+    frames: Frames,
+    validation: Validation,
+    run: RunFolder,
+    minutes: float | None,
+    started: float,
+) -> _Counters:
+    """Updates until the budget is spent. Validates at the start, the end and evenly between."""
+    checkpoint = run.path / "checkpoint.safetensors"
+    done = _Counters(**load_checkpoint(checkpoint, trainer, trainer.optimizer.parts))
+    run.rewind(done.validations)
+    started -= done.seconds
+    last_checkpoint = time.monotonic()
+    losses: list[torch.Tensor] = []
+
+    def share_spent() -> float:
+        done.seconds = time.monotonic() - started
+        if minutes is None:
+            return done.updates / trainer.recipe.steps
+        # The last validation and the saving are inside the budget too.
+        usable = 60 * minutes - min(2 * done.validation_seconds, 12 * minutes)
+        return min(done.seconds / usable, 1.0) if done.updates else 0.0
+
+    with progress("Fitting the adapter", 1.0, share_spent()) as bar:
+        while True:
+            spent = share_spent()
+            due = spent >= min(done.validations / VALIDATIONS, 1.0)
+            if due:
+                metrics = _validate(trainer, validation, run, done, losses)
+                bar.update(spent, f"mask IoU {metrics['mask_iou']:.3f}")
+            if due or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:
+                save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(done))
+                last_checkpoint = time.monotonic()
+            if spent >= 1:
+                share_spent()
+                return done
+            losses.append(trainer.update(frames, done.updates, spent))
+            done.updates += 1
+            bar.update(spent)
+
+
+def _validate(
+    trainer: Trainer,
+    validation: Validation,
+    run: RunFolder,
+    done: _Counters,
+    losses: list[torch.Tensor],
+) -> dict[str, Any]:
+    """Logs a row and writes a panel, and empties `losses`."""
+    started = time.monotonic()
+    metrics, picture = validation(trainer.net)
+    write_picture(run.path / "panels" / f"{done.validations:02d}.png", picture)
+    loss = torch.stack(losses).mean().item() if losses else None
+    losses.clear()
+    run.log({"updates": done.updates, "seconds": done.seconds, "loss": loss, **metrics})
+    done.validations += 1
+    done.validation_seconds = time.monotonic() - started
+    return metrics
+
+
+def _nearest(frames: Frames, device: torch.device) -> Frames:
+    """Moves the frames to a GPU if they take under half of its free memory."""
+    size = sum(column.nbytes for column in frames)
+    if device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2:
+        return Frames(*(column.to(device) for column in frames))
+    return frames

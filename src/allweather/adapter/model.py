@@ -1,0 +1,156 @@
+"""The ACO-MoE network and its loss (Fang et al. 2026).
+
+    π = softmax(router(x))      Δ = Σ π_j Δ_j      ℓ = Σ π_j ℓ_j
+    ô = clip(x + tanh Δ)        m = softmax(ℓ)[foreground]        x̃ = ô·m − (1 − m)
+
+Images are (B, 3, H, W) in [−1, 1]. In use, only the expert argmax π is computed.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape of the network. The defaults are the paper's.
+
+    Attributes:
+        widths: Channels at each level. Each level has half the side of the one before.
+        experts: Sets of decoders that the router chooses from.
+        unshuffle: Folds blocks of this side into channels before the first level.
+        shared_trunk: One decoder gives both Δ and ℓ, where the paper has one for each.
+        decoder_convs: Convolutions at each level of a decoder.
+    """
+
+    widths: tuple[int, ...] = (9, 18, 36, 72, 144)
+    experts: int = 9
+    unshuffle: int = 1
+    shared_trunk: bool = False
+    decoder_convs: int = 2
+
+
+class Repair(NamedTuple):
+    """What the network makes of a batch.
+
+    Attributes:
+        restored: ô, the frame without its corruption.
+        foreground: x̃, the restored foreground on black.
+        mask_logit: (B, 1, H, W): ℓ[foreground] − ℓ[background], whose sigmoid is m.
+        routing: π, (B, experts).
+    """
+
+    restored: Tensor
+    foreground: Tensor
+    mask_logit: Tensor
+    routing: Tensor
+
+
+def block(inputs: int, outputs: int, convs: int = 2) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in [inputs] + [outputs] * (convs - 1):
+        layers += [nn.Conv2d(width, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.SiLU()]
+    return nn.Sequential(*layers)
+
+
+class Decoder(nn.Module):
+    """Climbs from the bottleneck through the skips to `outputs` channels at full size."""
+
+    def __init__(self, shape: Architecture, outputs: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            block(below + width, width, shape.decoder_convs)
+            for below, width in itertools.pairwise(shape.widths[::-1])
+        )
+        self.head = nn.Conv2d(shape.widths[0], outputs * shape.unshuffle**2, 1)
+        self.shuffle = nn.PixelShuffle(shape.unshuffle)
+
+    def forward(self, levels: Sequence[Tensor]) -> Tensor:
+        h, *skips = levels[::-1]
+        for stage, skip in zip(self.blocks, skips, strict=True):
+            h = stage(torch.cat([F.interpolate(h, skip.shape[-2:]), skip], dim=1))
+        return self.shuffle(self.head(h))
+
+
+class Expert(nn.Module):
+    """Gives Δ and ℓ together, as (B, 5, H, W)."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        outputs = [5] if shape.shared_trunk else [3, 2]
+        self.decoders = nn.ModuleList(Decoder(shape, count) for count in outputs)
+
+    def forward(self, levels: Sequence[Tensor]) -> Tensor:
+        return torch.cat([decoder(levels) for decoder in self.decoders], dim=1)
+
+
+class AcoMoe(nn.Module):
+    """A shared encoder, a router and the experts. Calling it mixes the experts softly."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        widths = (3 * shape.unshuffle**2, *shape.widths)
+        self.encoder = nn.ModuleList(block(a, b) for a, b in itertools.pairwise(widths))
+        self.experts = nn.ModuleList(Expert(shape) for _ in range(shape.experts))
+        self.router = (
+            nn.Sequential(nn.Linear(widths[-1], 256), nn.SiLU(), nn.Linear(256, shape.experts))
+            if shape.experts > 1
+            else None
+        )
+
+    def encode(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Returns the features of each level, and π."""
+        side = self.shape.unshuffle
+        if x.shape[-1] % side or x.shape[-2] % side:
+            x = F.pad(x, (0, -x.shape[-1] % side, 0, -x.shape[-2] % side), mode="replicate")
+        h = F.pixel_unshuffle(x, side).contiguous(memory_format=torch.channels_last)
+        levels: list[Tensor] = []
+        for stage in self.encoder:
+            h = stage(F.max_pool2d(h, 2, ceil_mode=True) if levels else h)
+            levels.append(h)
+        if self.router is None:
+            return levels, x.new_ones(len(x), 1)
+        return levels, self.router(h.mean((2, 3))).float().softmax(-1)
+
+    def forward(self, x: Tensor) -> Repair:
+        levels, pi = self.encode(x)
+        terms = [
+            pi[:, j, None, None, None] * expert(levels) for j, expert in enumerate(self.experts)
+        ]
+        return compose(x, sum(terms[1:], terms[0]), pi)
+
+
+def compose(x: Tensor, decoded: Tensor, pi: Tensor) -> Repair:
+    """Applies the experts' (B, 5, H, W) output to the input."""
+    decoded = decoded[..., : x.shape[-2], : x.shape[-1]].float().contiguous()
+    delta, background, foreground = decoded.split([3, 1, 1], dim=1)
+    restored = (x + delta.tanh()).clamp(-1, 1)
+    mask_logit = foreground - background
+    m = mask_logit.sigmoid()
+    return Repair(restored, restored * m - (1 - m), mask_logit, pi)
+
+
+def repair_loss(repair: Repair, clean: Tensor, foreground: Tensor, mask: Tensor) -> Tensor:
+    """Returns L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,)."""
+    terms = (
+        (repair.restored - clean).abs(),
+        F.binary_cross_entropy_with_logits(repair.mask_logit, mask, reduction="none"),
+        (repair.foreground - foreground).abs(),
+    )
+    return torch.stack([term.mean((1, 2, 3)) for term in terms]).sum(0)
+
+
+def to_unit(x: Tensor) -> Tensor:
+    """Maps 0..255 to [−1, 1]."""
+    return x / 127.5 - 1
+
+
+def from_unit(x: Tensor) -> Tensor:
+    """Maps [−1, 1] to 0..255."""
+    return (x + 1) * 127.5

@@ -1,0 +1,103 @@
+"""One update of the adapter."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allweather.adapter.batches import allot, make_batch
+from allweather.adapter.data import Frames
+from allweather.adapter.model import AcoMoe, repair_loss
+from allweather.adapter.recipe import Recipe
+from allweather.core.devices import autocast, channels_last
+from allweather.core.errors import InputError
+from allweather.core.graphs import Graphed
+from allweather.core.memory import memory_limit
+from allweather.core.optim import ConvOptimizer, warmup_decay
+from allweather.core.seeds import derive_rng, derive_seed
+from allweather.corruptions.schedule import Mode
+
+STEPS_BETWEEN_SHARES = 50
+
+
+class Trainer(nn.Module):
+    """The network, its optimiser and the mix of corruptions. Its `state_dict` resumes a fit.
+
+    A step's batch follows from the seed and the step's number, so no generator is stored.
+    """
+
+    shares: Tensor
+    recent: Tensor
+
+    def __init__(
+        self, recipe: Recipe, modes: Sequence[Mode], seed: int, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.recipe, self.modes, self.seed, self.device = recipe, modes, seed, device
+        self.batch_size = recipe.batch_size or (256 if device.type == "cuda" else 16)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
+            self.net = channels_last(AcoMoe(recipe.architecture), device)
+        self.optimizer = ConvOptimizer(self.net, recipe.rate, recipe.weight_decay, recipe.muon)
+        self.register_buffer("shares", torch.ones(len(modes)))
+        # Each mode's sum of losses and number of frames, since the shares were last set.
+        self.register_buffer("recent", torch.zeros(2, len(modes), device=device))
+        self._backward = Graphed(self._losses_and_gradients)
+
+    def update(self, frames: Frames, step: int, progress: float) -> Tensor:
+        """Makes update number `step`, at `progress` in [0, 1], and returns its mean loss."""
+        rng = derive_rng(self.seed, "batch", step)
+        generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
+        rows = torch.from_numpy(rng.integers(len(frames.full), size=self.batch_size))
+        counts = allot(self.shares.tolist(), self.batch_size, rng)
+        by_mode = dict(zip(self.modes, counts, strict=True))
+        losses = self._backward(*make_batch(frames.take(rows), by_mode, self.recipe, generator))
+        self.optimizer.step(warmup_decay(progress) if self.recipe.anneal else 1.0)
+        if self.recipe.favour_hard:
+            self._reweigh(losses, counts, step)
+        return losses.mean()
+
+    def _losses_and_gradients(
+        self, x: Tensor, clean: Tensor, foreground: Tensor, mask: Tensor
+    ) -> Tensor:
+        self.net.zero_grad()
+        with autocast(self.device):
+            repair = self.net(x)
+        losses = repair_loss(repair, clean, foreground, mask)
+        losses.mean().backward()
+        return losses.detach()
+
+    def _reweigh(self, losses: Tensor, counts: list[int], step: int) -> None:
+        mode = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(self.device)
+        self.recent.index_add_(1, mode, torch.stack([losses, torch.ones_like(losses)]))
+        if (step + 1) % STEPS_BETWEEN_SHARES == 0:
+            total, count = self.recent.cpu()
+            # One frame of average loss is added, so that a mode that was not drawn comes back.
+            shares = (total + total.sum() / count.sum()) / (count + 1)
+            if shares.isfinite().all():
+                self.shares.copy_(shares)
+            self.recent.zero_()
+
+    def check_memory(self, size: Sequence[int]) -> None:
+        """Refuses a batch whose activations cannot fit, and names one that can."""
+        saved = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 4 and len(tensor) == 2:
+                saved[tensor.data_ptr()] = tensor.nbytes // 2
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda t: t), autocast(self.device):
+            self.net.eval()(torch.zeros(2, 3, *size, device=self.device))
+        self.net.train()
+        frame_bytes = 1.5 * sum(saved.values())
+        limit = memory_limit()
+        if self.device.type == "cuda":
+            limit = torch.cuda.get_device_properties(self.device).total_memory
+        if self.batch_size * frame_bytes > limit:
+            raise InputError(
+                f"A batch of {self.batch_size} needs about "
+                f"{self.batch_size * frame_bytes / 2**30:.0f} GiB, and this device has "
+                f"{limit / 2**30:.0f}. Set --batch-size to {int(limit / frame_bytes / 2)} or less."
+            )

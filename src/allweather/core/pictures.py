@@ -1,0 +1,41 @@
+"""Laying frames out as captioned pictures."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+_PAPER, _INK = (22, 27, 34), (230, 237, 243)
+_GAP, _CAPTION_HEIGHT = 6, 24
+
+
+def panel(frame: np.ndarray, caption: str, width: int = 168) -> np.ndarray:
+    """Returns an (H, W, 3) uint8 frame or an (H, W) mask in [0, 1], enlarged, under a caption."""
+    if frame.ndim == 2:
+        frame = np.repeat((255 * frame[..., None].astype(float)).round().astype(np.uint8), 3, -1)
+    height = round(frame.shape[0] * width / frame.shape[1])
+    method = Image.Resampling.NEAREST if width >= frame.shape[1] else Image.Resampling.BOX
+    picture = np.asarray(Image.fromarray(frame).resize((width, height), method))
+    return np.concatenate([banner(caption, width), picture])
+
+
+@functools.lru_cache(maxsize=256)
+def banner(text: str, width: int) -> np.ndarray:
+    """Returns one line of text as a picture."""
+    image = Image.new("RGB", (width, _CAPTION_HEIGHT), _PAPER)
+    ImageDraw.Draw(image).text((1, 4), text, _INK, ImageFont.load_default(14))
+    return np.asarray(image)
+
+
+def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Joins rows of pictures into one, whose sides are even, as video codecs need."""
+    tops = np.cumsum([0, *(max(p.shape[0] for p in row) + _GAP for row in rows)])
+    width = _GAP + max(sum(p.shape[1] + _GAP for p in row) for row in rows)
+    sheet = np.full((tops[-1] + tops[-1] % 2, width + width % 2, 3), _PAPER, np.uint8)
+    for top, row in zip(tops, rows, strict=False):
+        left = _GAP
+        for picture in row:
+            sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+            left += picture.shape[1] + _GAP
+    return sheet

@@ -1,0 +1,161 @@
+"""What an evaluation runs: its conditions, and the episodes that they share."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+from allweather.adapter.adapt import adapter_doubts
+from allweather.adapter.runtime import Adapter
+from allweather.core.errors import InputError
+from allweather.core.files import StrPath
+from allweather.core.frames import Size, check_size
+from allweather.core.seeds import episode_seed
+from allweather.corruptions.suites import get_suite
+from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.tasks import make, task_name
+from allweather.policies.load import PolicySource, load_policy
+from allweather.rollout.policy import Policy
+from allweather.rollout.runner import Episode, Record, run_episodes
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Condition(NamedTuple):
+    """A suite, without or with the adapter."""
+
+    suite: str
+    adapted: bool
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """A policy and an adapter that have been checked against a task.
+
+    Attributes:
+        task: The task's registered name.
+        policy: What is scored.
+        adapter: What stands in front of it, with the output that the policy needs.
+        bare_scene: The scene of the episodes without the adapter.
+        adapted_scene: The scene of those with it.
+        size: (H, W) of the frames, or None for the task's own.
+        render: The render mode.
+        seed: Episode i has the same start and corruption in every condition.
+        doubts: How the policy or the adapter is used outside what it was made for.
+    """
+
+    task: str
+    policy: Policy
+    adapter: Adapter | None
+    bare_scene: Scene
+    adapted_scene: Scene
+    size: Size | None
+    render: RenderMode
+    seed: int
+    doubts: tuple[str, ...]
+
+    def conditions(self, suites: Sequence[str]) -> list[Condition]:
+        """Lists each suite without and with the adapter. Clean comes first, asked for or not."""
+        sides = (False, True) if self.adapter else (False,)
+        names = dict.fromkeys(get_suite(name).name for name in ["clean", *suites])
+        return [Condition(name, adapted) for name in names for adapted in sides]
+
+    def scene(self, condition: Condition) -> Scene:
+        """The scene that the condition's suite is applied to."""
+        return self.adapted_scene if condition.adapted else self.bare_scene
+
+    def make_env(self, condition: Condition) -> gym.Env:
+        """Builds an environment of the condition. The adapter is not in it: it runs on batches."""
+        repeat = self.policy.spec.action_repeat
+        scene = self.scene(condition)
+        return make(self.task, condition.suite, scene, self.size, repeat, self.render)
+
+    def run(
+        self,
+        condition: Condition,
+        episodes: Sequence[int],
+        record: Record | None = None,
+        max_steps: int | None = None,
+        on_step: Callable[[int], None] | None = None,
+    ) -> Iterator[Episode]:
+        """Runs the numbered episodes as one batch, and yields each as it ends."""
+        adapter = self.adapter if condition.adapted else None
+        yield from run_episodes(
+            [self.make_env(condition) for _ in episodes],
+            [episode_seed(self.seed, "evaluate", number) for number in episodes],
+            self.policy,
+            see=(lambda obs, infos: adapter(obs)) if adapter else None,
+            record=record,
+            max_steps=max_steps,
+            on_step=on_step,
+        )
+
+    def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
+        """Describes a finished episode, with all that tells it from another run's."""
+        adapter = self.adapter if condition.adapted else None
+        return {
+            "format": FORMAT,
+            "task": self.task,
+            "suite": condition.suite,
+            "scene": self.scene(condition),
+            "policy": self.policy.name,
+            "adapter": adapter and adapter.name,
+            "seed": self.seed,
+            "episode": number,
+            "return": episode.total_reward,
+            "length": episode.length,
+            "env_seed": episode.seed,
+            "suite_hash": get_suite(condition.suite).hash,
+            "policy_hash": self.policy.hash,
+            "adapter_hash": adapter and adapter.hash,
+            "adapter_output": adapter and adapter.output,
+            "training_seed": self.policy.training_seed,
+            "render": self.render,
+        }
+
+
+def plan(
+    task: str,
+    policy: PolicySource,
+    adapter: StrPath | Adapter | None,
+    scene: Scene | None,
+    size: int | None,
+    render: RenderMode,
+    seed: int,
+    device: str,
+) -> Protocol:
+    """Loads a policy and an adapter, picks the scenes, and refuses or flags what does not match."""
+    task = task_name(task)
+    loaded = load_policy(policy, task, device)
+    spec = loaded.spec
+    if size is not None and spec.size and check_size(size) != check_size(spec.size):
+        raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
+    own_scene = spec.scene or scene or "full"
+    adapted_scene, doubts = scene or "full", []
+    if adapter is None:
+        bare_scene = seen = scene or own_scene
+    else:
+        if not isinstance(adapter, Adapter):
+            adapter = Adapter.load(adapter, device=device)
+        adapter = adapter.with_output("foreground" if own_scene == "foreground" else "restored")
+        bare_scene = own_scene
+        seen = "foreground" if adapter.output == "foreground" else adapted_scene
+        doubts += adapter_doubts(adapter, task, adapted_scene)
+    if seen != own_scene:
+        doubts.append(
+            f"The policy was trained on the {own_scene} scene and will see the {seen} one. "
+            "Leave `scene` out to score it on its own."
+        )
+    frame_size = spec.size or (None if size is None else check_size(size))
+    protocol = Protocol(
+        task, loaded, adapter, bare_scene, adapted_scene, frame_size, render, seed, tuple(doubts)
+    )
+    for adapted in (False, True):
+        protocol.make_env(Condition("clean", adapted))  # names a bad scene, size or render mode
+    for doubt in doubts:
+        log.warning("%s", doubt)
+    return protocol

@@ -1,0 +1,70 @@
+"""`report.html`: one file that needs no other."""
+
+import base64
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from allweather.core.files import write_text
+from allweather.core.media import write_clip, write_picture
+from allweather.core.progress import progress
+from allweather.corruptions.suites import get_suite
+from allweather.evaluation.chart import returns_chart
+from allweather.evaluation.clips import comparison, film
+from allweather.evaluation.protocol import Condition, Protocol
+from allweather.evaluation.statistics import Score
+from allweather.evaluation.verdict import COLUMNS, table, verdict
+
+CLIP_STEPS = 160
+MAX_CLIPS = 8
+
+
+def write_report(
+    path: Path, protocol: Protocol, scores: Sequence[Score], facts: Mapping[str, Any], video: bool
+) -> None:
+    """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
+    suites = list(dict.fromkeys(score.suite for score in scores))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("allweather.evaluation", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html.jinja").render(
+        protocol=protocol,
+        facts=facts,
+        episodes=len(scores[0].returns),
+        verdict=verdict(scores),
+        columns=COLUMNS,
+        table=table(scores),
+        chart=_data_uri("image/svg+xml", returns_chart(scores)),
+        clips=_clips(protocol, suites[1 : 1 + MAX_CLIPS] or suites, video),
+        suites=[get_suite(name) for name in suites],
+    )
+    write_text(path, page)
+
+
+def _clips(protocol: Protocol, suites: Sequence[str], video: bool) -> list[dict[str, Any]]:
+    clips = []
+    with tempfile.TemporaryDirectory() as folder, progress("Filming", len(suites)) as bar:
+        still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
+        clean = film(protocol, Condition("clean", False), CLIP_STEPS)
+        for suite in suites:
+            pictures = list(comparison(protocol, suite, clean, CLIP_STEPS))
+            write_picture(still, pictures[-1])
+            clip = {"suite": suite, "steps": len(pictures) - 1, "video": None}
+            clip["still"] = _data_uri("image/png", still.read_bytes())
+            if video:
+                write_clip(movie, pictures, clean.fps)
+                clip["video"] = _data_uri("video/mp4", movie.read_bytes())
+            clips.append(clip)
+            bar.advance()
+    return clips
+
+
+def _data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

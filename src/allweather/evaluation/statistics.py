@@ -1,0 +1,88 @@
+"""From per-episode rows to scores with intervals."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from allweather.core.errors import InputError
+
+RESAMPLES = 5000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure, with its 95% bootstrap interval if there are at least two episodes."""
+
+    value: float
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How a policy did in one condition.
+
+    Attributes:
+        suite: The suite's name.
+        adapter: The adapter's name, or None for the bare policy.
+        scene: The scene that the suite was applied to.
+        returns: The return of each episode, in order.
+        mean: Their mean.
+        recovery: That mean over the bare policy's clean mean; None if the latter is not positive.
+    """
+
+    suite: str
+    adapter: str | None
+    scene: str
+    returns: tuple[float, ...]
+    mean: Estimate
+    recovery: Estimate | None
+
+
+def recovery(returns: Sequence[float], clean: Sequence[float]) -> Estimate | None:
+    """Returns mean(returns) / mean(clean). Episodes are resampled in pairs, as they were run.
+
+    >>> recovery([450, 900], [500, 1000])
+    Estimate(value=0.9, interval=(0.9, 0.9))
+    """
+    if np.mean(clean) <= 0:
+        return None
+    tops, bottoms = _resampled_means(returns, clean)
+    # With sparse rewards a resample may hold no clean reward at all, and has no ratio.
+    ratios = tops[bottoms > 0] / bottoms[bottoms > 0]
+    return Estimate(float(np.mean(returns) / np.mean(clean)), _interval(ratios, len(clean)))
+
+
+def mean(returns: Sequence[float]) -> Estimate:
+    """Returns the mean with its interval."""
+    return Estimate(float(np.mean(returns)), _interval(_resampled_means(returns)[0], len(returns)))
+
+
+def _resampled_means(*samples: Sequence[float]) -> np.ndarray:
+    count = len(samples[0])
+    picks = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return np.array(samples, float) @ picks.T / count
+
+
+def _interval(resampled: np.ndarray, episodes: int) -> tuple[float, float] | None:
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return (float(low), float(high)) if episodes > 1 else None
+
+
+def summarise(rows: Iterable[Mapping[str, Any]]) -> list[Score]:
+    """Scores each condition of one evaluation, on the episodes that every condition has."""
+    conditions: dict[tuple[str, str | None, str], dict[int, float]] = defaultdict(dict)
+    hashes: dict[str, str] = {}
+    for row in rows:
+        if hashes.setdefault(row["suite"], row["suite_hash"]) != row["suite_hash"]:
+            raise InputError(
+                f"These results hold two definitions of the suite {row['suite']!r}, which do not "
+                "compare. Evaluate into a new folder."
+            )
+        conditions[row["suite"], row["adapter"], row["scene"]][row["episode"]] = row["return"]
+    shared = sorted(set.intersection(*map(set, conditions.values())))
+    returns = {key: tuple(found[i] for i in shared) for key, found in conditions.items()}
+    clean = next(values for key, values in returns.items() if key[:2] == ("clean", None))
+    return [Score(*key, r, mean(r), recovery(r, clean)) for key, r in returns.items()]

@@ -1,0 +1,150 @@
+"""`bench`: speeds beside their baselines, from one run."""
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from allweather.adapter.batches import training_modes
+from allweather.adapter.data import Frames
+from allweather.adapter.frozen import Frozen
+from allweather.adapter.model import AcoMoe
+from allweather.adapter.recipe import PRESETS
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.trainer import Trainer
+from allweather.core.devices import autocast, describe_device, keep_freed_memory, pick_device
+from allweather.core.errors import check_range
+from allweather.core.graphs import Graphed
+from allweather.core.progress import progress
+from allweather.core.timing import seconds_per_call
+from allweather.corruptions.stream import Stream
+from allweather.corruptions.suites import VDCS
+from allweather.envs.gl import describe_gl
+from allweather.envs.tasks import make
+
+TASK = "walker-walk"
+POSES = 16
+
+Timer = Callable[[Callable[[], object]], float]
+
+
+class Timing(NamedTuple):
+    """The milliseconds that a frame takes, and those of the baseline where there is one."""
+
+    name: str
+    ms: float
+    baseline: str = ""
+    baseline_ms: float | None = None
+    note: str = ""
+
+
+class Bench(NamedTuple):
+    """The timings, and lines that describe the machine and the memory used."""
+
+    timings: list[Timing]
+    notes: list[str]
+
+
+def bench(seconds: float = 1.0, device: str = "auto") -> Bench:
+    """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
+
+    Args:
+        seconds: How long each measurement runs. Its figure is the median.
+        device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
+    """
+    check_range("seconds", seconds, 0.001, 600)
+    where = pick_device(device)
+    os.environ["LP_NUM_THREADS"] = "0"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    keep_freed_memory()
+
+    def ms(function: Callable[[], object]) -> float:
+        def finished() -> None:
+            function()
+            if where.type == "cuda":
+                torch.cuda.synchronize(where)
+
+        return 1e3 * seconds_per_call(finished, seconds)
+
+    timings: list[Timing] = []
+    try:
+        frames = _poses()
+        parts = _rendering(ms), _operators(ms, frames), _adapters(ms, frames, where)
+        with progress("Measuring", len(parts)) as bar:
+            for part in parts:
+                timings += part
+                bar.advance()
+        notes = [f"Device: {describe_device(where)}", f"Renderer: {describe_gl()}"]
+    finally:
+        torch.set_num_threads(threads)
+    return Bench(timings, notes + _peak_memory())
+
+
+def _poses() -> Frames:
+    env = make(TASK, masks=True)
+    infos = [env.reset(seed=seed)[1] for seed in range(POSES)]
+    columns = [np.stack([info[key] for info in infos]) for key in ("clean", "foreground", "mask")]
+    return Frames(*map(torch.from_numpy, columns))
+
+
+def _rendering(ms: Timer) -> Iterator[Timing]:
+    exact, fast = make(TASK, render="exact"), make(TASK)
+    foreground = make(TASK, scene="foreground")
+    stock = functools.partial(exact.get_wrapper_attr("physics").render, 84, 84, camera_id=0)
+    errors = []
+    for seed in range(POSES):
+        frames = np.array([env.reset(seed=seed)[0] for env in (exact, fast, foreground)], float)
+        errors.append(np.abs(frames[:2] - stock()).mean((1, 2, 3)))
+    exact_note, fast_note = (f"mean error {error:.2f} levels" for error in np.mean(errors, 0))
+    exact_ms = ms(exact.render)
+    yield Timing("render, exact", exact_ms, "dm_control", ms(stock), exact_note)
+    yield Timing("render, fast", ms(fast.render), "exact", exact_ms, fast_note)
+    yield Timing("render, foreground", ms(foreground.render), "exact", exact_ms)
+
+
+def _operators(ms: Timer, frames: Frames) -> Iterator[Timing]:
+    frame = frames.full[0].numpy()
+    times = {name: ms(functools.partial(Stream(name, seed=0), frame)) for name in VDCS}
+    yield from (Timing(f"corrupt, {name}", time) for name, time in times.items())
+    yield Timing("corrupt, mean of the seven", float(np.mean(list(times.values()))))
+
+
+def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
+    x = torch.zeros(1, 3, 84, 84, device=device)
+
+    def network_ms(net: Callable[[torch.Tensor], object]) -> float:
+        with torch.no_grad(), autocast(device) if x.is_cuda else torch.inference_mode():
+            return ms(functools.partial(Graphed(net), x))
+
+    for preset in ("compact", "paper"):
+        net = AcoMoe(PRESETS[preset].architecture).to(device).eval()
+        note = f"{sum(p.numel() for p in net.parameters()):,} parameters"
+        frozen_ms = network_ms(Frozen(net, gather=x.is_cuda))
+        yield Timing(f"network, {preset}", frozen_ms, "as in training", network_ms(net), note)
+
+    shipped, array = Adapter.load("dmc", device=device), frames.full.numpy()
+    single_ms = ms(functools.partial(shipped, array[0]))
+    yield Timing("adapter dmc, uint8 to uint8", single_ms)
+    batched_ms = ms(functools.partial(shipped, array)) / POSES
+    yield Timing(f"adapter dmc, batch of {POSES}", batched_ms, "one by one", single_ms)
+
+    trainer = Trainer(PRESETS["compact"], training_modes(["vdcs"]), 0, device)
+    stored, steps = Frames(*(column.to(device) for column in frames)), itertools.count()
+    frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
+    yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
+
+
+def _peak_memory() -> list[str]:
+    if sys.platform == "win32":
+        return []
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return [f"Peak memory: {peak / 2**20:.0f} MiB"]

@@ -1,0 +1,136 @@
+"""`harden`: collect, fit and evaluate in one call."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from allweather.adapter.batches import training_modes
+from allweather.adapter.fit import MAX_MINUTES, fit
+from allweather.adapter.recipe import PRESETS
+from allweather.adapter.trainer import Trainer
+from allweather.core.devices import describe_device, pick_device
+from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.files import StrPath, copy_file
+from allweather.core.media import check_video_support
+from allweather.core.presets import resolve_preset
+from allweather.core.provenance import provenance
+from allweather.core.runs import open_run
+from allweather.envs.simulator import RenderMode
+from allweather.evaluation.evaluate import MAX_EPISODES, Evaluation, evaluate
+from allweather.evaluation.protocol import Condition, plan
+from allweather.policies.load import PolicySource
+from allweather.workflows.collect import collect
+
+log = logging.getLogger(__name__)
+
+FRAMES_PER_MINUTE = 1000
+MAX_FRAMES = 30_000
+MAX_COLLECTING_SHARE = 0.2
+
+
+def harden(
+    task: str,
+    policy: PolicySource,
+    *,
+    minutes: float = 5.0,
+    out: StrPath | None = None,
+    suites: Sequence[str] = ("clean", "vdcs"),
+    episodes: int = 20,
+    seed: int = 0,
+    size: int | None = None,
+    render: RenderMode = "fast",
+    preset: str = "compact",
+    video: bool = True,
+    device: str = "auto",
+    **settings: Any,
+) -> Evaluation:
+    """Collects frames, fits an adapter from untrained weights, and evaluates it.
+
+    The same call carries on after an interruption. The output folder serves as the adapter.
+
+    Args:
+        task: The task, such as walker-walk.
+        policy: reference, random, a run folder, a policy file, or module:name.
+        minutes: The budget for collecting and fitting. The evaluation comes on top.
+        out: The folder for the adapter and the report. The default is runs/harden-TASK.
+        suites: The corruptions to learn and to be scored under.
+        episodes: How many to evaluate in each condition.
+        seed: Fixes all three steps. Those that are collected are never those that are scored.
+        size: The side of a frame, for a policy that has no size of its own.
+        render: fast or exact.
+        preset: The adapter's shape and recipe: compact or paper.
+        video: Whether the report has clips, which need PyAV, or still pictures.
+        device: auto, cpu, cuda or cuda:N.
+        **settings: Departures from the preset, as for `fit`.
+    """
+    started = time.monotonic()
+    # Whatever a later step would refuse is refused now, before minutes are spent.
+    check_range("minutes", minutes, 0.01, MAX_MINUTES)
+    check_int("episodes", episodes, 1, MAX_EPISODES)
+    if video:
+        check_video_support("pass --no-video")
+    suites = [suites] if isinstance(suites, str) else list(suites)
+    protocol = plan(task, policy, None, None, size, render, seed, device)
+    recipe, where = resolve_preset(PRESETS, preset, settings, quiet=True), pick_device(device)
+    if recipe.steps != PRESETS[preset].steps:
+        raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
+    frame_size = protocol.make_env(Condition("clean", False)).get_wrapper_attr("simulator").size
+    Trainer(recipe, training_modes(suites), seed, where).check_memory(frame_size)
+
+    config = {
+        "task": protocol.task,
+        "policy": protocol.policy.hash or protocol.policy.name,
+        "minutes": minutes,
+        "suites": suites,
+        "seed": seed,
+        "size": frame_size,
+        "render": render,
+        **dataclasses.asdict(recipe),
+    }
+    facts = provenance(describe_device(where))
+    with open_run(out or f"runs/harden-{protocol.task}", "harden", config, facts) as run:
+        data = run.path / "frames.h5"
+        if not run.logged():
+            collect(
+                task,
+                protocol.policy,
+                data,
+                frames=min(round(FRAMES_PER_MINUTE * minutes), MAX_FRAMES),
+                size=size,
+                render=render,
+                seed=seed,
+                max_minutes=MAX_COLLECTING_SHARE * minutes,
+                overwrite=True,
+            )
+            run.log({"step": "collect", "seconds": time.monotonic() - started})
+        left = max(minutes - run.logged()[0]["seconds"] / 60, 0.001)
+        fitted = fit(
+            data,
+            run.path / "fit",
+            minutes=left,
+            suites=suites,
+            preset=preset,
+            output="foreground" if protocol.bare_scene == "foreground" else "restored",
+            seed=seed,
+            device=device,
+            **settings,
+        )
+        copy_file(fitted, run.path / fitted.name)
+        result = evaluate(
+            task,
+            protocol.policy,
+            run.path,
+            suites=suites,
+            episodes=episodes,
+            seed=seed,
+            out=run.path / "evaluation",
+            size=size,
+            render=render,
+            video=video,
+            device=device,
+        )
+        for path in (result.report.with_name("episodes.jsonl"), result.report):
+            copy_file(path, run.path / path.name)
+    return dataclasses.replace(result, report=run.path / result.report.name)

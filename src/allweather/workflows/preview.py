@@ -1,0 +1,97 @@
+"""`preview`: a contact sheet or a clip of a suite."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from allweather.adapter.runtime import Adapter
+from allweather.core import media
+from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.files import StrPath, check_replaceable
+from allweather.core.pictures import grid, panel
+from allweather.corruptions.suites import get_suite
+from allweather.envs.simulator import RenderMode, Scene
+from allweather.evaluation.clips import comparison, film
+from allweather.evaluation.protocol import Condition, plan
+from allweather.policies.load import PolicySource
+
+log = logging.getLogger(__name__)
+
+SHEET_ROWS, SHEET_COLUMNS = 4, 6
+MAX_STEPS = 1000
+
+
+def preview(
+    task: str = "walker-walk",
+    suite: str = "vdcs",
+    out: StrPath = "preview.png",
+    *,
+    policy: PolicySource = "random",
+    adapter: StrPath | Adapter | None = None,
+    steps: int = 120,
+    seed: int = 0,
+    scene: Scene | None = None,
+    size: int | None = None,
+    render: RenderMode = "fast",
+    raw: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Draws a suite as a contact sheet or a clip, captioned with the active corruption.
+
+    Args:
+        task: The task, such as walker-walk.
+        suite: clean, vdcs, or an operator such as rain or rain@0.9.
+        out: A .png or .jpg gives a contact sheet; .mp4, .mkv, .webp or .gif gives a clip.
+        policy: Who acts: random, reference, a run folder, a policy file, or module:name.
+        adapter: Makes the clip a comparison, without and with this adapter.
+        steps: How many agent steps to cover, up to 1000.
+        seed: The episode is the first of an evaluation with this seed.
+        scene: full or foreground. The default is the policy's own, or else full.
+        size: The side of a frame, for a policy that has no size of its own.
+        render: fast or exact.
+        raw: Writes the observations alone, at their own size. As .mkv, that is lossless.
+        overwrite: Replaces the file if it exists.
+
+    Returns:
+        The file.
+    """
+    path = Path(out)
+    ending = path.suffix.lower()
+    check_choice("file ending", ending, [*media.PICTURES, *media.VIDEOS, *media.ANIMATIONS])
+    check_replaceable(path, overwrite)
+    check_int("steps", steps, 1, MAX_STEPS)
+    get_suite(suite)
+    if ending in media.VIDEOS:
+        media.check_video_support("write a .webp")
+    if raw and (adapter or ending in media.PICTURES):
+        raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
+    protocol = plan(task, policy, adapter, scene, size, render, seed, "cpu")
+
+    pictures: Iterable[np.ndarray]
+    if adapter:
+        footage = film(protocol, Condition("clean", False), steps)
+        pictures = comparison(protocol, suite, footage, steps)
+    else:
+        footage = film(protocol, Condition(suite, False), steps)
+        frames, captions = footage.columns["frames"], footage.columns["captions"]
+        width = max(168 if ending in media.PICTURES else 336, min(frames.shape[2], 1024))
+        panels = (panel(f, str(c), width) for f, c in zip(frames, captions, strict=True))
+        if ending in media.PICTURES:
+            pictures = [_sheet(list(panels))]
+        else:
+            pictures = frames if raw else (grid([[one]]) for one in panels)
+    if ending in media.PICTURES:
+        media.write_picture(path, list(pictures)[-1])
+    else:
+        media.write_clip(path, pictures, footage.fps)
+    log.info("Saved %s.", path)
+    return path
+
+
+def _sheet(panels: list[np.ndarray]) -> np.ndarray:
+    """Lays out evenly spaced panels, in reading order."""
+    count = min(SHEET_ROWS * SHEET_COLUMNS, len(panels))
+    chosen = [panels[i] for i in np.linspace(0, len(panels) - 1, count).round().astype(int)]
+    return grid([chosen[i : i + SHEET_COLUMNS] for i in range(0, count, SHEET_COLUMNS)])
