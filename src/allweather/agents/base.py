@@ -1,8 +1,8 @@
 """What an agent gives the training loop."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class Stage:
 
     Attributes:
         name: Names its files and its log rows.
-        learner: What learns.
+        make_learner: Builds what learns, once the stages before have finished.
         make_env: Builds one of its environments.
         env_steps: The budget.
         episodes_per_round: How many episodes run as a batch between spells of updates.
@@ -65,11 +65,11 @@ class Stage:
         updates_per_step: Updates for each agent step.
         batch_size: Windows in an update.
         replay_rows: The replay's capacity.
-        provenance: Facts to add to the header of its result.
+        row_bytes: The size of what the learner records of a step.
     """
 
     name: str
-    learner: Learner
+    make_learner: Callable[[], Learner]
     make_env: Callable[[], gym.Env]
     env_steps: int
     episodes_per_round: int
@@ -77,7 +77,7 @@ class Stage:
     updates_per_step: float
     batch_size: int
     replay_rows: int
-    provenance: Mapping[str, Any] = field(default_factory=dict)
+    row_bytes: int
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class Agent:
 
     Attributes:
         presets: Frozen dataclasses of settings by name, among them "default" and "debug".
-        stages: Yields a run's stages from its settings. Each is finished before the next is made.
+        stages: Lists a run's stages from its settings, and refuses what would fail later.
         load: Rebuilds a policy from the weights that its last stage exported.
     """
 
     presets: Mapping[str, Any]
-    stages: Callable[[Any, Setup], Iterator[Stage]]
+    stages: Callable[[Any, Setup], list[Stage]]
     load: Callable[[Weights, torch.device], Policy]

@@ -17,7 +17,8 @@ class Progress:
 
     def __init__(self, bar: bars.Progress, title: str, total: float, done: float) -> None:
         self._bar, self._title, self._total, self._done = bar, title, total, done
-        self._task = bar.add_task(title, total=total, completed=done, note="")
+        self._task = bar.add_task(title, total=total, note="")
+        bar.update(self._task, completed=done)
         self._note = ""
         self._last_line = time.monotonic()
 

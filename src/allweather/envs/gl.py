@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -101,14 +102,18 @@ class Context:
         module, name = _CONTEXTS[self._backend]
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        self._survives_fork = True
+        # It lives as long as the process. Freeing it at exit would race other libraries that
+        # shut the display down, and print a traceback.
+        base = getattr(importlib.import_module(module), name)
+        lasting = type(name, (base,), {"_free_unconditionally": lambda self: None})
         try:
             with self._restoring():
-                self._gl = getattr(importlib.import_module(module), name)(16, 16)
+                self._gl = lasting(16, 16)
+            gl = importlib.import_module("OpenGL.GL")
+            self.renderer: str = self.call(lambda: gl.glGetString(gl.GL_RENDERER)).decode()
         except Exception as error:  # noqa: BLE001 (each backend has error types of its own)
             raise _failed(self._backend, error) from None
-        gl = importlib.import_module("OpenGL.GL")
-        self._survives_fork = True
-        self.renderer: str = self.call(lambda: gl.glGetString(gl.GL_RENDERER)).decode()
         self.software = any(word in self.renderer for word in ("llvmpipe", "softpipe", "Software"))
         self._survives_fork = self.software and os.environ["LP_NUM_THREADS"] == "0"
 
@@ -119,7 +124,7 @@ class Context:
                 "This worker was forked after its parent had rendered, and this OpenGL driver "
                 "would hang in it. Start workers by spawning: AsyncVectorEnv(..., context='spawn')."
             )
-        with self._lock, self._restoring():
+        with self._lock, _no_collection(), self._restoring():
             if self._backend == "egl":
                 self._gl._platform_make_current()
                 return function()
@@ -147,6 +152,18 @@ class Context:
             yield
         finally:
             egl.eglMakeCurrent(*previous)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Holds off the garbage collector: freeing another renderer switches contexts."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class _Buffers:
 
 
 _shared: weakref.WeakValueDictionary[Hashable, _Buffers] = weakref.WeakValueDictionary()
-# The garbage collector may run in the middle of a draw, so unused buffers wait here to be freed.
+# The garbage collector may run in the middle of anyone's draw, so unused buffers wait here.
 _retired: list[mujoco.MjrContext] = []
 
 
@@ -88,8 +88,8 @@ class Renderer:
         """Copies the model's height fields to GL memory, after a task has changed them."""
         if "_buffers" in self.__dict__:
             for index in range(self._model.nhfield):
-                upload = (mujoco.mjr_uploadHField, self._model, self._buffers.mjr, index)
-                gl.context().call(functools.partial(*upload))
+                field = self._model, self._buffers.mjr, index
+                gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
 
     def full(self) -> np.ndarray:
         """Returns the whole scene, (H, W, 3) uint8."""
@@ -100,8 +100,9 @@ class Renderer:
     def foreground(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the scene with no floor, wall, sky, shadow or reflection, and its mask.
 
-        The mask, (H, W) bool, is every pixel that this draw touched. Depth finds black objects,
-        and colour finds translucent markers, which write no depth.
+        The mask, (H, W) bool, is every pixel that this draw touched. Colour finds translucent
+        markers, which write no depth. Depth finds black objects, but has stray pixels under
+        multisampling, so only the fast mode reads it.
         """
         groups = self._model.geom_group
         shown = groups[self._background]
@@ -111,8 +112,8 @@ class Renderer:
         finally:
             groups[self._background] = shown
         self._scene.flags[_BACKGROUND_EFFECTS] = False
-        depth = np.empty(self._size, np.float32)
-        frame = self._draw(depth)
+        depth = np.zeros(self._size, np.float32)
+        frame = self._draw(depth if self._fast else None)
         return frame, (depth[::-1] > 0) | (frame[..., 0] | frame[..., 1] | frame[..., 2] > 0)
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ def returns_chart(scores: Sequence[Score]) -> bytes:
         adapted = score.adapter is not None
         label, colour = _STYLES[adapted]
         y = suites.index(score.suite) + (0.4 * adapted - 0.2) * paired
-        bars[label] = axes.barh(y, score.mean.value, 0.36, color=colour)
+        bars[label] = axes.barh(y, score.mean.value, 0.36, color=colour)[0]
         spread = np.linspace(-0.13, 0.13, len(score.returns) + 2)[1:-1]
         axes.plot(score.returns, y + spread, ".", color="#1f2933", alpha=0.45, markersize=4)
         if score.mean.interval:

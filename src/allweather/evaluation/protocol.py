@@ -154,8 +154,9 @@ def plan(
     protocol = Protocol(
         task, loaded, adapter, bare_scene, adapted_scene, frame_size, render, seed, tuple(doubts)
     )
-    for adapted in (False, True):
-        protocol.make_env(Condition("clean", adapted))  # names a bad scene, size or render mode
+    # One step shows a bad scene, size or render mode, or a policy whose actions do not fit.
+    for condition in protocol.conditions([]):
+        list(protocol.run(condition, [0], max_steps=1))
     for doubt in doubts:
         log.warning("%s", doubt)
     return protocol

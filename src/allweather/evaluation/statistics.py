@@ -61,9 +61,20 @@ def mean(returns: Sequence[float]) -> Estimate:
 
 
 def _resampled_means(*samples: Sequence[float]) -> np.ndarray:
-    count = len(samples[0])
-    picks = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    return np.array(samples, float) @ picks.T / count
+    """Returns (len(samples), RESAMPLES) means, with the same episodes drawn from each sample."""
+    from scipy.stats import bootstrap
+
+    if len(samples[0]) == 1:
+        return np.array(samples, float)
+    return bootstrap(
+        samples,
+        lambda *drawn, axis: np.mean(drawn, axis),
+        n_resamples=RESAMPLES,
+        batch=500,
+        paired=True,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).bootstrap_distribution
 
 
 def _interval(resampled: np.ndarray, episodes: int) -> tuple[float, float] | None:

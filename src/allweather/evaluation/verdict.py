@@ -42,7 +42,7 @@ def verdict(scores: Sequence[Score]) -> list[str]:
 
 def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     """Returns a row of text under `COLUMNS` for each score."""
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for score in scores:
         is_baseline = score.suite == "clean" and score.adapter is None
         share = _cells(None if is_baseline else score.recovery, ".1%")

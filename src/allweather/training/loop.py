@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from allweather.agents.base import Stage
+from allweather.agents.base import Learner, Stage
 from allweather.core.optim import load_checkpoint, save_checkpoint
 from allweather.core.progress import Progress, progress
 from allweather.core.runs import RunFolder
@@ -34,6 +34,12 @@ class Counters:
     seconds: float = 0.0
 
 
+def replay_rows(stage: Stage) -> int:
+    """The replay's capacity: at least one round, and no more than the stage can fill."""
+    round_rows = stage.episodes_per_round * (stage.episode_steps + 1)
+    return max(min(stage.replay_rows, stage.env_steps + round_rows), round_rows)
+
+
 def run_stage(
     stage: Stage, run: RunFolder, seed: int, device: torch.device, provenance: Mapping[str, Any]
 ) -> None:
@@ -42,7 +48,8 @@ def run_stage(
     if result.exists():
         log.info("%s is finished already.", result)
         return
-    learner = stage.learner
+    torch.manual_seed(derive_seed(seed, "init"))
+    learner = stage.make_learner()
     checkpoint = run.path / stage.name / "checkpoint.safetensors"
     saved = load_checkpoint(checkpoint, learner, learner.optimizers)
     done = Counters(**saved)
@@ -51,9 +58,7 @@ def run_stage(
 
     envs = [stage.make_env() for _ in range(stage.episodes_per_round)]
     repeat = envs[0].get_wrapper_attr("action_repeat")
-    round_rows = stage.episodes_per_round * (stage.episode_steps + 1)
-    run_rows = 2 * stage.env_steps // repeat + round_rows  # with room for every reset row
-    replay = Replay(max(min(stage.replay_rows, run_rows), round_rows))
+    replay = Replay(replay_rows(stage))
     shards = Shards(run.path / stage.name / "replay", replay, done.rounds)
 
     with progress(f"Training the {stage.name}", stage.env_steps, done.env_steps) as bar:
@@ -78,7 +83,7 @@ def run_stage(
             reward = sum(episode.total_reward for episode in episodes) / (steps * repeat)
             bar.update(done.env_steps, f"reward per env step {reward:.3f}")
 
-            metrics = _learn(stage, replay, done, steps, repeat, seed, device, bar)
+            metrics = _learn(stage, learner, replay, done, steps, repeat, seed, device, bar)
             done.rounds += 1
             done.agent_steps += steps
             done.env_steps += steps * repeat
@@ -89,14 +94,16 @@ def run_stage(
             save_checkpoint(checkpoint, learner, learner.optimizers, **counters)
             shards.prune()
 
-    facts = {**provenance, "budget": dataclasses.asdict(done), **stage.provenance}
-    dataclasses.replace(learner.export(), provenance=facts).save(result, half=True)
+    weights = learner.export()
+    facts = {**provenance, "budget": dataclasses.asdict(done), **weights.provenance}
+    dataclasses.replace(weights, provenance=facts).save(result, half=True)
     shutil.rmtree(run.path / stage.name / "replay")
     log.info("Saved %s.", result)
 
 
 def _learn(
     stage: Stage,
+    learner: Learner,
     replay: Replay,
     done: Counters,
     steps: int,
@@ -111,9 +118,9 @@ def _learn(
     updates = round((done.agent_steps + steps) * stage.updates_per_step) - done.updates
     metrics = defaultdict(list)
     for env_steps in done.env_steps + np.linspace(0, steps * repeat, updates, endpoint=False):
-        windows = replay.sample(rng, stage.batch_size, *stage.learner.window)
+        windows = replay.sample(rng, stage.batch_size, *learner.window)
         batch = {name: torch.from_numpy(array).to(device) for name, array in windows.items()}
-        for name, value in stage.learner.update(
+        for name, value in learner.update(
             batch, min(float(env_steps) / stage.env_steps, 1)
         ).items():
             metrics[name].append(value)

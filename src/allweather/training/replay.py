@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from allweather.core import files
-from allweather.core.memory import check_fits
 from allweather.rollout.episodes import EpisodeFile, write_episodes
 from allweather.rollout.runner import Columns
 
@@ -30,8 +29,6 @@ class Replay:
     def add(self, episode: Columns) -> None:
         """Stores an episode, and drops whole the old ones that it overwrites."""
         if not self._columns:
-            size = self.capacity * sum(column[0].nbytes for column in episode.values())
-            check_fits("The replay", size, "Make the replay or the frames smaller.")
             self._columns = {
                 name: np.empty((self.capacity, *column.shape[1:]), column.dtype)
                 for name, column in episode.items()

@@ -1,6 +1,7 @@
 """`train`: from an agent's name to its run folder."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,19 @@ import torch
 from allweather.agents.base import Setup
 from allweather.agents.registry import get_agent
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
+from allweather.core.errors import check_int
 from allweather.core.files import StrPath
+from allweather.core.memory import check_fits
 from allweather.core.presets import resolve_preset
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.core.seeds import derive_seed
 from allweather.envs.simulator import Scene
 from allweather.envs.speed import describe_rendering
 from allweather.envs.tasks import make, task_name
 from allweather.rollout.policy import PolicySpec
-from allweather.training.loop import run_stage
+from allweather.training.loop import replay_rows, run_stage
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -56,7 +60,7 @@ def train(
     entry = get_agent(agent)
     resolved = resolve_preset(entry.presets, preset, settings)
     where = pick_device(device)
-    init_seed = derive_seed(seed, "init")
+    check_int("seed", seed, 0)
     with make(task, suite, scene, size, action_repeat, split="train") as env:
         frame_size = env.get_wrapper_attr("simulator").size
         repeat = env.get_wrapper_attr("action_repeat")
@@ -72,10 +76,13 @@ def train(
         "seed": seed,
         **dataclasses.asdict(resolved),
     }
+    stages = entry.stages(resolved, Setup(spec, suite, where, Path(out)))
+    for stage in stages:
+        replay_bytes = replay_rows(stage) * stage.row_bytes
+        check_fits("The replay", replay_bytes, "Make the replay or the frames smaller.")
+        log.info("The %s's replay takes up to %.0f MiB.", stage.name, replay_bytes / 2**20)
     keep_freed_memory()
     with open_run(out, "train", config, facts) as run, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(init_seed)
-        for stage in entry.stages(resolved, Setup(spec, suite, where, run.path)):
+        for stage in stages:
             run_stage(stage, run, seed, where, facts)
-            torch.manual_seed(derive_seed(seed, "init after", stage.name))
     return run.path

@@ -1,64 +1,55 @@
 """`distill`: the quick way to a competent pixel policy. It trains on privileged state."""
 
-import functools
-from collections.abc import Iterator
+import math
 from pathlib import Path
 
 from allweather.agents.base import Agent, Setup, Stage
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Student, StudentPolicy
-from allweather.agents.distill.teacher import Actor, Teacher
+from allweather.agents.distill.teacher import Teacher
 from allweather.core.errors import InputError
 from allweather.core.weights import Weights
 from allweather.envs.tasks import make, make_state_env
 from allweather.rollout.policy import PolicySpec
 
 
-def stages(settings: Settings, setup: Setup) -> Iterator[Stage]:
-    """Yields the teacher's stage, unless one is reused, and then the student's."""
-    spec = setup.spec
-    assert spec.task is not None
-    assert spec.scene is not None
-    teacher_steps = 0 if settings.teacher else round(settings.teacher_share * settings.env_steps)
-    if not settings.teacher:
-        make_env = functools.partial(make_state_env, spec.task, spec.action_repeat)
-        simulator = make_env().simulator
-        yield Stage(
-            "teacher",
-            Teacher(settings, setup, len(simulator.state()), simulator.action_size),
-            make_env,
-            teacher_steps,
-            episodes_per_round=4,
-            episode_steps=settings.episode_steps,
-            updates_per_step=settings.teacher_updates_per_step,
-            batch_size=settings.teacher_batch,
-            replay_rows=1_000_000,
-        )
-    if teacher_steps < settings.env_steps:
-        weights = load_teacher(Path(settings.teacher or setup.folder), spec)
-        teacher = Actor(**weights.config["actor"])
-        weights.fill(teacher)
-        yield Stage(
-            "policy",
-            Student(settings, setup, teacher),
-            functools.partial(
-                make,
-                spec.task,
-                setup.suite,
-                spec.scene,
-                spec.size,
-                spec.action_repeat,
-                split="train",
-                state=True,
-            ),
-            settings.env_steps - teacher_steps,
-            episodes_per_round=8,
-            episode_steps=settings.episode_steps,
-            updates_per_step=settings.student_updates_per_step,
-            batch_size=settings.student_batch,
-            replay_rows=settings.student_replay,
-            provenance={"teacher": weights.provenance},
-        )
+def stages(settings: Settings, setup: Setup) -> list[Stage]:
+    """Lists the teacher's stage, unless one is reused, and then the student's."""
+    spec, task, scene, size = setup.spec, setup.spec.task, setup.spec.scene, setup.spec.size
+    assert task and scene and size
+    simulator = make_state_env(task).simulator
+    state = simulator.state()
+    teacher_folder = Path(settings.teacher or setup.folder)
+    if settings.teacher:
+        load_teacher(teacher_folder, spec)
+    teacher_steps = (
+        0 if settings.teacher else math.ceil(settings.teacher_share * settings.env_steps)
+    )
+    teacher = Stage(
+        "teacher",
+        lambda: Teacher(settings, setup, len(state), simulator.action_size),
+        lambda: make_state_env(task, spec.action_repeat),
+        teacher_steps,
+        episodes_per_round=4,
+        episode_steps=settings.episode_steps,
+        updates_per_step=settings.teacher_updates_per_step,
+        batch_size=settings.teacher_batch,
+        replay_rows=1_000_000,
+        row_bytes=state.nbytes,
+    )
+    student = Stage(
+        "policy",
+        lambda: Student(settings, setup, load_teacher(teacher_folder, spec)),
+        lambda: make(task, setup.suite, scene, size, spec.action_repeat, split="train", state=True),
+        settings.env_steps - teacher_steps,
+        episodes_per_round=8,
+        episode_steps=settings.episode_steps,
+        updates_per_step=settings.student_updates_per_step,
+        batch_size=settings.student_batch,
+        replay_rows=settings.student_replay,
+        row_bytes=state.nbytes + 3 * math.prod(size),
+    )
+    return [stage for stage in (teacher, student) if stage.env_steps]
 
 
 def load_teacher(path: Path, spec: PolicySpec) -> Weights:

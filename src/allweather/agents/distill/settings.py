@@ -47,6 +47,8 @@ class Settings:
     episode_steps: int = 250
 
     def __post_init__(self) -> None:
+        if self.teacher is not None:
+            object.__setattr__(self, "teacher", str(self.teacher))
         for name, value in vars(self).items():
             default = getattr(Settings, name)
             if isinstance(default, int):

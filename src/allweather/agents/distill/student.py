@@ -90,8 +90,11 @@ class StudentPolicy(Policy):
 
 
 class Student(Learner):
-    def __init__(self, settings: Settings, setup: Setup, teacher: Actor) -> None:
+    def __init__(self, settings: Settings, setup: Setup, taught: Weights) -> None:
         super().__init__()
+        teacher = Actor(**taught.config["actor"])
+        taught.fill(teacher)
+        self._provenance = {"teacher": taught.provenance}
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
         assert self.spec.size is not None
         self.device, self.window = setup.device, (settings.stack - 1, 0)
@@ -134,4 +137,4 @@ class Student(Learner):
 
     def export(self) -> Weights:
         config = {"agent": "distill", "spec": dataclasses.asdict(self.spec), "net": self.net.shape}
-        return Weights("policy", self.net.state_dict(), config)
+        return Weights("policy", self.net.state_dict(), config, self._provenance)

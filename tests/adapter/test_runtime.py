@@ -1,0 +1,71 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import allweather as aw
+from allweather.core.weights import SHIPPED, Weights
+from allweather.corruptions.suites import VDCS
+
+
+@pytest.fixture(scope="module")
+def adapter():
+    return aw.Adapter.load("dmc", device="cpu")
+
+
+@pytest.mark.parametrize("task", ["walker-walk", "cartpole-swingup"])
+@pytest.mark.parametrize("scene", ["full", "foreground"])
+def test_the_shipped_adapter_repairs_each_corruption(adapter, task, scene):
+    env = aw.make(task, scene=scene, masks=True)
+    infos = [env.reset(seed=seed)[1] for seed in range(4)]
+    clean, true, mask = (
+        np.stack([i[key] for i in infos]) for key in ("clean", "foreground", "mask")
+    )
+    for name in VDCS:
+        restored, foreground, predicted = adapter.outputs(aw.corrupt(clean, name, seed=0))
+        assert ((predicted > 0.5) & mask).sum() / ((predicted > 0.5) | mask).sum() > 0.85, name
+        assert np.abs(foreground.astype(int) - true).mean() < 1.5, name
+        assert np.abs(restored.astype(int) - clean).mean() < 4, name
+
+
+def test_both_outputs(adapter, walker_frames):
+    outputs = adapter.outputs(walker_frames)
+    assert np.array_equal(adapter(walker_frames), outputs.foreground)
+    restorer = aw.Adapter.load("dmc", output="restored", device="cpu")
+    assert np.array_equal(restorer(walker_frames), outputs.restored)
+
+
+def test_leading_axes_are_independent_frames(adapter, walker_frames, device):
+    many = np.stack([walker_frames] * 3)[..., ::-1, :]
+    result = aw.Adapter.load("dmc", device=device)(many)
+    assert result.shape == many.shape
+    assert np.abs(result[2, 5].astype(int) - adapter(many[2, 5])).mean() < 0.1
+    assert adapter(many[:0]).shape == many[:0].shape
+
+
+def test_other_sizes_are_scaled_with_one_notice(caplog):
+    adapter = aw.Adapter.load("dmc")
+    frame, info = aw.make("walker-walk", size=168, masks=True).reset(seed=0)
+    assert np.abs(adapter(frame).astype(int) - info["foreground"]).mean() < 3
+    assert adapter.outputs(frame[:100]).mask.shape == (100, 168)
+    assert caplog.text.count("scaled to that and back") == 1
+
+
+def test_bad_sources(tmp_path):
+    with pytest.raises(aw.InputError, match="shipped adapter's name: dmc"):
+        aw.Adapter.load("dcm")
+    with pytest.raises(aw.InputError, match=r"holds no adapter\.safetensors"):
+        aw.Adapter.load(tmp_path)
+    with pytest.raises(aw.InputError, match="of kind 'policy'"):
+        aw.Adapter.load(SHIPPED / "policies" / "walker-walk.safetensors")
+    with pytest.raises(aw.InputError, match="Unknown output"):
+        aw.Adapter.load("dmc", output="mask")
+
+
+@pytest.mark.parametrize("architecture", [{"experts": 2}, {"colours": 4}])
+def test_a_header_that_does_not_fit_the_tensors(tmp_path, architecture):
+    weights = Weights.load(SHIPPED / "adapters" / "dmc.safetensors", "adapter")
+    config = weights.config | {"architecture": architecture}
+    dataclasses.replace(weights, config=config).save(tmp_path / "a.safetensors")
+    with pytest.raises(aw.InputError, match="damaged"):
+        aw.Adapter.load(tmp_path / "a.safetensors")

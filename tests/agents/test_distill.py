@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+import allweather as aw
+from allweather.agents.base import Setup
+from allweather.agents.distill.settings import Settings
+from allweather.agents.distill.student import Student, StudentPolicy
+from allweather.agents.distill.teacher import Actor, Teacher, n_step
+from allweather.core.weights import Weights
+
+SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), "clean", torch.device("cpu"), Path())
+
+
+def student_of(actor):
+    return Student(
+        Settings(), SETUP, Weights("teacher", actor.state_dict(), {"actor": actor.shape})
+    )
+
+
+def test_n_step_targets_bootstrap_through_truncation_only():
+    rewards = torch.tensor([[1.0, 2, 4]] * 3)
+    valid = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 0]]).bool()
+    terminated = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 1, 1]]).bool()
+    total, discount = n_step(rewards, valid, terminated, gamma=0.5)
+    assert total.tolist() == [3, 2, 2]
+    assert discount.tolist() == [0.125, 0.25, 0]
+
+
+def test_the_actors_density_is_a_squashed_gaussians():
+    torch.manual_seed(0)
+    actor, state = Actor(4, 3, 8), torch.randn(16, 4)
+    action, log_prob = actor.sample(state)
+    mean, log_std = actor(state)
+    plain = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform())
+    assert torch.allclose(log_prob, plain.log_prob(action).sum(-1), atol=1e-3)
+
+
+def test_the_teacher_solves_a_one_step_task():
+    torch.manual_seed(0)
+    teacher = Teacher(Settings(teacher_width=32, teacher_rate=5e-3), SETUP, 2, 1)
+    for _ in range(600):
+        states, actions = 2 * torch.rand(64, 2, 2) - 1, 2 * torch.rand(64, 2, 1) - 1
+        rewards = -4 * (actions[..., 0] - states[:, :1, 0] / 2).square()
+        ended = torch.ones(64, 2, dtype=torch.bool)
+        batch = {"states": states, "actions": actions, "rewards": rewards}
+        teacher.update(batch | {"valid": ended, "terminated": ended}, 0.0)
+    best = teacher.actor(torch.tensor([[-0.8, 0], [0.8, 0]]))[0].tanh()
+    assert best.flatten().tolist() == pytest.approx([-0.4, 0.4], abs=0.12)
+
+
+def test_the_student_learns_the_teachers_action_for_the_newest_frame():
+    torch.manual_seed(0)
+    actor = Actor(2, 1, 8).requires_grad_(False)
+    actor.net[-1].weight *= 5
+    student = student_of(actor)
+
+    def batch():
+        states = 2 * torch.rand(32, 3, 2) - 1
+        colours = torch.cat([128 + 100 * states, torch.zeros(32, 3, 1)], -1).byte()
+        return {"states": states, "frames": colours[:, :, None, None].expand(32, 3, 16, 16, 3)}
+
+    for step in range(100):
+        student.update(batch(), step / 100)
+    test = batch()
+    label = actor(test["states"][:, -1])[0].tanh()
+    error = student.net.eval()(test["frames"])[0] - label
+    assert error.square().mean() < 0.15 * label.var()
+
+
+def test_acting_stacks_frames_as_the_replay_does():
+    student = student_of(Actor(2, 1, 8))
+    policy, seen = StudentPolicy(student.net.eval(), student.spec), []
+    student.net.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, :, 0, 0, 0]))
+    for episode in ([1, 2, 3, 4], [9]):
+        policy.reset()
+        for value in episode:
+            policy.act(np.full((16, 16, 3), value, np.uint8))
+    assert torch.stack(seen).tolist() == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [9, 9, 9]]

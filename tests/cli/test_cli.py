@@ -1,0 +1,92 @@
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from allweather.cli import COMMANDS, main
+from allweather.core.files import read_json, read_rows
+
+
+def test_help_and_import_load_nothing_heavy(python):
+    result = python(
+        "import os, sys\nbefore = dict(os.environ)\n"
+        "import allweather.cli\nallweather.cli.main(['--help'])\n"
+        "assert not {'torch', 'mujoco', 'numpy'} & set(sys.modules)\n"
+        "from allweather import *\n"
+        "assert not {'mujoco', 'OpenGL', 'av', 'matplotlib'} & set(sys.modules)\n"
+        "assert 'MUJOCO_GL' not in os.environ\n"
+    )
+    assert result.returncode == 0, result.stderr
+    assert all(name in result.stdout for name in COMMANDS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, *["distill"] * (command == "train"), "--help"])
+    assert stop.value.code == 0
+    assert f"allweather {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("evalute", "Did you mean evaluate"),
+        ("evaluate --task walker-wlak --policy reference", "Did you mean walker-walk"),
+        ("preview --suite rain@2", "in [0, 1]"),
+        ("preview --out a.txt", "Choose from: .png"),
+        ("train --task walker-walk", "Name the agent first"),
+        ("train distil --task walker-walk --out run", "Did you mean distill"),
+        ("fit --data a.h5 --out run --preset small", "compact, paper"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(line, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(line.split()) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("short_episodes")
+def test_evaluate_prints_a_table_and_the_verdict(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = "evaluate --task walker_walk --policy reference --adapter dmc --episodes 2 --no-video"
+    assert main(line.split()) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert ["vdcs", "dmc", "full"] in [line.split()[:3] for line in lines]
+    assert (tmp_path / lines[-1].removeprefix("Report: ")).is_file()
+
+
+def test_flags_depart_from_the_chosen_preset_and_say_so(small_data, tmp_path, capsys):
+    flags = "--preset paper --steps 1 --batch-size 2 --experts 2 --widths 4 4 --suites rain"
+    assert main(["fit", "--data", str(small_data), "--out", str(tmp_path), *flags.split()]) == 0
+    assert "Preset paper, except widths=(4, 4), experts=2" in capsys.readouterr().err
+    saved = read_json(tmp_path / "config.json")
+    assert (saved["config"]["rate"], saved["config"]["experts"]) == (1e-4, 2)
+    assert saved["provenance"]["command"].endswith(flags)
+
+
+def test_doctor_and_bench(capsys):
+    assert main(["doctor"]) == main(["bench", "--seconds", "0.001"]) == 0
+    printed = capsys.readouterr().out
+    for part in ("Renderer", "Device", "Frames/s", "render, fast", "4,890,379", "mean error 0.00"):
+        assert part in printed
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
+    line = "-m allweather evaluate --task cartpole-swingup --policy reference --episodes 999"
+    command = [sys.executable, *line.split(), "--batch", "1", "--out", str(tmp_path)]
+    rows = tmp_path / "episodes.jsonl"
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (rows.exists() and rows.stat().st_size):
+            time.sleep(0.05)
+        process.send_signal(sent)
+        error = process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert "the same command carries on" in error
+    assert "Traceback" not in error
+    assert read_rows(rows)[0]["length"] == 500

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import allweather as aw
+from allweather.envs import gl
+from allweather.envs.dmc import DmControl
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests import dm_control to compare with it, and it fixes its backend when imported.
+gl.backend()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def walker_frames():
+    """Eight poses of the walker in the full scene, (8, 84, 84, 3), read-only."""
+    env = aw.make("walker-walk")
+    frames = np.stack([env.reset(seed=seed)[0] for seed in range(8)])
+    frames.flags.writeable = False
+    return frames
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    """An episode file of 20 short cartpole episodes at 32 px."""
+    path = tmp_path_factory.mktemp("data") / "frames.h5"
+    return aw.collect("cartpole-swingup", "random", path, frames=200, episode_steps=9, size=32)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a fresh interpreter with no display and no GL backend chosen."""
+
+    def run(script, **variables):
+        dropped = ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY", "LP_NUM_THREADS")
+        env = {key: value for key, value in os.environ.items() if key not in dropped}
+        env.pop("DISABLE_RENDER_THREAD_OFFLOADING", None)
+        (tmp_path / "script.py").write_text(script)
+        return subprocess.run(
+            [sys.executable, "script.py"],
+            cwd=tmp_path,
+            env=env | variables,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+
+    return run
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Makes a method raise KeyboardInterrupt on its nth call, and work as usual otherwise."""
+
+    def install(owner, name, nth):
+        original, calls = getattr(owner, name), []
+
+        def interrupted(*args, **kwargs):
+            calls.append(None)
+            if len(calls) == nth:
+                raise KeyboardInterrupt
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, interrupted)
+
+    return install
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """Ends dm_control episodes after 12 agent steps."""
+    monkeypatch.setattr(DmControl, "max_env_steps", 24)

@@ -1,0 +1,55 @@
+import errno
+
+import pytest
+
+from allweather import InputError
+from allweather.core import files
+from allweather.core.runs import open_run
+from allweather.core.seeds import episode_seed
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    def fill_the_disk():
+        with files.replacing(tmp_path / "a.txt") as scratch:
+            scratch.write_text("ne")
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "a.txt").write_text("old")
+    with pytest.raises(OSError, match="No space"):
+        fill_the_disk()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "old"}
+
+
+def test_a_half_written_last_row_is_skipped_but_not_an_earlier_one(tmp_path, caplog):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"a": 1}\n{"a": 2')
+    assert files.read_rows(path) == [{"a": 1}]
+    assert "half-written" in caplog.text
+    path.write_text('{"a": 1\n{"a": 2}\n')
+    with pytest.raises(InputError, match="Line 1"):
+        files.read_rows(path)
+
+
+def test_a_changed_config_is_refused_by_name(tmp_path):
+    with open_run(tmp_path, "fit", {"rate": 0.1, "widths": (1, 2)}, {}):
+        pass
+    with (
+        pytest.raises(InputError, match=r"\(rate was 0.1, now 0.2\)"),
+        open_run(tmp_path, "fit", {"rate": 0.2, "widths": (1, 2)}, {}),
+    ):
+        pass
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    with (
+        open_run(tmp_path, "fit", {}, {}),
+        pytest.raises(InputError, match="Another process"),
+        open_run(tmp_path, "fit", {}, {}),
+    ):
+        pass
+
+
+def test_purposes_never_share_episodes_under_one_seed():
+    purposes = ("evaluate", "collect", "train/teacher", "train/policy")
+    seeds = {episode_seed(s, p, i) for s in (0, 2026) for p in purposes for i in range(2000)}
+    assert len(seeds) == 2 * 4 * 2000

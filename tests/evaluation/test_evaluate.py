@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+
+import allweather as aw
+from allweather.core import files
+from allweather.evaluation.protocol import Condition, plan
+
+pytestmark = pytest.mark.usefixtures("short_episodes")
+
+
+def evaluate(out, task="walker-walk", policy="reference", adapter="dmc", **options):
+    options = {"episodes": 3, "video": False, "device": "cpu"} | options
+    return aw.evaluate(task, policy, adapter, out=out, **options)
+
+
+def test_all_four_conditions_are_run_each_on_its_scene(tmp_path):
+    result = evaluate(tmp_path, suites=["vdcs"])
+    assert [(s.suite, s.adapter, s.scene) for s in result.scores] == [
+        ("clean", None, "foreground"),
+        ("clean", "dmc", "full"),
+        ("vdcs", None, "foreground"),
+        ("vdcs", "dmc", "full"),
+    ]
+    rows = files.read_rows(tmp_path / "episodes.jsonl")
+    assert rows == result.rows
+    assert [(row["episode"], row["length"]) for row in rows] == [(0, 12), (1, 12), (2, 12)] * 4
+    assert all(rows[-1][key] for key in ("policy_hash", "adapter_hash", "suite_hash", "size"))
+    returns = [row["return"] for row in rows]
+    assert result.score("vdcs", adapted=True).recovery.value == pytest.approx(
+        sum(returns[9:]) / sum(returns[:3])
+    )
+
+
+def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch():
+    protocol = plan("walker-walk", "reference", "dmc", "foreground", None, "fast", 5, "cpu")
+
+    def film(adapted, numbers):
+        condition = Condition("vdcs", adapted)
+        *_, last = protocol.run(condition, numbers, lambda obs, info: {"frames": obs} | info)
+        columns = last.columns()
+        return columns["frames"][0], columns["corruption"], columns["severity"]
+
+    np.testing.assert_equal(film(False, [2]), film(True, [0, 1, 2]))
+    assert not np.array_equal(film(False, [2])[2], film(False, [1])[2])
+
+
+def test_a_blind_policy_scores_the_same_in_every_condition(tmp_path):
+    scores = evaluate(tmp_path, policy="random").scores
+    assert len({score.returns for score in scores}) == 1
+    assert len(set(scores[0].returns)) == 3
+
+
+def test_returns_do_not_depend_on_the_batch_size(tmp_path):
+    assert evaluate(tmp_path / "a", batch=1).rows == evaluate(tmp_path / "b", batch=3).rows
+
+
+def test_a_full_scene_policy_gets_restored_frames(tmp_path):
+    brightness = []
+
+    def policy(obs):
+        brightness.append(obs.mean())
+        return np.zeros(6)
+
+    result = evaluate(tmp_path, policy=policy, suites=["clean"], episodes=1)
+    assert result.rows[-1]["adapter_output"] == "restored"
+    assert min(brightness) > 40
+
+
+def test_ctrl_c_keeps_finished_episodes_and_the_same_call_carries_on(tmp_path, interrupt):
+    interrupt(files, "append_row", nth=5)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(tmp_path)
+    kept = files.read_rows(tmp_path / "episodes.jsonl")
+    evaluate(tmp_path)
+    rows = files.read_rows(tmp_path / "episodes.jsonl")
+    assert (len(kept), len(rows), rows[:4]) == (4, 12, kept)
+    with pytest.raises(aw.InputError, match="seed was 0, now 1"):
+        evaluate(tmp_path, seed=1)
+
+
+def test_results_of_code_that_may_have_changed_are_set_aside(tmp_path):
+    first, second = (
+        evaluate(tmp_path, policy=lambda obs, a=a: np.full(6, a), adapter=None, suites=[])
+        for a in (-1, 1)
+    )
+    assert first.scores[0].returns != second.scores[0].returns
+    assert files.read_rows(tmp_path / "episodes-1.jsonl") == first.rows
+
+
+@pytest.mark.parametrize(
+    ("options", "doubt"),
+    [
+        ({"adapter": None, "scene": "full"}, "trained on the foreground scene"),
+        ({"task": "fish-swim", "policy": "random"}, "not on fish-swim"),
+    ],
+)
+def test_another_scene_or_task_is_flagged(tmp_path, caplog, options, doubt):
+    result = evaluate(tmp_path, suites=[], episodes=1, **options)
+    assert doubt in caplog.text
+    assert doubt in result.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"suites": ["vdcs", "snwo"]}, "Did you mean snow"),
+        ({"episodes": 0}, "from 1 to 10000"),
+        ({"seed": -1}, "seed must be"),
+        ({"size": 64}, "takes frames of size"),
+        ({"scene": "half"}, "Unknown scene"),
+        ({"policy": lambda obs: np.zeros(2)}, r"shape \(6,\)"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(tmp_path, options, message):
+    with pytest.raises(aw.InputError, match=message):
+        evaluate(tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()

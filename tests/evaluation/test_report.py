@@ -1,0 +1,71 @@
+import base64
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import av
+import numpy as np
+import pytest
+
+import allweather as aw
+
+pytestmark = pytest.mark.usefixtures("short_episodes")
+
+NAME = "<b>mine & yours</b>"
+PROBE = """<script>
+const [video, chart] = [document.querySelector("video"), document.querySelector("img")];
+const tell = () => document.title = [
+  chart.naturalWidth > 0, video.videoWidth > 0, document.querySelectorAll("b").length,
+  document.documentElement.scrollWidth <= innerWidth].join(" ");
+video.onloadedmetadata = onload = tell;
+</script>"""
+
+
+@pytest.fixture
+def page(tmp_path):
+    policy = aw.load_policy("reference", "walker-walk")
+    policy.name = NAME
+    return aw.evaluate("walker-walk", policy, "dmc", episodes=2, out=tmp_path).report.read_text()
+
+
+def test_the_page_is_whole_and_opens_with_the_verdict(page):
+    assert all(
+        link.startswith("data:") for link in re.findall(r'(?:src|href|poster)="(.*?)"', page)
+    )
+    assert (
+        page.index("<h1>Under vdcs")
+        < page.index("<table")
+        < page.index("<img")
+        < page.index("<video")
+    )
+    assert NAME not in page
+    assert "&lt;b&gt;mine &amp; yours" in page
+    clip = base64.b64decode(re.search(r"video/mp4;base64,(.*?)\"", page)[1])
+    with av.open(io.BytesIO(clip)) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    assert len(frames) == 13
+    assert not np.array_equal(frames[0], frames[-1])
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_chromium_shows_the_chart_and_the_clip(page, tmp_path):
+    (tmp_path / "probe.html").write_text(page + PROBE)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom window-size=500,900"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = ["chromium", *(f"--{flag}" for flag in flags.split())]
+    command += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "probe.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert re.search("<title>(.*?)</title>", shown)[1] == "true true 0 true"
+
+
+def test_without_pyav(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(aw.AllweatherError, match="--no-video"):
+        aw.evaluate("walker-walk", "reference", out=tmp_path)
+    page = aw.evaluate("walker-walk", "reference", episodes=1, out=tmp_path, video=False).report
+    assert "<video" not in page.read_text()
+    assert "data:image/png" in page.read_text()

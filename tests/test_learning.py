@@ -1,0 +1,37 @@
+"""The checks that take minutes: `make test-slow`."""
+
+import pytest
+
+import allweather as aw
+from allweather.core.files import read_rows
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("task", "least"), [("cartpole-swingup", 830), ("walker-walk", 880)])
+def test_the_shipped_weights(task, least, tmp_path):
+    result = aw.evaluate(task, "reference", "dmc", episodes=50, seed=2026, out=tmp_path)
+    assert result.score("clean").mean.value >= least
+    assert result.score("vdcs").recovery.value < 0.6
+    assert result.score("vdcs", adapted=True).recovery.value >= 0.96
+
+
+def test_harden_in_five_minutes(tmp_path):
+    result = aw.harden("walker-walk", "reference", minutes=5, episodes=20, out=tmp_path)
+    assert result.score("vdcs", adapted=True).recovery.value >= 0.9
+
+
+def test_the_paper_preset_learns(tmp_path):
+    data = aw.collect("walker-walk", "reference", tmp_path / "frames.h5")
+    aw.fit(data, tmp_path / "fit", preset="paper", steps=200, batch_size=4, rate=3e-3)
+    first, *_, last = read_rows(tmp_path / "fit" / "metrics.jsonl")
+    assert last["mask_iou"] > first["mask_iou"] + 0.5
+
+
+def test_distill_learns_cartpole(tmp_path):
+    settings = {"env_steps": 320_000, "teacher_share": 0.5, "teacher_discount": 0.99}
+    run = aw.train(
+        "distill", "cartpole-swingup", tmp_path, scene="foreground", teacher_n_step=5, **settings
+    )
+    result = aw.evaluate("cartpole-swingup", run, suites=["clean"], out=tmp_path / "scores")
+    assert result.score("clean").mean.value > 800
