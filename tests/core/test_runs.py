@@ -49,6 +49,15 @@ def test_a_second_writer_is_refused(tmp_path):
         pass
 
 
+def test_other_work_is_not_written_over(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with (
+        pytest.raises(InputError, match=r"holds report\.html from other work"),
+        open_run(tmp_path, "evaluate", {}, {}, ["report.html"]),
+    ):
+        pass
+
+
 def test_purposes_never_share_episodes_under_one_seed():
     purposes = ("evaluate", "collect", "train/teacher", "train/policy")
     seeds = {episode_seed(s, p, i) for s in (0, 2026) for p in purposes for i in range(2000)}

@@ -13,16 +13,17 @@ from allweather.core.weights import SHIPPED, Weights
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "w.safetensors"
-    tensors = {"w": torch.tensor([1.5, -2.0]), "n": torch.tensor(70_001)}
+    tensors = {"w": torch.tensor([1.5, -2.0]), "n": torch.tensor(70_001), "big": torch.tensor(1e6)}
     Weights("adapter", tensors, {"a": 1}, {"seed": 3}).save(path, half=True)
     return path
 
 
-def test_round_trip_halves_floats_only(path):
+def test_round_trip_halves_only_floats_that_fit(path):
     weights = Weights.load(path, "adapter")
     assert weights.tensors["w"].dtype == torch.float16
     assert weights.tensors["w"].tolist() == [1.5, -2.0]
     assert weights.tensors["n"].item() == 70_001
+    assert weights.tensors["big"].item() == 1e6
     assert (weights.config, weights.provenance) == ({"a": 1}, {"seed": 3})
 
 

@@ -77,9 +77,9 @@ def test_one_flake():
 
 @pytest.mark.parametrize(("name", "most", "opacity"), [("rain", 500, 0.3), ("snow", 1000, 0.5)])
 def test_painting_equals_a_plain_loop(name, most, opacity):
-    u = np.random.default_rng(0).random((4, most, 1), np.float32)
+    u = np.random.default_rng(0).random((4, 1, most), np.float32)
     layer = np.zeros((84, 84))
-    for y, x, size, other in u[:, : round(0.7 * most), 0].T.tolist():
+    for y, x, size, other in u[:, 0, : round(0.7 * most)].T.tolist():
         if name == "rain":
             angle = math.radians(70 + 20 * other)
             for t in range(3 + int(8 * size)):

@@ -1,3 +1,4 @@
+import copy
 import itertools
 from collections import Counter
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 import allweather as aw
+from allweather.corruptions.schedule import Walk
 from allweather.corruptions.suites import get_suite
 
 BASES = {
@@ -20,7 +22,7 @@ BASES = {
 
 def walk(suite, steps, seed=0):
     (chain,) = get_suite(suite).chains
-    return list(itertools.islice(chain.walk(np.random.default_rng(seed)), steps))
+    return list(itertools.islice(Walk(chain, np.random.default_rng(seed)), steps))
 
 
 def test_the_mode_stays_four_times_in_five_and_else_moves_evenly():
@@ -61,6 +63,12 @@ def test_streams_repeat_under_a_seed_and_differ_otherwise(walker_frames):
     stream.reset(3)
     assert np.array_equal(stream(walker_frames), clip)
     assert not np.array_equal(aw.Stream("vdcs", 4)(walker_frames), clip)
+
+
+def test_a_copied_stream_carries_on_alike(walker_frames):
+    stream = aw.Stream("vdcs", 3)
+    stream(walker_frames)
+    assert np.array_equal(copy.deepcopy(stream)(walker_frames), stream(walker_frames))
 
 
 def test_hashes_follow_the_definition():

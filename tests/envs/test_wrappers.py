@@ -66,6 +66,13 @@ def test_adapt_repairs_each_frame():
     assert np.array_equal(adapted.reset(seed=0)[0], adapter(env.reset(seed=0)[0]))
 
 
+def test_a_recorder_gets_what_the_agent_saw():
+    corrupted = aw.make("walker-walk", "snow")
+    for env in (corrupted, aw.Adapt(corrupted, aw.Adapter.load("dmc"))):
+        env.reset(seed=0)
+        assert np.array_equal(env.step(np.ones(6))[0], env.render())
+
+
 def test_adapt_flags_another_task(caplog):
     aw.Adapt(aw.make("fish-swim"), aw.Adapter.load("dmc"))
     assert "not on fish-swim" in caplog.text

@@ -78,6 +78,13 @@ def test_ctrl_c_keeps_finished_episodes_and_the_same_call_carries_on(tmp_path, i
         evaluate(tmp_path, seed=1)
 
 
+def test_results_under_an_older_suite_are_not_reused(tmp_path):
+    rows = evaluate(tmp_path, adapter=None, episodes=1).rows
+    files.write_rows(tmp_path / "episodes.jsonl", [rows[0], rows[1] | {"suite_hash": "older"}])
+    with pytest.raises(aw.InputError, match="another definition of 'vdcs'"):
+        evaluate(tmp_path, adapter=None, episodes=1)
+
+
 def test_results_of_code_that_may_have_changed_are_set_aside(tmp_path):
     first, second = (
         evaluate(tmp_path, policy=lambda obs, a=a: np.full(6, a), adapter=None, suites=[])

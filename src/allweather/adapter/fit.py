@@ -88,7 +88,7 @@ def fit(
     }
     sources = [file.header.get("provenance") for file in files]
     facts = provenance(describe_device(where), seed=seed, data=sources)
-    with open_run(out, "fit", config, facts) as run:
+    with open_run(out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as run:
         result = run.path / FILE_NAME
         if result.exists():
             log.info("%s is finished already.", result)
@@ -124,6 +124,7 @@ class _Counters:
     seconds: float = 0.0
     validations: int = 0
     validation_seconds: float = 0.0
+    finished: bool = False
 
 
 def _train(
@@ -151,8 +152,9 @@ def _train(
         return min(done.seconds / usable, 1.0) if done.updates else 0.0
 
     with progress("Fitting the adapter", 1.0, share_spent()) as bar:
-        while True:
+        while not done.finished:
             spent = share_spent()
+            done.finished = spent >= 1
             due = spent >= min(done.validations / VALIDATIONS, 1.0)
             if due:
                 metrics = _validate(trainer, validation, run, done, losses)
@@ -160,12 +162,12 @@ def _train(
             if due or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:
                 save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(done))
                 last_checkpoint = time.monotonic()
-            if spent >= 1:
-                share_spent()
-                return done
-            losses.append(trainer.update(frames, done.updates, spent))
-            done.updates += 1
-            bar.update(spent)
+            if not done.finished:
+                losses.append(trainer.update(frames, done.updates, spent))
+                done.updates += 1
+                bar.update(spent)
+    done.seconds = time.monotonic() - started
+    return done
 
 
 def _validate(

@@ -146,7 +146,7 @@ class Adapter:
         for start in range(0, len(flat), batch):
             rows = slice(start, start + batch)
             x = to_unit(resize(to_tensor(flat[rows], self._device), self.size))
-            yield rows, self._run(x.contiguous())
+            yield rows, self._run(x)
 
     def _infer(self, x: Tensor) -> Repair:
         # A CPU keeps float32, so that results do not depend on which processor it is.

@@ -44,7 +44,7 @@ def check_size(size: int | Sequence[int], largest: int = MAX_SIDE) -> Size:
 
 def to_tensor(frames: np.ndarray, device: torch.device | None = None) -> Tensor:
     """Copies (B, H, W, C) uint8 frames into a (B, C, H, W) float32 tensor, 0 to 255."""
-    return channels_first(torch.from_numpy(np.array(frames, order="C")).to(device))
+    return torch.from_numpy(np.array(frames.transpose(0, 3, 1, 2), order="C")).to(device).float()
 
 
 def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -54,7 +54,8 @@ def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor
 
 def to_frames(x: Tensor) -> np.ndarray:
     """Rounds and clips a (B, C, H, W) tensor, 0 to 255, into (B, H, W, C) uint8 frames."""
-    return x.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    planes = x.round().clamp_(0, 255).cpu().numpy().astype(np.uint8)
+    return np.stack(planes.swapaxes(0, 1), axis=-1)  # several times quicker than transposing
 
 
 def resize(x: Tensor, size: Size) -> Tensor:

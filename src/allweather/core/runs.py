@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +35,35 @@ class RunFolder:
 
 @contextlib.contextmanager
 def open_run(
-    path: files.StrPath, job: str, config: Mapping[str, Any], provenance: Mapping[str, Any]
+    path: files.StrPath,
+    job: str,
+    config: Mapping[str, Any],
+    provenance: Mapping[str, Any],
+    outputs: Sequence[str] = (),
+    config_name: str = "config.json",
 ) -> Iterator[RunFolder]:
-    """Makes and locks a run folder, or opens it again if it holds the same job and config."""
+    """Makes and locks a run folder, or opens it again if it holds the same job and config.
+
+    Args:
+        path: The folder.
+        job: The command's name.
+        config: The settings that a resumed run must share.
+        provenance: What else to record when the run starts.
+        outputs: Files that the job writes. A new run is refused if one exists.
+        config_name: Lets a job keep its config beside that of a job which it runs.
+    """
     folder = Path(path)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as the output.")
+    config_path = folder / config_name
+    taken = [name for name in outputs if (folder / name).exists()]
+    if taken and not config_path.exists():
+        raise InputError(
+            f"{folder} holds {taken[0]} from other work. Choose another output folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     record = json.loads(json.dumps({"job": job, "config": config, "provenance": provenance}))
-    with _locked(folder):
-        config_path = folder / "config.json"
+    with _locked(folder / f".{job}.lock"):
         if config_path.exists():
             _check_same(config_path, record)
         else:
@@ -76,8 +95,8 @@ def _check_same(path: Path, record: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with (folder / ".lock").open("w") as file:
+def _locked(lock: Path) -> Iterator[None]:
+    with lock.open("w") as file:
         if sys.platform != "win32":
             import fcntl
 
@@ -85,7 +104,7 @@ def _locked(folder: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(
-                    f"Another process is writing to {folder}. Wait for it, or choose another "
+                    f"Another process is writing to {lock.parent}. Wait for it, or choose another "
                     "output folder."
                 ) from None
         yield

@@ -36,7 +36,7 @@ class Weights:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path, *, half: bool = False) -> None:
-        """Replaces `path` atomically. `half` stores floats as float16."""
+        """Replaces `path` atomically. `half` stores floats as float16, where that has the range."""
         header = {
             "format": FORMAT,
             "kind": self.kind,
@@ -44,7 +44,7 @@ class Weights:
             "provenance": self.provenance,
         }
         tensors = {
-            name: (t.half() if half and t.is_floating_point() else t).detach().cpu().contiguous()
+            name: (t.half() if half and _fits_half(t) else t).detach().cpu().contiguous()
             for name, t in self.tensors.items()
         }
         with replacing(path) as scratch:
@@ -101,6 +101,10 @@ class Weights:
                 f"This {self.kind} file is damaged: its tensors do not match the network that "
                 "its header describes. Copy the file again."
             ) from None
+
+
+def _fits_half(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.half().isfinite().all())
 
 
 def _unreadable(path: Path) -> InputError:

@@ -36,7 +36,7 @@ class Operator:
         s = severity.view(-1, 1, 1, 1)
         x = self.formula(o, s, draw, None if fixed_pixels else min(o.shape[-2:]) / 84)
         # Blur and JPEG would change a frame even at 0.
-        return torch.lerp(o, x.round().clamp(0, 255), (s > 0).to(o.dtype))
+        return torch.lerp(o, x, s.sign()).round_().clamp_(0, 255)
 
 
 OPERATORS = {
@@ -61,7 +61,7 @@ def apply_operator(
 ) -> np.ndarray:
     """Corrupts (B, H, W, 3) uint8 frames, each with the random numbers of its own seed."""
     with torch.inference_mode():
-        o = to_tensor(frames).contiguous()
+        o = to_tensor(frames)
         severities = torch.full((len(o),), severity)
         return to_frames(operator(o, severities, StreamDraws(seeds), fixed_pixels))
 

@@ -1,6 +1,5 @@
 """The Markov schedule of VDCS: which operator is active at each step, and how strongly."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,16 +27,27 @@ class Chain:
     modes: tuple[Mode, ...]
     stay: float
 
-    def walk(self, rng: np.random.Generator) -> Iterator[Mode]:
-        """Yields the mode of each step, for ever. Severity drifts within 10% of its base."""
-        count = len(self.modes)
-        index = int(rng.integers(count))
-        while True:
-            name, base = self.modes[index]
-            low, high = 0.9 * base, min(1.1 * base, 1.0)
-            severity = rng.uniform(low, high)
-            yield Mode(name, severity)
-            while count == 1 or rng.random() < self.stay:
-                severity = min(max(severity + rng.normal(0, SEVERITY_STEP), low), high)
-                yield Mode(name, severity)
-            index = (index + int(rng.integers(1, count))) % count
+
+class Walk:
+    """An endless iterator over the mode of each step. Severity drifts within 10% of its base."""
+
+    def __init__(self, chain: Chain, rng: np.random.Generator) -> None:
+        self._chain, self._rng = chain, rng
+        self._index = int(rng.integers(len(chain.modes)))
+        self._severity: float | None = None
+
+    def __iter__(self) -> "Walk":
+        return self
+
+    def __next__(self) -> Mode:
+        rng, count = self._rng, len(self._chain.modes)
+        if self._severity is not None and count > 1 and rng.random() >= self._chain.stay:
+            self._index = (self._index + int(rng.integers(1, count))) % count
+            self._severity = None
+        name, base = self._chain.modes[self._index]
+        low, high = 0.9 * base, min(1.1 * base, 1.0)
+        if self._severity is None:
+            self._severity = rng.uniform(low, high)
+        else:
+            self._severity = min(max(self._severity + rng.normal(0, SEVERITY_STEP), low), high)
+        return Mode(name, self._severity)

@@ -6,6 +6,7 @@ from allweather.core.devices import make_fork_safe
 from allweather.core.frames import check_frames
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.operators import OPERATORS, apply_operator
+from allweather.corruptions.schedule import Walk
 from allweather.corruptions.suites import get_suite
 
 
@@ -38,7 +39,7 @@ class Stream:
         if seed is not None:
             self._rng = derive_rng(seed, "corruption")
         self._noise, *schedules = self._rng.spawn(1 + len(self.suite.chains))
-        self._walks = [c.walk(rng) for c, rng in zip(self.suite.chains, schedules, strict=True)]
+        self._walks = [Walk(c, rng) for c, rng in zip(self.suite.chains, schedules, strict=True)]
         self.corruption, self.severity = "clean", 0.0
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:

@@ -21,9 +21,9 @@ from allweather.corruptions.draws import Draws
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
     canvas = _Canvas(o, scale, most=500)
-    y, x, length, angle = draw.uniform(4, canvas.most, 1).unbind(1)
+    y, x, length, angle = draw.uniform(4, 1, canvas.most).unbind(1)
     angle = torch.deg2rad(70 + 20 * angle)
-    along = torch.arange(10, device=o.device)
+    along = torch.arange(10.0, device=o.device)[:, None]
     m = canvas.paint(
         s,
         y * canvas.height + along * angle.sin(),
@@ -31,29 +31,29 @@ def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
         covered=along < 3 + (8 * length).floor(),
         values=torch.ones_like(length),
     )
-    return o + 0.3 * m * (255 - o)
+    return _blend(o, 255, 0.3 * m)
 
 
 def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊1000s⌋ discs of radius 1 or 2 px."""
     canvas = _Canvas(o, scale, most=1000)
-    y, x, radius, value = draw.uniform(4, canvas.most, 1).unbind(1)
-    dy, dx = _disc(o.device)
+    y, x, radius, value = draw.uniform(4, 1, canvas.most).unbind(1)
+    dy, dx, distance = _disc(o.device)
     m = canvas.paint(
         s,
         (y * canvas.height).floor() + dy,
         (x * canvas.width).floor() + dx,
-        covered=dy**2 + dx**2 <= (1 + (2 * radius).floor()) ** 2,
+        covered=distance <= 1 + (2 * radius).floor(),
         values=(200 + 55 * value) / 255,
     )
-    return o + 0.5 * m * (255 - o)
+    return _blend(o, 255, 0.5 * m)
 
 
 def haze(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """A grey veil that thickens down the frame."""
     height = o.shape[-2]
     a = 0.7 * s * (torch.arange(height, device=o.device)[:, None] / height).sqrt()
-    return (1 - a) * o + 200 * a
+    return _blend(o, 200, a)
 
 
 def motion_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -94,6 +94,11 @@ def convolve(o: Tensor, kernel: Tensor) -> Tensor:
     return blurred[..., reach : reach + height, reach : reach + width]
 
 
+def _blend(o: Tensor, grey: float, a: Tensor) -> Tensor:
+    """Returns (1 − a)·o + a·grey."""
+    return torch.addcmul(grey * a, o, 1 - a)
+
+
 def _reflect(x: Tensor, border: int) -> Tensor:
     """Pads by reflection, several times over if the border is wider than the frame."""
     while border:
@@ -104,9 +109,9 @@ def _reflect(x: Tensor, border: int) -> Tensor:
 
 @functools.cache
 def _disc(device: torch.device) -> Tensor:
-    """The offsets, (2, 13), of the pixels within 2 px of a pixel."""
-    offsets = [(y, x) for y in range(-2, 3) for x in range(-2, 3) if y * y + x * x <= 4]
-    return torch.tensor(offsets, dtype=torch.float32, device=device).T.contiguous()
+    """The row, the column and the distance, (3, 13, 1), of each pixel within 2 px of the origin."""
+    points = [(y, x, math.hypot(y, x)) for y in range(-2, 3) for x in range(-2, 3)]
+    return torch.tensor([p for p in points if p[2] <= 2], device=device).T[..., None]
 
 
 class _Canvas:
@@ -128,23 +133,23 @@ class _Canvas:
 
         Args:
             s: (B, 1, 1, 1) severities.
-            y: (B, most, P) rows of the P points that a shape may have.
+            y: (B, P, most) rows of the P points that a shape may have.
             x: Likewise, their columns.
             covered: Likewise, whether the shape has the point.
-            values: (B, most, 1) brightness of each shape.
+            values: (B, 1, most) brightness of each shape.
 
         Returns:
             (B, 1, H, W) in [0, 1].
         """
         batch, height, width = len(s), self.height, self.width
-        number = torch.arange(1, self.most + 1, device=s.device, dtype=torch.float32)[:, None]
+        number = torch.arange(1, self.most + 1, device=s.device, dtype=torch.float32)
         # The margin keeps float32 from turning 500 × 0.7 into 349.
-        painted = number * (covered & (number <= self.most * s[:, 0] + 1e-3))
+        painted = number * (number <= self.most * s[:, 0] + 1e-3) * covered
         y, x = y.floor(), x.floor()
         pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
         topmost = s.new_zeros(batch, height * width)
         topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
-        m = F.pad(values[..., 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
+        m = F.pad(values[:, 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
         m = _reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
         m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
         m = m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]

@@ -16,6 +16,7 @@ class FrameWrapper(gym.Wrapper, abc.ABC):
     def __init__(self, env: gym.Env) -> None:
         _check_env(env, type(self).__name__)
         super().__init__(env)
+        self._last: tuple[np.ndarray, np.ndarray] | None = None
 
     @abc.abstractmethod
     def transform(self, frame: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
@@ -25,13 +26,25 @@ class FrameWrapper(gym.Wrapper, abc.ABC):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         frame, info = self.env.reset(seed=seed, options=options)
-        frame, added = self.transform(frame)
+        frame, added = self._observe(frame)
         return frame, info | added
 
     def step(self, action: Any) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
         frame, reward, terminated, truncated, info = self.env.step(action)
-        frame, added = self.transform(frame)
+        frame, added = self._observe(frame)
         return frame, reward, terminated, truncated, info | added
+
+    def render(self) -> Any:
+        """Where the environment renders its own observation, returns what the agent saw of it."""
+        picture: Any = self.env.render()
+        if self._last and np.array_equal(picture, self._last[0]):
+            return self._last[1].copy()
+        return picture
+
+    def _observe(self, frame: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        seen, added = self.transform(frame)
+        self._last = frame, seen.copy()
+        return seen, added
 
 
 def _check_env(env: object, wrapper: str) -> None:

@@ -18,6 +18,7 @@ from allweather.core.media import check_video_support
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
+from allweather.corruptions.suites import get_suite
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.speed import describe_rendering
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, plan
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MAX_EPISODES = 10_000
 MAX_BATCH = 256
+OUTPUTS = ("episodes.jsonl", "report.html")
 
 Row = dict[str, Any]
 
@@ -109,7 +111,7 @@ def evaluate(
         "policy": protocol.policy.hash or protocol.policy.name,
         "adapter": protocol.adapter and protocol.adapter.hash,
         "scenes": [protocol.scene(condition) for condition in protocol.conditions([])],
-        "size": env.get_wrapper_attr("simulator").size,
+        "size": list(env.get_wrapper_attr("simulator").size),
         "action_repeat": env.get_wrapper_attr("action_repeat"),
         "render": render,
         "seed": seed,
@@ -119,7 +121,7 @@ def evaluate(
         digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:8]
         out = Path("runs") / f"{protocol.task}-{digest}"
     keep_freed_memory()
-    with open_run(out, "evaluate", config, facts) as run:
+    with open_run(out, "evaluate", config, facts, OUTPUTS) as run:
         results = _Results(run.path / "episodes.jsonl", protocol, config)
         steps = env.get_wrapper_attr("max_agent_steps")
         results.complete(conditions, episodes, batch if protocol.policy.batched else 1, steps)
@@ -139,6 +141,11 @@ class _Results:
         rows = files.read_rows(path)
         for row in rows:
             files.check_format(path, row.get("format"), FORMAT)
+            if row["suite_hash"] != get_suite(row["suite"]).hash:
+                raise InputError(
+                    f"{path} holds results under another definition of {row['suite']!r}, which "
+                    "do not compare with new ones. Choose another output folder."
+                )
         if rows and protocol.policy.hash is None:
             names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
             kept = path.rename(next(name for name in names if not name.exists()))

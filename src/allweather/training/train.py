@@ -82,7 +82,8 @@ def train(
         check_fits("The replay", replay_bytes, "Make the replay or the frames smaller.")
         log.info("The %s's replay takes up to %.0f MiB.", stage.name, replay_bytes / 2**20)
     keep_freed_memory()
-    with open_run(out, "train", config, facts) as run, torch.random.fork_rng(devices=[]):
+    outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
+    with open_run(out, "train", config, facts, outputs) as run, torch.random.fork_rng(devices=[]):
         for stage in stages:
             run_stage(stage, run, seed, where, facts)
     return run.path

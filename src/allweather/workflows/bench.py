@@ -102,10 +102,10 @@ def _rendering(ms: Timer) -> Iterator[Timing]:
         frames = np.array([env.reset(seed=seed)[0] for env in (exact, fast, foreground)], float)
         errors.append(np.abs(frames[:2] - stock()).mean((1, 2, 3)))
     exact_note, fast_note = (f"mean error {error:.2f} levels" for error in np.mean(errors, 0))
-    exact_ms = ms(exact.render)
+    exact_ms = ms(exact.unwrapped.render)
     yield Timing("render, exact", exact_ms, "dm_control", ms(stock), exact_note)
-    yield Timing("render, fast", ms(fast.render), "exact", exact_ms, fast_note)
-    yield Timing("render, foreground", ms(foreground.render), "exact", exact_ms)
+    yield Timing("render, fast", ms(fast.unwrapped.render), "exact", exact_ms, fast_note)
+    yield Timing("render, foreground", ms(foreground.unwrapped.render), "exact", exact_ms)
 
 
 def _operators(ms: Timer, frames: Frames) -> Iterator[Timing]:

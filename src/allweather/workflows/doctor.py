@@ -33,5 +33,5 @@ def doctor() -> Iterator[tuple[str, str]]:
         "exact": make("walker-walk", render="exact"),
     }.items():
         env.reset(seed=0)
-        rates.append(f"{1 / seconds_per_call(env.render, 0.3):.0f} {name}")
+        rates.append(f"{1 / seconds_per_call(env.unwrapped.render, 0.3):.0f} {name}")
     yield "Frames/s", f"{', '.join(rates)} (walker, 84 px)"

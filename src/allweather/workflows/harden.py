@@ -9,6 +9,7 @@ from typing import Any
 from allweather.adapter.batches import training_modes
 from allweather.adapter.fit import MAX_MINUTES, fit
 from allweather.adapter.recipe import PRESETS
+from allweather.adapter.runtime import FILE_NAME
 from allweather.adapter.trainer import Trainer
 from allweather.core.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_int, check_range
@@ -18,7 +19,7 @@ from allweather.core.presets import resolve_preset
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.envs.simulator import RenderMode
-from allweather.evaluation.evaluate import MAX_EPISODES, Evaluation, evaluate
+from allweather.evaluation.evaluate import MAX_EPISODES, OUTPUTS, Evaluation, evaluate
 from allweather.evaluation.protocol import Condition, plan
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect
@@ -90,7 +91,9 @@ def harden(
         **dataclasses.asdict(recipe),
     }
     facts = provenance(describe_device(where))
-    with open_run(out or f"runs/harden-{protocol.task}", "harden", config, facts) as run:
+    out = out or f"runs/harden-{protocol.task}"
+    outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *OUTPUTS)
+    with open_run(out, "harden", config, facts, outputs, "harden.json") as run:
         data = run.path / "frames.h5"
         if not run.logged():
             collect(
@@ -117,20 +120,17 @@ def harden(
             device=device,
             **settings,
         )
-        copy_file(fitted, run.path / fitted.name)
-        result = evaluate(
+        copy_file(fitted, run.path / FILE_NAME)
+        return evaluate(
             task,
             protocol.policy,
             run.path,
             suites=suites,
             episodes=episodes,
             seed=seed,
-            out=run.path / "evaluation",
+            out=run.path,
             size=size,
             render=render,
             video=video,
             device=device,
         )
-        for path in (result.report.with_name("episodes.jsonl"), result.report):
-            copy_file(path, run.path / path.name)
-    return dataclasses.replace(result, report=run.path / result.report.name)

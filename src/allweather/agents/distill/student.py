@@ -62,10 +62,14 @@ class StudentNet(nn.Module):
 
 
 class StudentPolicy(Policy):
-    """Acts from the last few frames. An episode starts with its first frame repeated."""
+    """Acts from the last few frames. An episode starts with its first frame repeated.
 
-    def __init__(self, net: StudentNet, spec: PolicySpec) -> None:
-        self.net, self.spec = net, spec
+    Matrix products round differently at each batch size, and control magnifies that. With
+    `singly`, episodes pass through the network one by one, so that no return depends on its batch.
+    """
+
+    def __init__(self, net: StudentNet, spec: PolicySpec, singly: bool = False) -> None:
+        self.net, self.spec, self._singly = net, spec, singly
 
     @torch.no_grad()
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
@@ -76,7 +80,8 @@ class StudentPolicy(Policy):
             )
         frame = torch.from_numpy(obs.copy()).to(self.net.action.weight.device)
         stack = [*state[1:], frame] if state else [frame] * self.spec.stack
-        return self.net(torch.stack(stack, dim=1))[0].cpu().numpy(), stack
+        parts = torch.stack(stack, dim=1).split(1 if self._singly else len(obs))
+        return torch.cat([self.net(part)[0] for part in parts]).cpu().numpy(), stack
 
     @classmethod
     def load(cls, weights: Weights, device: torch.device) -> "StudentPolicy":
@@ -86,7 +91,7 @@ class StudentPolicy(Policy):
         with torch.random.fork_rng(devices=[]):
             net = StudentNet(saved["size"], spec.stack, **weights.config["net"])
         weights.fill(net)
-        return cls(channels_last(net, device).eval(), spec)
+        return cls(channels_last(net, device).eval(), spec, singly=device.type == "cpu")
 
 
 class Student(Learner):
