@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.autograd.graph import get_gradient_edge
 
 import allweather as aw
 from allweather.adapter.batches import CLEAN, allot, make_batch, training_modes
@@ -68,6 +69,14 @@ def test_the_paper_preset_trains_every_expert(small_data):
     trainer.update(load_split(open_files([small_data]), 0)[0], 0, 0.0)
     for part in (*trainer.net.experts, trainer.net.router):
         assert next(part.parameters()).grad.abs().sum() > 0
+
+
+def test_the_memory_check_leaves_no_graph_to_spoil_a_cuda_capture():
+    trainer = Trainer(PRESETS["compact"], [CLEAN], 0, torch.device("cpu"))
+    trainer.check_memory((32, 32))
+    weight = next(trainer.net.parameters())
+    get_gradient_edge(weight).node.metadata["seen"] = True
+    assert "seen" not in get_gradient_edge(weight).node.metadata
 
 
 def test_the_split_is_by_episode(tmp_path):

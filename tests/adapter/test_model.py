@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -84,6 +85,17 @@ def test_frozen_equals_soft_mixing_when_the_router_is_sure(mixture, gather):
     soft, frozen = net(x), Frozen(net, gather)(x)
     assert soft.routing.amax(-1).min() > 0.9999
     torch.testing.assert_close(frozen, soft, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_frozen_equals_the_plain_network_with_one_expert(preset):
+    torch.manual_seed(0)
+    net, x = (
+        AcoMoe(dataclasses.replace(PRESETS[preset], experts=1).architecture),
+        torch.randn(2, 3, 84, 84),
+    )
+    net(x)
+    torch.testing.assert_close(Frozen(net)(x), net.eval()(x), atol=1e-4, rtol=0)
 
 
 def test_gathering_in_bfloat16_and_through_a_graph(mixture, device):

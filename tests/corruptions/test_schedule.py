@@ -72,7 +72,8 @@ def test_a_copied_stream_carries_on_alike(walker_frames):
 
 
 def test_hashes_follow_the_definition():
-    assert get_suite("rain").hash == get_suite("rain@0.6").hash != get_suite("rain@0.7").hash
+    assert get_suite("rain").hash() == get_suite("rain@0.6").hash() != get_suite("rain@0.7").hash()
+    assert get_suite("rain").hash() != get_suite("rain").hash(fixed_pixels=True)
 
 
 @pytest.mark.parametrize(

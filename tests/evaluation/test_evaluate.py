@@ -66,6 +66,15 @@ def test_a_full_scene_policy_gets_restored_frames(tmp_path):
     assert min(brightness) > 40
 
 
+def test_a_chosen_output_tells_the_scene_of_a_policy_with_no_spec(tmp_path):
+    adapter = aw.Adapter.load("dmc", output="foreground")
+    rows = evaluate(tmp_path, policy="random", adapter=adapter, suites=[], episodes=1).rows
+    assert [(r["scene"], r["adapter_output"]) for r in rows] == [
+        ("foreground", None),
+        ("full", "foreground"),
+    ]
+
+
 def test_ctrl_c_keeps_finished_episodes_and_the_same_call_carries_on(tmp_path, interrupt):
     interrupt(files, "append_row", nth=5)
     with pytest.raises(KeyboardInterrupt):

@@ -33,7 +33,7 @@ def test_the_interval_is_the_normal_one_for_many_episodes():
 def test_degenerate_cases():
     assert recovery([5], [10]).interval is None
     assert recovery([0, 0], [0, 0]) is None
-    assert recovery([0, 5], [0, 10]).interval == (0.5, 0.5)
+    assert recovery([5] * 10, [0] * 9 + [10]).interval is None
 
 
 def test_only_shared_episodes_are_scored():

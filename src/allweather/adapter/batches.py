@@ -57,7 +57,7 @@ def make_batch(
             draw = BatchDraws(generator, len(part))
             spread = recipe.severity_spread * (2 * draw.uniform() - 1)
             severity = (mode.severity * (1 + spread)).clamp(max=1)
-            part = OPERATORS[mode.corruption](part, severity, draw)
+            part = OPERATORS[mode.corruption](part, severity, draw, recipe.fixed_pixels)
         corrupted.append(part)
     return Batch(to_unit(torch.cat(corrupted)), to_unit(clean), to_unit(foreground), mask)
 

@@ -26,7 +26,8 @@ class Frames(NamedTuple):
 
     def take(self, rows: Tensor) -> "Frames":
         """Returns the frames at `rows`."""
-        return Frames(*(column[rows.to(column.device)] for column in self))
+        rows = rows.to(self.full.device, non_blocking=True)
+        return Frames(*(column[rows] for column in self))
 
 
 def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:

@@ -9,7 +9,7 @@ from allweather.core.errors import check_int, check_range
 
 @dataclass(frozen=True)
 class Recipe(Architecture):
-    """The shape of an adapter and its training. The defaults are the paper's.
+    """The shape of an adapter and its training.
 
     Attributes:
         steps: The budget in updates, unless one in minutes is given.
@@ -22,6 +22,7 @@ class Recipe(Architecture):
         foreground_share: The share of inputs that show the foreground scene, not the full one.
         favour_hard: Draws each corruption in proportion to its recent loss, not evenly.
         severity_spread: Severities are drawn within this fraction of each operator's base.
+        fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
     """
 
     steps: int = 15_000
@@ -34,6 +35,7 @@ class Recipe(Architecture):
     foreground_share: float = 0.15
     favour_hard: bool = False
     severity_spread: float = 0.1
+    fixed_pixels: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "widths", tuple(self.widths))
@@ -72,6 +74,7 @@ PRESETS = {
         flips=False,
         favour_hard=True,
         severity_spread=0.3,
+        fixed_pixels=False,
     ),
     "paper": Recipe(),
 }

@@ -122,6 +122,11 @@ class Adapter:
             mask.reshape(-1, *size)[rows] = resize(repair.mask_logit.sigmoid(), size)[:, 0].cpu()
         return Outputs(restored, foreground, mask)
 
+    @property
+    def output_was_chosen(self) -> bool:
+        """Whether the caller named `output`, rather than leaving it to the file."""
+        return self._arguments[2] is not None
+
     def with_output(self, output: Output) -> "Adapter":
         """Returns the same adapter with another output."""
         weights, name, _, device = self._arguments

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -69,8 +68,8 @@ class Trainer(nn.Module):
         return losses.detach()
 
     def _reweigh(self, losses: Tensor, counts: list[int], step: int) -> None:
-        mode = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(self.device)
-        self.recent.index_add_(1, mode, torch.stack([losses, torch.ones_like(losses)]))
+        frames = torch.stack([losses, torch.ones_like(losses)]).split(counts, dim=1)
+        self.recent += torch.stack([of_mode.sum(1) for of_mode in frames], dim=1)
         if (step + 1) % STEPS_BETWEEN_SHARES == 0:
             total, count = self.recent.cpu()
             # One frame of average loss is added, so that a mode that was not drawn comes back.
@@ -86,7 +85,8 @@ class Trainer(nn.Module):
         def count(tensor: Tensor) -> Tensor:
             if tensor.ndim == 4 and len(tensor) == 2:
                 saved[tensor.data_ptr()] = tensor.nbytes // 2
-            return tensor
+            # Returning the tensor itself would keep this graph alive, and break a CUDA capture.
+            return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda t: t), autocast(self.device):
             self.net.eval()(torch.zeros(2, 3, *size, device=self.device))

@@ -55,7 +55,7 @@ def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor
 def to_frames(x: Tensor) -> np.ndarray:
     """Rounds and clips a (B, C, H, W) tensor, 0 to 255, into (B, H, W, C) uint8 frames."""
     planes = x.round().clamp_(0, 255).cpu().numpy().astype(np.uint8)
-    return np.stack(planes.swapaxes(0, 1), axis=-1)  # several times quicker than transposing
+    return np.stack(np.unstack(planes, axis=1), axis=-1)  # quicker than transposing
 
 
 def resize(x: Tensor, size: Size) -> Tensor:

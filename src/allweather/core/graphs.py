@@ -31,7 +31,9 @@ class Graphed(Generic[Result]):
             if key not in self._graphs:
                 if len(self._graphs) == _MAX_GRAPHS:
                     del self._graphs[next(iter(self._graphs))]
-                self._graphs[key] = self._capture([t.clone() for t in inputs])
+                # Slots made in a caller's inference mode could not be refilled outside it.
+                with torch.inference_mode(False):
+                    self._graphs[key] = self._capture([t.clone() for t in inputs])
             graph, slots, result = self._graphs[key]
             for slot, tensor in zip(slots, inputs, strict=True):
                 slot.copy_(tensor)

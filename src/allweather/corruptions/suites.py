@@ -25,10 +25,13 @@ class Suite:
     chains: tuple[Chain, ...]
     version: int = 1
 
-    @property
-    def hash(self) -> str:
+    def hash(self, fixed_pixels: bool = False) -> str:
         """12 hex digits of the definition. Results with unlike hashes do not compare."""
-        definition = [self.version, [[chain.modes, chain.stay] for chain in self.chains]]
+        definition = [
+            self.version,
+            fixed_pixels,
+            [[chain.modes, chain.stay] for chain in self.chains],
+        ]
         return hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:12]
 
 

@@ -18,7 +18,6 @@ from allweather.core.media import check_video_support
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.suites import get_suite
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.speed import describe_rendering
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, plan
@@ -73,6 +72,7 @@ def evaluate(
     scene: Scene | None = None,
     size: int | None = None,
     render: RenderMode = "fast",
+    fixed_pixels: bool = False,
     batch: int = 10,
     video: bool = True,
     device: str = "auto",
@@ -94,6 +94,7 @@ def evaluate(
             scene that the policy is given, by default its own.
         size: The side of a frame, for a policy that has no size of its own.
         render: fast, or exact for dm_control's own frames.
+        fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         batch: How many episodes run at once, up to 256.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
@@ -103,7 +104,7 @@ def evaluate(
     check_int("seed", seed, 0)
     if video:
         check_video_support("pass --no-video")
-    protocol = plan(task, policy, adapter, scene, size, render, seed, device)
+    protocol = plan(task, policy, adapter, scene, size, render, seed, device, fixed_pixels)
     conditions = protocol.conditions([suites] if isinstance(suites, str) else suites)
     env = protocol.make_env(conditions[-1])
     config = {
@@ -114,6 +115,7 @@ def evaluate(
         "size": list(env.get_wrapper_attr("simulator").size),
         "action_repeat": env.get_wrapper_attr("action_repeat"),
         "render": render,
+        "fixed_pixels": fixed_pixels,
         "seed": seed,
     }
     facts = provenance(describe_device(pick_device(device)), **describe_rendering(env))
@@ -141,7 +143,7 @@ class _Results:
         rows = files.read_rows(path)
         for row in rows:
             files.check_format(path, row.get("format"), FORMAT)
-            if row["suite_hash"] != get_suite(row["suite"]).hash:
+            if row["suite_hash"] != protocol.suite_hash(row["suite"]):
                 raise InputError(
                     f"{path} holds results under another definition of {row['suite']!r}, which "
                     "do not compare with new ones. Choose another output folder."

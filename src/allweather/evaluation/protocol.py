@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from allweather.adapter.adapt import adapter_doubts
-from allweather.adapter.runtime import Adapter
+from allweather.adapter.runtime import Adapter, Output
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.frames import Size, check_size
@@ -44,6 +44,7 @@ class Protocol:
         adapted_scene: The scene of those with it.
         size: (H, W) of the frames, or None for the task's own.
         render: The render mode.
+        fixed_pixels: Whether the operators keep their figures for 84 px.
         seed: Episode i has the same start and corruption in every condition.
         doubts: How the policy or the adapter is used outside what it was made for.
     """
@@ -55,6 +56,7 @@ class Protocol:
     adapted_scene: Scene
     size: Size | None
     render: RenderMode
+    fixed_pixels: bool
     seed: int
     doubts: tuple[str, ...]
 
@@ -68,11 +70,23 @@ class Protocol:
         """The scene that the condition's suite is applied to."""
         return self.adapted_scene if condition.adapted else self.bare_scene
 
+    def suite_hash(self, suite: str) -> str:
+        """Identifies the suite as it is applied here."""
+        return get_suite(suite).hash(self.fixed_pixels)
+
     def make_env(self, condition: Condition) -> gym.Env:
         """Builds an environment of the condition. The adapter is not in it: it runs on batches."""
         repeat = self.policy.spec.action_repeat
         scene = self.scene(condition)
-        return make(self.task, condition.suite, scene, self.size, repeat, self.render)
+        return make(
+            self.task,
+            condition.suite,
+            scene,
+            self.size,
+            repeat,
+            self.render,
+            fixed_pixels=self.fixed_pixels,
+        )
 
     def run(
         self,
@@ -109,13 +123,18 @@ class Protocol:
             "return": episode.total_reward,
             "length": episode.length,
             "env_seed": episode.seed,
-            "suite_hash": get_suite(condition.suite).hash,
+            "suite_hash": self.suite_hash(condition.suite),
             "policy_hash": self.policy.hash,
             "adapter_hash": adapter and adapter.hash,
             "adapter_output": adapter and adapter.output,
             "training_seed": self.policy.training_seed,
             "render": self.render,
         }
+
+
+def output_for(scene: Scene) -> Output:
+    """The adapter's output that suits a policy trained on `scene`."""
+    return "foreground" if scene == "foreground" else "restored"
 
 
 def plan(
@@ -127,6 +146,7 @@ def plan(
     render: RenderMode,
     seed: int,
     device: str,
+    fixed_pixels: bool = False,
 ) -> Protocol:
     """Loads a policy and an adapter, picks the scenes, and refuses or flags what does not match."""
     task = task_name(task)
@@ -134,25 +154,35 @@ def plan(
     spec = loaded.spec
     if size is not None and spec.size and check_size(size) != check_size(spec.size):
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
-    own_scene = spec.scene or scene or "full"
+    chosen = adapter.output if isinstance(adapter, Adapter) and adapter.output_was_chosen else None
+    own_scene = spec.scene or ("foreground" if chosen == "foreground" else scene or "full")
     adapted_scene, doubts = scene or "full", []
     if adapter is None:
         bare_scene = seen = scene or own_scene
     else:
         if not isinstance(adapter, Adapter):
             adapter = Adapter.load(adapter, device=device)
-        adapter = adapter.with_output("foreground" if own_scene == "foreground" else "restored")
+        adapter = adapter.with_output(chosen or output_for(own_scene))
         bare_scene = own_scene
         seen = "foreground" if adapter.output == "foreground" else adapted_scene
         doubts += adapter_doubts(adapter, task, adapted_scene)
     if seen != own_scene:
         doubts.append(
             f"The policy was trained on the {own_scene} scene and will see the {seen} one. "
-            "Leave `scene` out to score it on its own."
+            "To score it on its own, set neither the scene nor the adapter's output."
         )
     frame_size = spec.size or (None if size is None else check_size(size))
     protocol = Protocol(
-        task, loaded, adapter, bare_scene, adapted_scene, frame_size, render, seed, tuple(doubts)
+        task,
+        loaded,
+        adapter,
+        bare_scene,
+        adapted_scene,
+        frame_size,
+        render,
+        fixed_pixels,
+        seed,
+        tuple(doubts),
     )
     # One step shows a bad scene, size or render mode, or a policy whose actions do not fit.
     for condition in protocol.conditions([]):

@@ -11,7 +11,6 @@ import jinja2
 from allweather.core.files import write_text
 from allweather.core.media import write_clip, write_picture
 from allweather.core.progress import progress
-from allweather.corruptions.suites import get_suite
 from allweather.evaluation.chart import returns_chart
 from allweather.evaluation.clips import comparison, film
 from allweather.evaluation.protocol import Condition, Protocol
@@ -43,7 +42,7 @@ def write_report(
         table=table(scores),
         chart=_data_uri("image/svg+xml", returns_chart(scores)),
         clips=_clips(protocol, suites[1 : 1 + MAX_CLIPS] or suites, video),
-        suites=[get_suite(name) for name in suites],
+        suites=suites,
     )
     write_text(path, page)
 

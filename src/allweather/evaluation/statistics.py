@@ -14,7 +14,7 @@ RESAMPLES = 5000
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure, with its 95% bootstrap interval if there are at least two episodes."""
+    """A figure, with its 95% bootstrap interval if the episodes are enough to bound it."""
 
     value: float
     interval: tuple[float, float] | None
@@ -50,8 +50,8 @@ def recovery(returns: Sequence[float], clean: Sequence[float]) -> Estimate | Non
     if np.mean(clean) <= 0:
         return None
     tops, bottoms = _resampled_means(returns, clean)
-    # With sparse rewards a resample may hold no clean reward at all, and has no ratio.
-    ratios = tops[bottoms > 0] / bottoms[bottoms > 0]
+    # With sparse rewards a resample may hold no clean reward at all, and its ratio has no bound.
+    ratios = np.divide(tops, bottoms, out=np.full(len(tops), np.inf), where=bottoms > 0)
     return Estimate(float(np.mean(returns) / np.mean(clean)), _interval(ratios, len(clean)))
 
 
@@ -78,8 +78,8 @@ def _resampled_means(*samples: Sequence[float]) -> np.ndarray:
 
 
 def _interval(resampled: np.ndarray, episodes: int) -> tuple[float, float] | None:
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return (float(low), float(high)) if episodes > 1 else None
+    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
+    return (float(low), float(high)) if episodes > 1 and high < np.inf else None
 
 
 def summarise(rows: Iterable[Mapping[str, Any]]) -> list[Score]:

@@ -20,7 +20,7 @@ from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.evaluate import MAX_EPISODES, OUTPUTS, Evaluation, evaluate
-from allweather.evaluation.protocol import Condition, plan
+from allweather.evaluation.protocol import Condition, output_for, plan
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect
 
@@ -115,7 +115,7 @@ def harden(
             minutes=left,
             suites=suites,
             preset=preset,
-            output="foreground" if protocol.bare_scene == "foreground" else "restored",
+            output=output_for(protocol.bare_scene),
             seed=seed,
             device=device,
             **settings,
@@ -131,6 +131,7 @@ def harden(
             out=run.path,
             size=size,
             render=render,
+            fixed_pixels=recipe.fixed_pixels,
             video=video,
             device=device,
         )

@@ -7,7 +7,7 @@ from allweather.agents.base import Agent, Setup, Stage
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
-from allweather.core.errors import InputError
+from allweather.core.errors import InputError, check_int
 from allweather.core.weights import Weights
 from allweather.envs.tasks import make, make_state_env
 from allweather.rollout.policy import PolicySpec
@@ -17,6 +17,8 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     """Lists the teacher's stage, unless one is reused, and then the student's."""
     spec, task, scene, size = setup.spec, setup.spec.task, setup.spec.scene, setup.spec.size
     assert task and scene and size
+    # Below 16 px the student's last convolution has one cell, where oneDNN's gradients are wrong.
+    check_int("For distill, the side of a frame", min(size), 16)
     simulator = make_state_env(task).simulator
     state = simulator.state()
     teacher_folder = Path(settings.teacher or setup.folder)

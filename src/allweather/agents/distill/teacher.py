@@ -1,8 +1,9 @@
 """The teacher: soft actor-critic (Haarnoja et al. 2018) on the simulator's true state.
 
 It departs from the paper in using n-step targets, LayerNorm, and an actor step for every second
-critic step, all of which save CPU time. Its actor learns on a slightly noisy state, so that it
-does not lean on detail that a student cannot see in pixels.
+critic step, all of which save CPU time. Its actor climbs the mean of the two critics, not their
+minimum, and learns on a slightly noisy state, so that it does not lean on detail that a student
+cannot see in pixels.
 """
 
 import copy
