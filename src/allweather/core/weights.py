@@ -79,7 +79,10 @@ class Weights:
     @property
     def hash(self) -> str:
         """12 hex digits of the tensors' SHA-256. The header has no part in it."""
-        return hashlib.sha256(safetensors.torch.save(dict(self.tensors))).hexdigest()[:12]
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(name.encode() + tensor.numpy().tobytes())
+        return digest.hexdigest()[:12]
 
     @contextlib.contextmanager
     def trusting_config(self) -> Iterator[None]:

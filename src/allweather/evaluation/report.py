@@ -1,6 +1,7 @@
 """`report.html`: one file that needs no other."""
 
 import base64
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from allweather.evaluation.statistics import Score
 from allweather.evaluation.verdict import COLUMNS, table, verdict
 
 CLIP_STEPS = 160
+CLIP_PIXELS = 2**25  # large frames get a shorter clip, as footage is held in memory
 MAX_CLIPS = 8
 
 
@@ -26,6 +28,7 @@ def write_report(
 ) -> None:
     """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
     suites = list(dict.fromkeys(score.suite for score in scores))
+    steps = min(CLIP_STEPS, CLIP_PIXELS // math.prod(facts["size"]))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("allweather.evaluation", "."),
         autoescape=True,
@@ -41,19 +44,21 @@ def write_report(
         columns=COLUMNS,
         table=table(scores),
         chart=_data_uri("image/svg+xml", returns_chart(scores)),
-        clips=_clips(protocol, suites[1 : 1 + MAX_CLIPS] or suites, video),
+        clips=_clips(protocol, suites[1 : 1 + MAX_CLIPS] or suites, steps, video),
         suites=suites,
     )
     write_text(path, page)
 
 
-def _clips(protocol: Protocol, suites: Sequence[str], video: bool) -> list[dict[str, Any]]:
+def _clips(
+    protocol: Protocol, suites: Sequence[str], steps: int, video: bool
+) -> list[dict[str, Any]]:
     clips = []
     with tempfile.TemporaryDirectory() as folder, progress("Filming", len(suites)) as bar:
         still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
-        clean = film(protocol, Condition("clean", False), CLIP_STEPS)
+        clean = film(protocol, Condition("clean", False), steps)
         for suite in suites:
-            pictures = list(comparison(protocol, suite, clean, CLIP_STEPS))
+            pictures = list(comparison(protocol, suite, clean, steps))
             write_picture(still, pictures[-1])
             clip = {"suite": suite, "steps": len(pictures) - 1, "video": None}
             clip["still"] = _data_uri("image/png", still.read_bytes())

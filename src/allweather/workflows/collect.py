@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from allweather.core.errors import InputError, check_int
+from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
@@ -60,7 +60,10 @@ def collect(
     Returns:
         The file.
     """
-    deadline = time.monotonic() + 60 * (math.inf if max_minutes is None else max_minutes)
+    minutes = check_range(
+        "max_minutes", math.inf if max_minutes is None else max_minutes, 0, math.inf
+    )
+    deadline = time.monotonic() + 60 * minutes
     task, path = task_name(task), Path(out)
     check_int("frames", frames, 1)
     check_int("episode_steps", episode_steps, 1)

@@ -1,6 +1,7 @@
 """`preview`: a contact sheet or a clip of a suite."""
 
 import logging
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from allweather.adapter.runtime import Adapter
 from allweather.core import media
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, check_replaceable
+from allweather.core.memory import check_fits
 from allweather.core.pictures import grid, panel
 from allweather.corruptions.suites import get_suite
 from allweather.envs.simulator import RenderMode, Scene
@@ -68,6 +70,8 @@ def preview(
     if raw and (adapter or ending in media.PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
     protocol = plan(task, policy, adapter, scene, size, render, seed, "cpu")
+    pixels = math.prod(protocol.size or ())
+    check_fits("The footage", steps * pixels * (25 if adapter else 6), "Ask for fewer steps.")
 
     pictures: Iterable[np.ndarray]
     if adapter:
