@@ -56,7 +56,7 @@ def test_evaluate_prints_a_table_and_the_verdict(capsys, tmp_path, monkeypatch):
     line = "evaluate --task walker_walk --policy reference --adapter dmc --episodes 2 --no-video"
     assert main(line.split()) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert ["vdcs", "dmc", "full"] in [line.split()[:3] for line in lines]
+    assert ["vdcs", "with", "full"] in [line.split()[:3] for line in lines]
     assert (tmp_path / lines[-1].removeprefix("Report: ")).is_file()
 
 

@@ -50,6 +50,12 @@ def test_foreign_file(path, content):
         Weights.load(path, "adapter")
 
 
+def test_changed_tensors(path):
+    path.write_bytes(path.read_bytes()[:-2] + bytes(2))
+    with pytest.raises(InputError, match="fail their checksum"):
+        Weights.load(path, "adapter")
+
+
 def test_newer_file(path):
     header = {"allweather": json.dumps({"format": 99})}
     path.write_bytes(safetensors.torch.save({"w": torch.zeros(1)}, header))

@@ -94,6 +94,17 @@ def test_results_under_an_older_suite_are_not_reused(tmp_path):
         evaluate(tmp_path, adapter=None, episodes=1)
 
 
+def test_a_random_policy_resumes_and_numpy_numbers_are_taken(tmp_path):
+    for episodes in (1, 2):
+        evaluate(
+            tmp_path, policy="random", adapter=None, suites=[], episodes=episodes, seed=np.int64(1)
+        )
+    assert [path.name for path in tmp_path.glob("*.jsonl")] == ["episodes.jsonl"]
+    files.append_row(tmp_path / "episodes.jsonl", {"format": 1})
+    with pytest.raises(aw.InputError, match=r"Line 3 .* not an episode's row"):
+        evaluate(tmp_path, policy="random", adapter=None, suites=[], seed=1)
+
+
 def test_results_of_code_that_may_have_changed_are_set_aside(tmp_path):
     first, second = (
         evaluate(tmp_path, policy=lambda obs, a=a: np.full(6, a), adapter=None, suites=[])

@@ -60,4 +60,12 @@ def test_the_verdict_says_if_the_adapter_harms_clean_input(clean, harms):
         first == "Under vdcs the policy keeps 20.0% of its clean return; behind the adapter, 97.0%."
     )
     assert ("makes clean input worse" in second) == harms
-    assert table(scores)[-1] == ("vdcs", "a", "full", "970", "970 to 970", "97.0%", "97.0 to 97.0%")
+    assert table(scores)[-1] == (
+        "vdcs",
+        "with",
+        "full",
+        "970",
+        "970 to 970",
+        "97.0%",
+        "97.0 to 97.0%",
+    )

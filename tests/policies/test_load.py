@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import allweather as aw
 
@@ -54,6 +55,39 @@ def test_a_class_or_an_object_is_reset_for_each_episode(module, name):
         actions += [policy.act(FRAME)[0], policy.act(FRAME)[0]]
     assert actions == [1, 2, 1, 2]
     assert not policy.batched
+
+
+def test_a_recurrent_torch_module():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(99))
+            self.act = torch.nn.Dropout()
+
+        def reset(self):
+            self.steps = 0
+
+        def forward(self, obs):
+            self.steps += 1
+            return self.act(self.gain * self.steps)
+
+    policy = aw.load_policy(Net)
+    assert [set(policy.act(FRAME)) for _ in range(2)] == [{1}, {2}]
+    assert not policy.batched
+
+
+def test_a_subclass_is_named_and_what_it_returns_is_checked():
+    class Mine(aw.Policy):
+        def step(self, obs, state, rng):
+            return result
+
+    policy = aw.load_policy(Mine)
+    result = torch.ones(2, 1), "state"
+    actions, state = policy.step(np.stack([FRAME] * 2), None, [])
+    assert (policy.name, actions.tolist(), state) == ("Mine", [[1], [1]], "state")
+    for result in (np.ones((2, 1)), (np.ones((1, 1)), None)):  # noqa: B007
+        with pytest.raises(aw.InputError, match=r"returns \(actions, state\)"):
+            policy.step(np.stack([FRAME] * 2), None, [])
 
 
 def test_a_failure_in_users_code_says_where(module):

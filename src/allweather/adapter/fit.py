@@ -91,6 +91,7 @@ def fit(
     with open_run(out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as run:
         result = run.path / FILE_NAME
         if result.exists():
+            Weights.load(result, "adapter")  # names a damaged file
             log.info("%s is finished already.", result)
             return result
         keep_freed_memory()

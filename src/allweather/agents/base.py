@@ -56,7 +56,7 @@ class Stage:
     """One learner's budget on one environment. Its result is saved as `<name>.safetensors`.
 
     Attributes:
-        name: Names its files and its log rows.
+        name: Names its files and its log rows, and is the kind of its weights.
         make_learner: Builds what learns, once the stages before have finished.
         make_env: Builds one of its environments.
         env_steps: The budget.

@@ -17,10 +17,23 @@ log = logging.getLogger(__name__)
 StrPath = str | os.PathLike[str]
 
 
+def to_json(content: Mapping[str, Any], indent: int | None = None) -> str:
+    """Returns JSON. NumPy's numbers, which users pass as seeds and counts, become Python's."""
+    return json.dumps(content, indent=indent, default=lambda value: value.tolist())
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder with its parents, if it is not there."""
+    for part in (path, *path.parents):
+        if part.is_file():
+            raise InputError(f"{part} is a file, where the output needs a folder. Choose another.")
+    path.mkdir(parents=True, exist_ok=True)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` only if the block finishes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     scratch = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
         yield scratch
@@ -53,7 +66,7 @@ def copy_file(source: Path, path: Path) -> None:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Replaces `path` atomically."""
-    write_text(path, json.dumps(content, indent=2) + "\n")
+    write_text(path, to_json(content, indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -70,12 +83,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     """Adds one line to a JSON lines file."""
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+        file.write(to_json(row) + "\n")
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
     """Replaces a JSON lines file atomically."""
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_text(path, "".join(to_json(row) + "\n" for row in rows))
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -84,10 +97,12 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     rows = []
     for number, line in enumerate(lines, start=1):
         try:
-            rows.append(json.loads(line))
-        except ValueError:
+            rows.append({**json.loads(line)})
+        except (TypeError, ValueError):
             if number < len(lines):
-                raise InputError(f"Line {number} of {path} is not JSON. Remove it.") from None
+                raise InputError(
+                    f"Line {number} of {path} is not a JSON object. Remove it."
+                ) from None
             log.warning("Skipped the half-written last row of %s.", path)
     return rows
 

@@ -41,6 +41,7 @@ def open_run(
     provenance: Mapping[str, Any],
     outputs: Sequence[str] = (),
     config_name: str = "config.json",
+    resumable: bool = True,
 ) -> Iterator[RunFolder]:
     """Makes and locks a run folder, or opens it again if it holds the same job and config.
 
@@ -51,18 +52,17 @@ def open_run(
         provenance: What else to record when the run starts.
         outputs: Files that the job writes. A new run is refused if one exists.
         config_name: Lets a job keep its config beside that of a job which it runs.
+        resumable: Whether to tell a user who interrupts it that the same command carries on.
     """
     folder = Path(path)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give a folder as the output.")
     config_path = folder / config_name
     taken = [name for name in outputs if (folder / name).exists()]
     if taken and not config_path.exists():
         raise InputError(
             f"{folder} holds {taken[0]} from other work. Choose another output folder."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    record = json.loads(json.dumps({"job": job, "config": config, "provenance": provenance}))
+    files.make_folder(folder)
+    record = json.loads(files.to_json({"job": job, "config": config, "provenance": provenance}))
     with _locked(folder / f".{job}.lock"):
         if config_path.exists():
             _check_same(config_path, record)
@@ -71,8 +71,9 @@ def open_run(
         try:
             yield RunFolder(folder)
         except KeyboardInterrupt as interrupt:
+            advice = "; the same command carries on" if resumable else ""
             # The outermost run has the last word.
-            interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
+            interrupt.__notes__ = [f"Finished work is in {folder}{advice}."]
             raise
 
 

@@ -1,6 +1,7 @@
 """The one weight format: a safetensors file with a JSON header of our own."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from allweather.core.errors import InputError
-from allweather.core.files import check_format, replacing
+from allweather.core.files import check_format, replacing, to_json
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent.parent / "weights"
@@ -47,8 +48,9 @@ class Weights:
             name: (t.half() if half and _fits_half(t) else t).detach().cpu().contiguous()
             for name, t in self.tensors.items()
         }
+        header["hash"] = dataclasses.replace(self, tensors=tensors).hash
         with replacing(path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, {"allweather": json.dumps(header)}))
+            scratch.write_bytes(safetensors.torch.save(tensors, {"allweather": to_json(header)}))
 
     @classmethod
     def load(cls, path: Path, kind: str) -> "Weights":
@@ -72,6 +74,8 @@ class Weights:
             weights = cls(header["kind"], tensors, header["config"], header["provenance"])
         except (json.JSONDecodeError, KeyError, TypeError):
             raise InputError(f"The header of {path} is damaged. Copy the file again.") from None
+        if header.get("hash", weights.hash) != weights.hash:
+            raise InputError(f"{path} is damaged: its tensors fail their checksum. Copy it again.")
         if weights.kind != kind:
             raise InputError(f"{path} is of kind {weights.kind!r}; give one of kind {kind!r}.")
         return weights

@@ -1,5 +1,7 @@
 """What a simulator provides, and the Gymnasium environments that are built on any simulator."""
 
+import functools
+import logging
 from typing import Any, Literal, Protocol
 
 import gymnasium as gym
@@ -7,6 +9,8 @@ import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.core.frames import Size
+
+log = logging.getLogger(__name__)
 
 Scene = Literal["full", "foreground"]
 RenderMode = Literal["fast", "exact"]
@@ -98,10 +102,17 @@ class StateEnv(gym.Env[np.ndarray, np.ndarray]):
                 f"This task's action is an array of shape {self.action_space.shape} with finite "
                 f"values in [-1, 1]; got shape {action.shape}: {action}."
             )
+        if np.abs(action).max() > 1.001:
+            _warn_of_clipping()
         return action.clip(-1, 1)
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         return self.simulator.state(), {}
+
+
+@functools.cache
+def _warn_of_clipping() -> None:
+    log.warning("Actions outside [-1, 1] are clipped.")
 
 
 class PixelEnv(StateEnv):

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -120,10 +119,11 @@ def evaluate(
     }
     facts = provenance(describe_device(pick_device(device)), **describe_rendering(env))
     if out is None:
-        digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:8]
+        digest = hashlib.sha256(files.to_json(config).encode()).hexdigest()[:8]
         out = Path("runs") / f"{protocol.task}-{digest}"
     keep_freed_memory()
-    with open_run(out, "evaluate", config, facts, OUTPUTS) as run:
+    resumable = protocol.policy.hash is not None
+    with open_run(out, "evaluate", config, facts, OUTPUTS, resumable=resumable) as run:
         results = _Results(run.path / "episodes.jsonl", protocol, config)
         steps = env.get_wrapper_attr("max_agent_steps")
         results.complete(conditions, episodes, batch if protocol.policy.batched else 1, steps)
@@ -141,8 +141,10 @@ class _Results:
         self._path, self._protocol = path, protocol
         self._shared = {key: config[key] for key in ("size", "action_repeat")}
         rows = files.read_rows(path)
-        for row in rows:
-            files.check_format(path, row.get("format"), FORMAT)
+        for line, row in enumerate(rows, start=1):
+            files.check_format(path, row.get("format", FORMAT), FORMAT)
+            if not {"suite", "suite_hash", "adapter", "scene", "episode", "return"} <= row.keys():
+                raise InputError(f"Line {line} of {path} is not an episode's row. Remove it.")
             if row["suite_hash"] != protocol.suite_hash(row["suite"]):
                 raise InputError(
                     f"{path} holds results under another definition of {row['suite']!r}, which "

@@ -156,6 +156,8 @@ def plan(
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
     chosen = adapter.output if isinstance(adapter, Adapter) and adapter.output_was_chosen else None
     own_scene = spec.scene or ("foreground" if chosen == "foreground" else scene or "full")
+    if adapter is not None and not spec.scene and own_scene == "foreground":
+        log.info("The policy names no scene, so it is taken to be made for the foreground one.")
     adapted_scene, doubts = scene or "full", []
     if adapter is None:
         bare_scene = seen = scene or own_scene

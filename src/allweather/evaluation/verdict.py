@@ -46,7 +46,7 @@ def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     for score in scores:
         is_baseline = score.suite == "clean" and score.adapter is None
         share = _cells(None if is_baseline else score.recovery, ".1%")
-        names = score.suite, score.adapter or "none", score.scene
+        names = score.suite, "with" if score.adapter else "without", score.scene
         rows.append((*names, *_cells(score.mean, ".0f"), *share))
     return rows
 

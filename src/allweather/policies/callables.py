@@ -1,7 +1,8 @@
-"""Users' own policies: a function, or a class or an object with `reset` and `act`."""
+"""Users' own policies: a function, an object with `reset` and `act`, or a `Policy` subclass."""
 
 import contextlib
 import importlib
+import logging
 import sys
 import traceback
 from collections.abc import Iterator
@@ -9,44 +10,81 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from allweather.core.errors import InputError
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
+log = logging.getLogger(__name__)
 
-class CallablePolicy(Policy):
-    """Calls a user's code once for each observation."""
+
+class UserPolicy(Policy):
+    """Calls a user's code, checks what it returns, and blames it in one line if it fails."""
 
     def __init__(self, target: Any, name: str) -> None:
-        self.name = name
-        # An object keeps the state of one episode inside itself.
-        self.batched = not hasattr(target, "act")
-        self._target = target
-        self._act = target if self.batched else target.act
-        if isinstance(spec := getattr(target, "spec", None), PolicySpec):
+        self.name, self._target = name, target
+        # In a network, `act` is often an activation layer.
+        act = getattr(target, "act", None)
+        self._act = target if act is None or isinstance(act, torch.nn.Module) else act
+        if not callable(self._act):
+            raise InputError(
+                f"{name} is not a policy. Give a function from observation to action, or a class "
+                "or an object with `reset` and `act`."
+            )
+        if isinstance(target, Policy):
+            self.batched, self.hash = target.batched, target.hash
+            self.training_seed = target.training_seed
+        else:
+            # An object keeps the state of one episode inside itself.
+            self.batched = self._act is target and not hasattr(target, "reset")
+        spec = getattr(target, "spec", None)
+        if isinstance(spec, PolicySpec):
             self.spec = spec
+        elif spec is not None:
+            log.warning("The `spec` of %s is not an allweather.PolicySpec, and is ignored.", name)
+        if isinstance(target, torch.nn.Module) and target.training:
+            log.warning("The policy %s is in training mode. Call .eval() on it.", name)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        with _blaming(f"The policy {self.name}"):
-            if state is None and hasattr(self._target, "reset"):
-                self._target.reset()
-            return np.stack([np.asarray(self._act(one), np.float32) for one in obs]), "started"
+        result: Any
+        with _blaming(f"The policy {self.name}"), torch.no_grad():
+            if isinstance(self._target, Policy):
+                result = self._target.step(obs, state, rng)
+            else:
+                if state is None and hasattr(self._target, "reset"):
+                    self._target.reset()
+                result = [self._act(one) for one in obs], "started"
+        try:
+            actions, state = result if isinstance(result, tuple) else ()
+            batch = np.stack([_as_array(action) for action in actions])
+        except (TypeError, ValueError):
+            batch = np.empty(0)
+        if len(batch) != len(obs):
+            raise InputError(
+                f"The policy {self.name} did not return one array of numbers for each observation. "
+                "A function or `act` returns the action alone; `step` returns (actions, state)."
+            )
+        return batch, state
+
+
+def _as_array(action: Any) -> np.ndarray:
+    is_tensor = isinstance(action, torch.Tensor)
+    return np.asarray(action.detach().float().cpu() if is_tensor else action, np.float32)
 
 
 def wrap_callable(target: Any, name: str | None = None) -> Policy:
-    """Returns a `Policy` for a function, a class or an object."""
+    """Returns a `Policy` for a function, a class or an object. Our own pass unchanged."""
     name = name or getattr(target, "__name__", type(target).__name__)
     if isinstance(target, type):
         with _blaming(f"Creating the policy {name}"):
             target = target()
-    if isinstance(target, Policy):
+        if isinstance(target, torch.nn.Module):
+            target.eval()
+    if not isinstance(target, Policy):
+        return UserPolicy(target, name)
+    if type(target).__module__.startswith("allweather."):
         return target
-    if not callable(getattr(target, "act", target)):
-        raise InputError(
-            f"{name} is not a policy. Give a function from observation to action, or a class or "
-            "an object with `reset` and `act`."
-        )
-    return CallablePolicy(target, name)
+    return UserPolicy(target, name if target.name == Policy.name else target.name)
 
 
 def import_policy(source: str) -> Policy:

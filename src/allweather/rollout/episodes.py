@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from allweather.core.errors import InputError
-from allweather.core.files import check_format, replacing
+from allweather.core.files import check_format, replacing, to_json
 from allweather.rollout.runner import Columns
 
 FORMAT = 1
@@ -20,7 +20,7 @@ _ROWS_PER_CHUNK = 32
 def write_episodes(path: Path, header: Mapping[str, Any]) -> Iterator[Callable[[Columns], None]]:
     """Yields a function that adds an episode. The file appears, whole, when the block ends."""
     with replacing(path) as scratch, h5py.File(scratch, "w") as file:
-        file.attrs["allweather"] = json.dumps({"format": FORMAT, **header})
+        file.attrs["allweather"] = to_json({"format": FORMAT, **header})
         episodes = file.create_group("episodes")
 
         def add(columns: Columns) -> None:
@@ -67,8 +67,8 @@ class EpisodeFile:
         try:
             with h5py.File(self.path, "r") as file:
                 yield file
-        except (OSError, KeyError):
+        except (OSError, KeyError, RuntimeError):
             raise InputError(
-                f"{self.path} is truncated, or is not an allweather episode file. "
+                f"{self.path} is truncated or damaged, or is not an allweather episode file. "
                 "Copy or collect it again."
             ) from None

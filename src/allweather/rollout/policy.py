@@ -77,7 +77,7 @@ class Policy(abc.ABC):
 class RandomPolicy(Policy):
     """Draws each action uniformly."""
 
-    name = "random"
+    name = hash = "random"
 
     def __init__(self, space: gym.Space) -> None:
         assert isinstance(space, gym.spaces.Box)
@@ -96,11 +96,14 @@ class NoisyPolicy(Policy):
 
     def __init__(self, policy: Policy, strengths: Sequence[float], correlation: float) -> None:
         self._policy, self._correlation = policy, correlation
-        self._strengths = np.array(strengths)[:, None]
+        self._strengths = np.array(strengths)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         inner, noise = state or (None, 0.0)
         actions, inner = self._policy.step(obs, inner, rng)
         fresh = np.array([stream.standard_normal(actions.shape[1:]) for stream in rng])
         noise = self._correlation * noise + np.sqrt(1 - self._correlation**2) * fresh
-        return (actions + self._strengths * noise).clip(-1, 1).astype(np.float32), (inner, noise)
+        return (actions + (self._strengths * noise.T).T).clip(-1, 1).astype(np.float32), (
+            inner,
+            noise,
+        )

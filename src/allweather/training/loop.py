@@ -17,6 +17,7 @@ from allweather.core.optim import load_checkpoint, save_checkpoint
 from allweather.core.progress import Progress, progress
 from allweather.core.runs import RunFolder
 from allweather.core.seeds import derive_rng, derive_seed, episode_seed
+from allweather.core.weights import Weights
 from allweather.rollout.runner import run_episodes
 from allweather.training.replay import Replay, Shards
 
@@ -46,6 +47,7 @@ def run_stage(
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
     result = run.path / f"{stage.name}.safetensors"
     if result.exists():
+        Weights.load(result, stage.name)  # names a damaged file
         log.info("%s is finished already.", result)
         return
     torch.manual_seed(derive_seed(seed, "init"))

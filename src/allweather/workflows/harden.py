@@ -95,6 +95,7 @@ def harden(
     outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *OUTPUTS)
     with open_run(out, "harden", config, facts, outputs, "harden.json") as run:
         data = run.path / "frames.h5"
+        adapter = run.path / FILE_NAME
         if not run.logged():
             collect(
                 task,
@@ -108,19 +109,20 @@ def harden(
                 overwrite=True,
             )
             run.log({"step": "collect", "seconds": time.monotonic() - started})
-        left = max(minutes - run.logged()[0]["seconds"] / 60, 0.001)
-        fitted = fit(
-            data,
-            run.path / "fit",
-            minutes=left,
-            suites=suites,
-            preset=preset,
-            output=output_for(protocol.bare_scene),
-            seed=seed,
-            device=device,
-            **settings,
-        )
-        copy_file(fitted, run.path / FILE_NAME)
+        if not adapter.exists():
+            left = max(minutes - run.logged()[0]["seconds"] / 60, 0.001)
+            fitted = fit(
+                data,
+                run.path / "fit",
+                minutes=left,
+                suites=suites,
+                preset=preset,
+                output=output_for(protocol.bare_scene),
+                seed=seed,
+                device=device,
+                **settings,
+            )
+            copy_file(fitted, adapter)
         return evaluate(
             task,
             protocol.policy,
