@@ -1,69 +1,139 @@
-"""The base of the wrappers that change an environment's frames."""
+"""The base of the wrappers that change frames, for every kind of environment."""
 
 import abc
+import inspect
+import sys
+from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import check_size
+from allweather.core.frames import MIN_SIDE, Size, check_size, resize, to_frames, to_tensor
+from allweather.envs.cameras import Camera, find_cameras
+from allweather.envs.editor import Editor, Info, Turn
+from allweather.envs.stacks import stack_size
+from allweather.envs.vector_wrapper import VectorFrameWrapper
 
 
-class FrameWrapper(gym.Wrapper, abc.ABC):
-    """Passes every observation through `transform`, and leaves the spaces as they are."""
+class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
+    """Passes every observation through an `Editor`.
 
-    def __init__(self, env: gym.Env) -> None:
-        _check_env(env, type(self).__name__)
+    Given a vector environment, of Gymnasium or of Stable-Baselines3, the constructor returns a
+    wrapper of that library's own kind around the same editor. A subclass's `__init__` therefore
+    does nothing but hand its arguments on, by name.
+    """
+
+    def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
+        wrapper = _vector_wrapper(env)
+        if wrapper is None:
+            return super().__new__(cls)
+        call = inspect.signature(cls.__init__).bind(None, env, *args, **kwargs)
+        call.apply_defaults()
+        options = dict(list(call.arguments.items())[2:])
+        space, stack = wrapper.describe(env)
+        cameras = _cameras(space, stack, options)
+        if not cameras:
+            raise InputError(
+                f"{_no_image(space)} A vector environment cannot render the final frame of an "
+                f"episode, so wrap each member in {cls.__name__}, as in gymnasium.make_vec(id, n, "
+                f'"sync", wrappers=[aw.{cls.__name__}], render_mode="rgb_array").'
+            )
+        return wrapper(env, cls.build_editor(env, cameras, env.num_envs, options))
+
+    def __init__(self, env: gym.Env, **options: Any) -> None:
+        if not isinstance(env, gym.Env):
+            raise InputError(
+                f"{type(self).__name__} wraps a gymnasium.Env, a Gymnasium vector environment or "
+                f"a Stable-Baselines3 VecEnv; got {env!r}. Build one first, as with gymnasium.make."
+            )
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
         super().__init__(env)
-        self._last: tuple[np.ndarray, np.ndarray] | None = None
+        stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
+        cameras = _cameras(env.observation_space, stack, options)
+        self._render_size = None if cameras else _render_size(env, options["size"])
+        if self._render_size:
+            self.observation_space = gym.spaces.Box(0, 255, (*self._render_size, 3), np.uint8)
+            cameras = find_cameras(self.observation_space)
+        self.editor = self.build_editor(env, cameras, 1, options)
+        self._autoresets, self._ended = env.has_wrapper_attr("autoreset"), False
 
+    @staticmethod
     @abc.abstractmethod
-    def transform(self, frame: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-        """Returns the new frame, and what to add to `info`."""
+    def build_editor(env: Any, cameras: list[Camera], members: int, options: Info) -> Editor:
+        """Returns the editor for an environment, from the constructor's arguments by name."""
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        frame, info = self.env.reset(seed=seed, options=options)
-        frame, added = self._observe(frame)
-        return frame, info | added
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        self._ended = False
+        return self._observe(*self.env.reset(seed=seed, options=options), True, seed)
 
-    def step(self, action: Any) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
-        frame, reward, terminated, truncated, info = self.env.step(action)
-        frame, added = self._observe(frame)
-        return frame, reward, terminated, truncated, info | added
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, info = self._observe(obs, info, self._ended)
+        self._ended = self._autoresets and (terminated or truncated)
+        return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
         """Where the environment renders its own observation, returns what the agent saw of it."""
-        picture: Any = self.env.render()
-        if self._last and np.array_equal(picture, self._last[0]):
-            return self._last[1].copy()
-        return picture
+        picture = _render(self.env, self._render_size) if self._render_size else self.env.render()
+        return self.editor.as_seen(0, picture)
 
-    def _observe(self, frame: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-        seen, added = self.transform(frame)
-        self._last = frame, seen.copy()
-        return seen, added
+    def _observe(
+        self, obs: Any, info: Info, first: bool, seed: int | None = None
+    ) -> tuple[Any, Info]:
+        if self._render_size:
+            obs = _render(self.env, self._render_size)
+        turn = Turn(0, obs, info, first, seed)
+        self.editor.edit([turn])
+        return turn.obs, info | turn.added
 
 
-def _check_env(env: object, wrapper: str) -> None:
-    if not isinstance(env, gym.Env):
+def _vector_wrapper(env: object) -> Any:
+    """Returns the class that wraps this kind of vector environment, or None if it is not one."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorFrameWrapper
+    # Whoever holds a VecEnv has imported its module.
+    sb3 = sys.modules.get("stable_baselines3.common.vec_env")
+    if sb3 and isinstance(env, sb3.VecEnv):
+        from allweather.envs.sb3_wrapper import VecFrameWrapper
+
+        return VecFrameWrapper
+    return None
+
+
+def _cameras(space: gym.Space, stack: int, options: Info) -> list[Camera]:
+    names, layout, value_range = options["cameras"], options["layout"], options["value_range"]
+    cameras = find_cameras(space, names, layout, value_range, stack)
+    if cameras and options["size"] is not None:
         raise InputError(
-            f"{wrapper} wraps one gymnasium.Env; got {type(env).__name__}. "
-            "For a vector environment, wrap each of its members."
+            "`size` is for an environment that is observed through render(), and this one has "
+            "images in its observations. Leave it out, and resize those before this wrapper."
         )
-    space = env.observation_space
-    shape = space.shape or ()
-    if isinstance(space, gym.spaces.Box) and len(shape) == 3 and shape[-1] == 3:
-        if space.dtype == np.uint8:
-            check_size(shape[:2])
-            return
-        fix = f"Apply {wrapper} before the frames are scaled to floats."
-    elif isinstance(space, gym.spaces.Dict):
-        fix = "Pick the camera first, with gymnasium.wrappers.TransformObservation."
-    elif len(shape) < 2:
-        fix = "Observe its rendering, with gymnasium.wrappers.AddRenderObservation."
-    else:
-        fix = f"Apply {wrapper} before any wrapper that stacks, greys or transposes the frames."
-    raise InputError(f"{wrapper} needs (H, W, 3) uint8 observations; got {space}. {fix}")
+    return cameras
+
+
+def _no_image(space: gym.Space) -> str:
+    return f"The observation space {space} holds no image with sides of at least {MIN_SIDE}."
+
+
+def _render_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
+    if env.render_mode != "rgb_array":
+        raise InputError(
+            f"{_no_image(env.observation_space)} To observe what it renders, make the "
+            f'environment with render_mode="rgb_array"; it has {env.render_mode!r}.'
+        )
+    if size is None:
+        env.reset()
+        size = _render(env, None).shape[:2]
+    return check_size(size)
+
+
+def _render(env: gym.Env, size: Size | None) -> np.ndarray:
+    frame: Any = env.render()
+    if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,) or frame.dtype != np.uint8:
+        got = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else repr(frame)
+        raise InputError(f"render() must return an (H, W, 3) uint8 array; got {got}.")
+    if size is None or frame.shape[:2] == size:
+        return frame
+    return to_frames(resize(to_tensor(frame[None]), size))[0]
