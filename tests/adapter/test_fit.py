@@ -7,7 +7,8 @@ from PIL import Image
 from torch.autograd.graph import get_gradient_edge
 
 import allweather as aw
-from allweather.adapter.batches import CLEAN, allot, make_batch, training_modes
+from allweather.adapter.batches import allot, make_batch
+from allweather.adapter.lessons import CLEAN, list_lessons
 from allweather.adapter.data import load_split, open_files
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.trainer import Trainer
@@ -65,7 +66,7 @@ def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
 
 def test_the_paper_preset_trains_every_expert(small_data):
     recipe = dataclasses.replace(PRESETS["paper"], batch_size=2)
-    trainer = Trainer(recipe, training_modes(["vdcs"]), 0, torch.device("cpu"))
+    trainer = Trainer(recipe, list_lessons(["vdcs"]), 0, torch.device("cpu"))
     trainer.update(load_split(open_files([small_data]), 0)[0], 0, 0.0)
     for part in (*trainer.net.experts, trainer.net.router):
         assert next(part.parameters()).grad.abs().sum() > 0

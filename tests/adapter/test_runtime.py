@@ -5,7 +5,7 @@ import pytest
 
 import allweather as aw
 from allweather.core.weights import SHIPPED, Weights
-from allweather.corruptions.suites import VDCS
+from allweather.corruptions.operators import VDCS
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def test_the_shipped_adapter_repairs_each_corruption(adapter, task, scene):
     clean, true, mask = (
         np.stack([i[key] for i in infos]) for key in ("clean", "foreground", "mask")
     )
-    for name in VDCS:
+    for name in (operator.name for operator in VDCS):
         restored, foreground, predicted = adapter.outputs(aw.corrupt(clean, name, seed=0))
         assert ((predicted > 0.5) & mask).sum() / ((predicted > 0.5) | mask).sum() > 0.85, name
         assert np.abs(foreground.astype(int) - true).mean() < 1.5, name

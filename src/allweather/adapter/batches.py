@@ -1,6 +1,6 @@
 """Training batches: clean frames, corrupted afresh on the training device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,58 +8,96 @@ import torch
 from torch import Tensor
 
 from allweather.adapter.data import Frames
+from allweather.adapter.lessons import Lesson
 from allweather.adapter.model import to_unit
 from allweather.adapter.recipe import Recipe
+from allweather.adapter.scenery import recolour, swap_background
 from allweather.core.frames import channels_first
 from allweather.corruptions.draws import BatchDraws
-from allweather.corruptions.operators import OPERATORS
-from allweather.corruptions.schedule import Mode
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.scenes import Colours, Video
 
-CLEAN = Mode("clean", 0.0)
+# A video hides the true background, so restoring that is guesswork and counts for little.
+HIDDEN_BACKGROUND_WEIGHT = 0.1
 
 
 class Batch(NamedTuple):
-    """The input and its targets: (B, 3, H, W) in [−1, 1], and a (B, 1, H, W) mask of 0 and 1."""
+    """The input and its targets. Images are (B, 3, H, W) in [−1, 1].
+
+    Attributes:
+        x: The corrupted frames.
+        clean: The frames that they were made from.
+        foreground: Their foreground on black.
+        mask: (B, 1, H, W) of 0 and 1.
+        weight: (B, 1, H, W): how much each pixel of `clean` counts in the loss.
+    """
 
     x: Tensor
     clean: Tensor
     foreground: Tensor
     mask: Tensor
-
-
-def training_modes(suites: Sequence[str]) -> list[Mode]:
-    """Lists the modes of the suites, after `CLEAN`: an adapter must leave good frames usable."""
-    modes = [mode for suite in suites for chain in get_suite(suite).chains for mode in chain.modes]
-    return list(dict.fromkeys([CLEAN, *modes]))
+    weight: Tensor
 
 
 def make_batch(
-    frames: Frames, counts: dict[Mode, int], recipe: Recipe, generator: torch.Generator
+    frames: Frames,
+    counts: Mapping[Lesson, int],
+    recipe: Recipe,
+    generator: torch.Generator,
+    stills: Tensor | None = None,
 ) -> Batch:
-    """Corrupts consecutive runs of `frames`, `counts[mode]` with each mode.
+    """Corrupts consecutive runs of `frames`, `counts[lesson]` for each lesson.
 
-    The counts come from the host, so that nothing here waits for a GPU.
+    The counts and the choice of operators come from the host, so nothing here waits for a GPU.
+    `stills`, (N, H, W, 3) uint8 on the generator's device, are the backgrounds of video lessons.
     """
-    draw = BatchDraws(generator, len(frames.full))
     full, foreground, masks = (column.to(generator.device) for column in frames)
-    full, foreground = (channels_first(scene).contiguous() for scene in (full, foreground))
-    clean = torch.lerp(full, foreground, (draw.uniform(1, 1, 1) < recipe.foreground_share).float())
-    targets = [clean, foreground, masks[:, None].float()]
+    stacked = torch.cat([channels_first(full), channels_first(foreground), 255 * masks[:, None]], 1)
+    stacked = stacked.contiguous()
     if recipe.flips:
-        flip = draw.uniform(1, 1, 1) < 0.5
-        targets = [torch.where(flip, image.flip(-1), image) for image in targets]
-    clean, foreground, mask = targets
+        flip = BatchDraws(generator, len(stacked)).uniform(1, 1, 1) < 0.5
+        stacked = torch.where(flip, stacked.flip(-1), stacked)
+    rng = np.random.default_rng(generator.initial_seed())
+    runs = zip(counts, stacked.split(list(counts.values())), strict=True)
+    parts = [
+        _teach(lesson, run, recipe, BatchDraws(generator, len(run)), rng, stills)
+        for lesson, run in runs
+        if len(run)
+    ]
+    x, clean, foreground, mask, weight = map(torch.cat, zip(*parts, strict=True))
+    return Batch(to_unit(x), to_unit(clean), to_unit(foreground), mask, weight)
 
-    corrupted = []
-    for mode, part in zip(counts, clean.split(list(counts.values())), strict=True):
-        if mode != CLEAN and len(part):
-            draw = BatchDraws(generator, len(part))
-            spread = recipe.severity_spread * (2 * draw.uniform() - 1)
-            severity = (mode.severity * (1 + spread)).clamp(max=1)
-            part = OPERATORS[mode.corruption](part, severity, draw, recipe.fixed_pixels)
-        corrupted.append(part)
-    return Batch(to_unit(torch.cat(corrupted)), to_unit(clean), to_unit(foreground), mask)
+
+def _teach(
+    lesson: Lesson,
+    stacked: Tensor,
+    recipe: Recipe,
+    draw: BatchDraws,
+    rng: np.random.Generator,
+    stills: Tensor | None,
+) -> Batch:
+    """Corrupts (B, 7, H, W) full scenes, foregrounds and masks. Images stay 0 to 255."""
+    clean, foreground, mask = stacked.split([3, 3, 1], dim=1)
+    if isinstance(lesson.scene, Video):
+        assert stills is not None
+        x = swap_background(clean, mask / 255, lesson.scene, stills, draw)
+    elif isinstance(lesson.scene, Colours):
+        x = recolour(clean, mask / 255, lesson.scene, draw)
+    else:
+        x = clean = torch.where(draw.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
+
+    later = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in lesson.then]
+    for (operator, base), band in [(lesson.mode, lesson.band), *later]:
+        low, high = band or (base * (1 + side * recipe.severity_spread) for side in (-1, 1))
+        severity = (low + (high - low) * draw.uniform()).clamp(max=1)
+        if operator.moves:
+            together = torch.cat([x, clean, foreground, mask], 1)
+            moved = operator(together, severity, draw, recipe.fixed_pixels)
+            x, clean, foreground, mask = moved.split(3, dim=1)
+        elif base:
+            x = operator(x, severity, draw, recipe.fixed_pixels)
+    mask = (mask > 127).float()
+    least = HIDDEN_BACKGROUND_WEIGHT if isinstance(lesson.scene, Video) else 1
+    return Batch(x, clean, foreground, mask, mask.clamp(min=least))
 
 
 def allot(shares: Sequence[float], total: int, rng: np.random.Generator) -> list[int]:

@@ -11,10 +11,11 @@ from typing import Any, get_args
 
 import torch
 
-from allweather.adapter.batches import training_modes
 from allweather.adapter.data import Frames, load_split, open_files
+from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME, Output
+from allweather.adapter.scenery import gather_stills
 from allweather.adapter.trainer import Trainer
 from allweather.adapter.validation import Validation
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
@@ -27,12 +28,16 @@ from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import RunFolder, open_run
 from allweather.core.weights import Weights
+from allweather.corruptions.backgrounds import clips_for
+from allweather.corruptions.suites import suite_names
 
 log = logging.getLogger(__name__)
 
 VALIDATIONS = 8
 SECONDS_BETWEEN_CHECKPOINTS = 20
 MAX_MINUTES = 100_000
+MAX_CLIPS = 1024
+VALIDATION_CLIPS = 16
 
 
 def fit(
@@ -41,6 +46,7 @@ def fit(
     *,
     minutes: float | None = None,
     suites: Sequence[str] = ("vdcs",),
+    backgrounds: StrPath | None = None,
     preset: str = "compact",
     output: Output = "foreground",
     seed: int = 0,
@@ -54,6 +60,8 @@ def fit(
         out: The run folder, for the adapter, `metrics.jsonl` and the picture panels.
         minutes: A budget in time, in place of one in steps.
         suites: The corruptions to learn. Clean frames are always among them.
+        backgrounds: A folder of clips for video suites, of which only the training split is
+            used. The default is generated scenes.
         preset: The shape and the recipe: compact or paper.
         output: What the adapter gives unless told otherwise. It learns both.
         seed: Fixes the initial weights, the split and the batches.
@@ -70,16 +78,18 @@ def fit(
         if recipe.steps != PRESETS[preset].steps:
             raise InputError("Give the budget in steps or in minutes, not both.")
     check_choice("output", output, get_args(Output))
-    suites = [suites] if isinstance(suites, str) else list(suites)
+    suites = suite_names(suites)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     files = open_files([Path(path) for path in paths])
     where, size = pick_device(device), files[0].shapes["masks"]
-    trainer = Trainer(recipe, training_modes(suites), seed, where)
+    trainer = Trainer(recipe, list_lessons(suites), seed, where)
     trainer.check_memory(size)
+    clips = clips_for(suites, backgrounds, "train")
 
     config = {
         "data": [file_hash(file.path) for file in files],
         "suites": suites,
+        "backgrounds": clips and clips.hash,
         "minutes": minutes,
         "output": output,
         "seed": seed,
@@ -96,8 +106,15 @@ def fit(
             return result
         keep_freed_memory()
         frames, held_out = load_split(files, seed)
-        validation = Validation(held_out, trainer.modes, recipe, seed, where)
-        done = _train(trainer, _nearest(frames, where), validation, run, minutes, started)
+        stills = held_stills = None
+        if clips:
+            # About a twentieth of a short budget goes to generating backgrounds.
+            count = min(int(100 * minutes if minutes else recipe.steps / 2) + 1, MAX_CLIPS)
+            stills = gather_stills(clips, range(count), size).to(where)
+            held = range(MAX_CLIPS, MAX_CLIPS + VALIDATION_CLIPS)
+            held_stills = gather_stills(clips, held, size).to(where)
+        validation = Validation(held_out, trainer.lessons, recipe, seed, where, held_stills)
+        done = _train(trainer, _nearest(frames, where), stills, validation, run, minutes, started)
         described = {
             "architecture": dataclasses.asdict(recipe.architecture),
             "size": size,
@@ -131,6 +148,7 @@ class _Counters:
 def _train(
     trainer: Trainer,
     frames: Frames,
+    stills: torch.Tensor | None,
     validation: Validation,
     run: RunFolder,
     minutes: float | None,
@@ -164,7 +182,7 @@ def _train(
                 save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(done))
                 last_checkpoint = time.monotonic()
             if not done.finished:
-                losses.append(trainer.update(frames, done.updates, spent))
+                losses.append(trainer.update(frames, done.updates, spent, stills))
                 done.updates += 1
                 bar.update(spent)
     done.seconds = time.monotonic() - started

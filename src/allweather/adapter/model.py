@@ -136,10 +136,12 @@ def compose(x: Tensor, decoded: Tensor, pi: Tensor) -> Repair:
     return Repair(restored, restored * m - (1 - m), mask_logit, pi)
 
 
-def repair_loss(repair: Repair, clean: Tensor, foreground: Tensor, mask: Tensor) -> Tensor:
-    """Returns L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,)."""
+def repair_loss(
+    repair: Repair, clean: Tensor, foreground: Tensor, mask: Tensor, weight: Tensor | float = 1.0
+) -> Tensor:
+    """Returns weight·L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,)."""
     terms = (
-        (repair.restored - clean).abs(),
+        weight * (repair.restored - clean).abs(),
         F.binary_cross_entropy_with_logits(repair.mask_logit, mask, reduction="none"),
         (repair.foreground - foreground).abs(),
     )

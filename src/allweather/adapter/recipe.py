@@ -20,7 +20,7 @@ class Recipe(Architecture):
         muon: Trains the hidden convolutions with Muon instead of AdamW.
         flips: Mirrors half the frames, with their targets.
         foreground_share: The share of inputs that show the foreground scene, not the full one.
-        favour_hard: Draws each corruption in proportion to its recent loss, not evenly.
+        favour_hard: Draws a suite's corruptions in proportion to their recent loss, not evenly.
         severity_spread: Severities are drawn within this fraction of each operator's base.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
     """

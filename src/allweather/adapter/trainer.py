@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from allweather.adapter.batches import allot, make_batch
 from allweather.adapter.data import Frames
+from allweather.adapter.lessons import Lesson
 from allweather.adapter.model import AcoMoe, repair_loss
 from allweather.adapter.recipe import Recipe
 from allweather.core.devices import autocast, channels_last
@@ -15,7 +16,6 @@ from allweather.core.graphs import Graphed
 from allweather.core.memory import memory_limit
 from allweather.core.optim import ConvOptimizer, warmup_decay
 from allweather.core.seeds import derive_rng, derive_seed
-from allweather.corruptions.schedule import Mode
 
 STEPS_BETWEEN_SHARES = 50
 
@@ -30,49 +30,55 @@ class Trainer(nn.Module):
     recent: Tensor
 
     def __init__(
-        self, recipe: Recipe, modes: Sequence[Mode], seed: int, device: torch.device
+        self, recipe: Recipe, lessons: Sequence[Lesson], seed: int, device: torch.device
     ) -> None:
         super().__init__()
-        self.recipe, self.modes, self.seed, self.device = recipe, modes, seed, device
+        self.recipe, self.lessons, self.seed, self.device = recipe, lessons, seed, device
         self.batch_size = recipe.batch_size or (256 if device.type == "cuda" else 16)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
             self.net = channels_last(AcoMoe(recipe.architecture), device)
         self.optimizer = ConvOptimizer(self.net, recipe.rate, recipe.weight_decay, recipe.muon)
-        self.register_buffer("shares", torch.ones(len(modes)))
-        # Each mode's sum of losses and number of frames, since the shares were last set.
-        self.register_buffer("recent", torch.zeros(2, len(modes), device=device))
+        self.register_buffer("shares", torch.ones(len(lessons)))
+        # Each lesson's sum of losses and number of frames, since the shares were last set.
+        self.register_buffer("recent", torch.zeros(2, len(lessons), device=device))
         self._backward = Graphed(self._losses_and_gradients)
 
-    def update(self, frames: Frames, step: int, progress: float) -> Tensor:
+    def update(
+        self, frames: Frames, step: int, progress: float, stills: Tensor | None = None
+    ) -> Tensor:
         """Makes update number `step`, at `progress` in [0, 1], and returns its mean loss."""
         rng = derive_rng(self.seed, "batch", step)
         generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
         rows = torch.from_numpy(rng.integers(len(frames.full), size=self.batch_size))
-        counts = allot(self.shares.tolist(), self.batch_size, rng)
-        by_mode = dict(zip(self.modes, counts, strict=True))
-        losses = self._backward(*make_batch(frames.take(rows), by_mode, self.recipe, generator))
+        counts = allot(self._balanced_shares(), self.batch_size, rng)
+        by_lesson = dict(zip(self.lessons, counts, strict=True))
+        batch = make_batch(frames.take(rows), by_lesson, self.recipe, generator, stills)
+        losses = self._backward(*batch)
         self.optimizer.step(warmup_decay(progress) if self.recipe.anneal else 1.0)
         if self.recipe.favour_hard:
             self._reweigh(losses, counts, step)
         return losses.mean()
 
-    def _losses_and_gradients(
-        self, x: Tensor, clean: Tensor, foreground: Tensor, mask: Tensor
-    ) -> Tensor:
+    def _balanced_shares(self) -> list[float]:
+        """Lessons compete only within their suite, or the hardest suite would fill the batch."""
+        groups = torch.tensor([lesson.group for lesson in self.lessons])
+        return (self.shares / torch.bincount(groups, self.shares)[groups]).tolist()
+
+    def _losses_and_gradients(self, x: Tensor, *targets: Tensor) -> Tensor:
         self.net.zero_grad()
         with autocast(self.device):
             repair = self.net(x)
-        losses = repair_loss(repair, clean, foreground, mask)
+        losses = repair_loss(repair, *targets)
         losses.mean().backward()
         return losses.detach()
 
     def _reweigh(self, losses: Tensor, counts: list[int], step: int) -> None:
         frames = torch.stack([losses, torch.ones_like(losses)]).split(counts, dim=1)
-        self.recent += torch.stack([of_mode.sum(1) for of_mode in frames], dim=1)
+        self.recent += torch.stack([of_lesson.sum(1) for of_lesson in frames], dim=1)
         if (step + 1) % STEPS_BETWEEN_SHARES == 0:
             total, count = self.recent.cpu()
-            # One frame of average loss is added, so that a mode that was not drawn comes back.
+            # One frame of average loss is added, so that a lesson that was not drawn comes back.
             shares = (total + total.sum() / count.sum()) / (count + 1)
             if shares.isfinite().all():
                 self.shares.copy_(shares)

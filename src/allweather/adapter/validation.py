@@ -11,14 +11,15 @@ from torch import Tensor
 from allweather.adapter.batches import Batch, make_batch
 from allweather.adapter.data import Frames
 from allweather.adapter.frozen import Frozen
+from allweather.adapter.lessons import Lesson
 from allweather.adapter.model import AcoMoe, Repair, from_unit
 from allweather.adapter.recipe import Recipe
 from allweather.core.frames import to_frames
 from allweather.core.pictures import grid, panel
 from allweather.core.seeds import derive_rng, derive_seed
-from allweather.corruptions.schedule import Mode
 
-FRAMES_PER_MODE = 32
+FRAMES_PER_LESSON = 32
+PANEL_COLUMNS = 8
 
 
 def mask_iou(predicted: Tensor, true: Tensor) -> Tensor:
@@ -33,22 +34,28 @@ def psnr(image: Tensor, true: Tensor) -> Tensor:
 
 
 class Validation:
-    """Fixed batches of the full scene, one for each mode at its base severity."""
+    """Fixed batches of the full scene, one for each lesson at its base severity."""
 
     def __init__(
-        self, frames: Frames, modes: Sequence[Mode], recipe: Recipe, seed: int, device: torch.device
+        self,
+        frames: Frames,
+        lessons: Sequence[Lesson],
+        recipe: Recipe,
+        seed: int,
+        device: torch.device,
+        stills: Tensor | None = None,
     ) -> None:
         plain = dataclasses.replace(recipe, flips=False, foreground_share=0, severity_spread=0)
         generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
         rng = derive_rng(seed, "validation")
         self._batches = {}
-        for mode in modes:
-            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_MODE])
-            name = f"{mode.corruption}@{mode.severity:g}" if mode.severity else mode.corruption
-            self._batches[name] = make_batch(frames.take(rows), {mode: len(rows)}, plain, generator)
+        for lesson in lessons:
+            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_LESSON])
+            batch = make_batch(frames.take(rows), {lesson: len(rows)}, plain, generator, stills)
+            self._batches[lesson.name] = batch
 
     def __call__(self, net: AcoMoe) -> tuple[dict[str, Any], np.ndarray]:
-        """Returns the scores of top-1 inference, and a picture with a column for each mode."""
+        """Returns the scores of top-1 inference, and a picture with a column for each lesson."""
         frozen = Frozen(net)
         scores, columns, choices = [], [], []
         for name, batch in self._batches.items():
@@ -63,7 +70,8 @@ class Validation:
         metrics: dict[str, Any] = dict(zip(names, np.mean(scores, 0).tolist(), strict=True))
         metrics["mask_iou_by_mode"] = {n: s[0] for n, s in zip(self._batches, scores, strict=True)}
         metrics["experts_used"] = len(torch.cat(choices).unique())
-        return metrics, grid(list(zip(*columns, strict=True)))
+        blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
+        return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
 
 
 def _column(name: str, batch: Batch, repair: Repair) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ Size = tuple[int, int]
 
 MIN_SIDE = 8
 MAX_SIDE = 8192
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def check_frames(frames: object) -> np.ndarray:
@@ -56,6 +57,11 @@ def to_frames(x: Tensor) -> np.ndarray:
     """Rounds and clips a (B, C, H, W) tensor, 0 to 255, into (B, H, W, C) uint8 frames."""
     planes = x.round().clamp_(0, 255).cpu().numpy().astype(np.uint8)
     return np.stack(np.unstack(planes, axis=1), axis=-1)  # quicker than transposing
+
+
+def to_grey(frames: np.ndarray) -> np.ndarray:
+    """Turns (..., 3) uint8 RGB into (..., 1) uint8 luma."""
+    return np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
 
 
 def resize(x: Tensor, size: Size) -> Tensor:

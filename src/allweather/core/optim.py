@@ -1,5 +1,6 @@
 """The optimiser of every convolutional network here, and checkpoints of training."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from allweather.core.devices import has_bfloat16
 from allweather.core.errors import AllweatherError
 from allweather.core.weights import Weights
 
@@ -29,6 +31,7 @@ class ConvOptimizer:
         self._views = {p: _as_matrix(p.detach()) for p in hidden if muon}
         others = [p for p in net.parameters() if p not in self._views]
         self._rate = rate
+        self._widen = bool(self._views) and not has_bfloat16(others[0].device)
         self.parts: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(others, rate, weight_decay=decay, fused=_all_dense(others))
         ]
@@ -44,7 +47,17 @@ class ConvOptimizer:
             view.grad = None if kernel.grad is None else _as_matrix(kernel.grad)
         for part in self.parts:
             part.param_groups[0]["lr"] = self._rate * factor
-            part.step()
+            with _KeepFloat32() if self._widen else contextlib.nullcontext():
+                part.step()
+
+
+class _KeepFloat32(torch.overrides.TorchFunctionMode):
+    """Skips Muon's cast to bfloat16, whose emulation can cost more than the rest of an update."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
 
 
 def _as_matrix(kernel: Tensor) -> Tensor:

@@ -22,10 +22,16 @@ def panel(frame: np.ndarray, caption: str, width: int = 168) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def banner(text: str, width: int) -> np.ndarray:
-    """Returns one line of text as a picture."""
+    """Returns one line of text as a picture. A long line gets smaller letters."""
+    size = min(max(int(14 * (width - 2) / (_font(14).getlength(text) + 1)), 8), 14)
     image = Image.new("RGB", (width, _CAPTION_HEIGHT), _PAPER)
-    ImageDraw.Draw(image).text((1, 4), text, _INK, ImageFont.load_default(14))
+    ImageDraw.Draw(image).text((1, 18 - size), text, _INK, _font(size))
     return np.asarray(image)
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
 
 
 def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:

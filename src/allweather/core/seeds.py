@@ -25,3 +25,25 @@ def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:
 def episode_seed(seed: int, purpose: str, episode: int) -> int:
     """Returns the seed for `env.reset` of an episode: consecutive numbers, below 2**31."""
     return derive_seed(seed, purpose) % 2**30 + episode
+
+
+class EpisodeSeeds:
+    """Follows an environment's resets, of which only some give a seed.
+
+    Attributes:
+        number: The last seed, plus the resets since. Taken modulo n, it makes consecutive
+            episodes cover n choices evenly.
+    """
+
+    def __init__(self, *purpose: str) -> None:
+        self._purpose = purpose
+        self._rng = np.random.default_rng()
+        self.number = int(self._rng.integers(2**30))
+
+    def start(self, seed: int | None) -> np.random.Generator:
+        """Returns the random stream of the episode that `seed` names, or else of the next one."""
+        if seed is None:
+            self.number += 1
+        else:
+            self._rng, self.number = derive_rng(seed, *self._purpose), int(seed)
+        return self._rng.spawn(1)[0]

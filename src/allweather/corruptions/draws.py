@@ -1,22 +1,41 @@
-"""Where an operator gets its random numbers."""
+"""Where an operator gets its random numbers, and what it may know of earlier frames."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from allweather.core.seeds import derive_seed
+
 
 class Draws(abc.ABC):
-    """Random numbers for a batch of B frames. Each method returns (B, *shape) float32."""
+    """Random numbers for a batch of B frames.
+
+    Attributes:
+        elapsed: The steps since the operator became active. For independent frames, 0.
+        previous: The frames that the last step gave. For independent frames, None.
+    """
+
+    elapsed = 0.0
+    previous: Tensor | None = None
 
     @abc.abstractmethod
     def uniform(self, *shape: int) -> Tensor:
-        """Draws from U[0, 1)."""
+        """Draws (B, *shape) float32 from U[0, 1)."""
 
     @abc.abstractmethod
     def normal(self, *shape: int) -> Tensor:
-        """Draws from N(0, 1)."""
+        """Draws (B, *shape) float32 from N(0, 1)."""
+
+    @abc.abstractmethod
+    def poisson(self, rates: Tensor) -> Tensor:
+        """Draws a count for each of (B, ...) rates."""
+
+    def held(self, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
+        """Returns `make(draws, *args)`: in a sequence, the same while the operator stays active."""
+        return make(self, *args)
 
 
 class StreamDraws(Draws):
@@ -26,10 +45,27 @@ class StreamDraws(Draws):
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.stack([torch.rand(shape, generator=g) for g in self._generators])
+        return _stack([torch.rand(shape, generator=g) for g in self._generators])
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.stack([torch.randn(shape, generator=g) for g in self._generators])
+        return _stack([torch.randn(shape, generator=g) for g in self._generators])
+
+    def poisson(self, rates: Tensor) -> Tensor:
+        return _stack([torch.poisson(r, g) for r, g in zip(rates, self._generators, strict=True)])
+
+
+class SegmentDraws(StreamDraws):
+    """The draws of one sequence, from when an operator becomes active until it gives way."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__([seed])
+        self._seed = seed
+        self._layouts: dict[Any, Tensor] = {}
+
+    def held(self, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
+        if (make, args) not in self._layouts:
+            self._layouts[make, args] = make(StreamDraws([derive_seed(self._seed, "held")]), *args)
+        return self._layouts[make, args]
 
 
 class BatchDraws(Draws):
@@ -45,3 +81,15 @@ class BatchDraws(Draws):
     def normal(self, *shape: int) -> Tensor:
         g = self._generator
         return torch.randn((self._batch, *shape), generator=g, device=g.device)
+
+    def poisson(self, rates: Tensor) -> Tensor:
+        return torch.poisson(rates, self._generator)
+
+
+def uniform(draw: Draws, count: int) -> Tensor:
+    """A layout for `Draws.held`: `count` numbers from U[0, 1), as (count, B, 1, 1, 1)."""
+    return draw.uniform(count, 1, 1, 1).transpose(0, 1)
+
+
+def _stack(rows: list[Tensor]) -> Tensor:
+    return rows[0][None] if len(rows) == 1 else torch.stack(rows)  # one frame needs no copy

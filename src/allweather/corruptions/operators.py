@@ -1,7 +1,9 @@
 """The registry of operators, and `corrupt`."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +12,17 @@ from torch import Tensor
 from allweather.core.errors import check_choice, check_range
 from allweather.core.frames import check_frames, to_frames, to_tensor
 from allweather.core.seeds import derive_seed
-from allweather.corruptions import vdcs
+from allweather.core.usercode import import_object
+from allweather.corruptions import camera, unseen, vdcs
 from allweather.corruptions.draws import Draws, StreamDraws
 from allweather.corruptions.jpeg import jpeg
+from allweather.corruptions.own import UserFormula
+
+log = logging.getLogger(__name__)
 
 _PIXELS_PER_BATCH = 2**19
+
+Formula = Callable[[Tensor, Tensor, Draws, float | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,48 +30,75 @@ class Operator:
     """One kind of corruption.
 
     Attributes:
+        name: What suites and `info` call it.
         formula: Its function, with the arguments that `corruptions.vdcs` describes.
         base: Its usual severity.
+        moves: Whether it moves pixels in space or time. It then takes any number of channels,
+            so that masks can move with the frame.
+        fixed_pixels: Whether it always keeps its figures for 84 px.
+        variant: Tells it from other operators of its name.
     """
 
-    formula: Callable[[Tensor, Tensor, Draws, float | None], Tensor]
+    name: str
+    formula: Formula
     base: float
+    moves: bool = False
+    fixed_pixels: bool = False
+    variant: str = ""
 
     def __call__(
         self, o: Tensor, severity: Tensor, draw: Draws, fixed_pixels: bool = False
     ) -> Tensor:
         """Corrupts (B, 3, H, W) float frames, 0 to 255, at (B,) severities, and rounds them."""
         s = severity.view(-1, 1, 1, 1)
-        x = self.formula(o, s, draw, None if fixed_pixels else min(o.shape[-2:]) / 84)
+        scale = None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
         # Blur and JPEG would change a frame even at 0.
-        return torch.lerp(o, x, s.sign()).round_().clamp_(0, 255)
+        return torch.lerp(o, self.formula(o, s, draw, scale), s.sign()).round_().clamp_(0, 255)
+
+    def definition(self) -> list[Any]:
+        """What a suite's hash takes from it."""
+        return [self.name, self.variant]
 
 
-OPERATORS = {
-    "rain": Operator(vdcs.rain, 0.6),
-    "snow": Operator(vdcs.snow, 0.6),
-    "haze": Operator(vdcs.haze, 0.6),
-    "motion_blur": Operator(vdcs.motion_blur, 0.35),
-    "gaussian_noise": Operator(vdcs.gaussian_noise, 0.5),
-    "low_light": Operator(vdcs.low_light, 0.7),
-    "jpeg": Operator(jpeg, 0.7),
-}
+def _unchanged(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    return o
+
+
+CLEAN = Operator("clean", _unchanged, 0.0)
+VDCS = (
+    Operator("rain", vdcs.rain, 0.6),
+    Operator("snow", vdcs.snow, 0.6),
+    Operator("haze", vdcs.haze, 0.6),
+    Operator("motion_blur", vdcs.motion_blur, 0.35),
+    Operator("gaussian_noise", vdcs.gaussian_noise, 0.5),
+    Operator("low_light", vdcs.low_light, 0.7),
+    Operator("jpeg", jpeg, 0.7),
+)
+UNSEEN = (
+    Operator("defocus_blur", unseen.defocus_blur, 0.5),
+    Operator("frost", unseen.frost, 0.6),
+    Operator("occlusion_patch", unseen.occlusion_patch, 0.5),
+    Operator("saturation", unseen.saturation, 0.5),
+    Operator("shadow", unseen.shadow, 0.6),
+    Operator("shot_noise", unseen.shot_noise, 0.5),
+)
+CAMERA = (
+    Operator("glare", camera.glare, 0.6),
+    Operator("lens_dirt", camera.lens_dirt, 0.5),
+    Operator("exposure", camera.exposure, 0.6),
+    Operator("camera_shake", camera.camera_shake, 0.5, moves=True),
+    Operator("dropped_frames", camera.dropped_frames, 0.5, moves=True),
+)
+OPERATORS = {operator.name: operator for operator in (*VDCS, *UNSEEN, *CAMERA)}
 
 
 def get_operator(name: str) -> Operator:
-    """Looks an operator up. An unknown name lists the nearest ones."""
+    """Looks an operator up, or imports `module:function`. An unknown name lists the nearest."""
+    if isinstance(name, str) and ":" in name:
+        formula = UserFormula(import_object(name, "operator"), name)
+        return Operator(name, formula, 0.5, variant=formula.hash())
     check_choice("corruption", name, OPERATORS)
     return OPERATORS[name]
-
-
-def apply_operator(
-    operator: Operator, frames: np.ndarray, severity: float, seeds: list[int], fixed_pixels: bool
-) -> np.ndarray:
-    """Corrupts (B, H, W, 3) uint8 frames, each with the random numbers of its own seed."""
-    with torch.inference_mode():
-        o = to_tensor(frames)
-        severities = torch.full((len(o),), severity)
-        return to_frames(operator(o, severities, StreamDraws(seeds), fixed_pixels))
 
 
 def corrupt(
@@ -78,7 +113,7 @@ def corrupt(
 
     Args:
         frames: (..., H, W, 3) uint8, with sides from 8 to 8192. They are left unchanged.
-        corruption: rain, snow, haze, motion_blur, gaussian_noise, low_light or jpeg.
+        corruption: An operator's name, such as rain, low_light, frost or glare.
         severity: From 0, which changes nothing, to 1. The default is the operator's base.
         seed: With a frame's place in the array, fixes its noise. The default is fresh noise.
         fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
@@ -92,6 +127,8 @@ def corrupt(
     """
     operator = get_operator(corruption)
     severity = check_range("severity", operator.base if severity is None else severity, 0, 1)
+    if corruption == "dropped_frames":
+        log.warning("Independent frames have no earlier one to repeat. Use Stream for a sequence.")
     height, width = check_frames(frames).shape[-3:-1]
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed
     flat = frames.reshape(-1, height, width, 3)
@@ -100,5 +137,8 @@ def corrupt(
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
-        result[part] = apply_operator(operator, flat[part], severity, seeds[part], fixed_pixels)
+        with torch.inference_mode():
+            o = to_tensor(flat[part])
+            s = torch.full((len(o),), severity)
+            result[part] = to_frames(operator(o, s, StreamDraws(seeds[part]), fixed_pixels))
     return result.reshape(frames.shape)

@@ -1,14 +1,30 @@
-"""The named suites."""
+"""The named suites, and how a name becomes a suite."""
 
+import dataclasses
 import hashlib
 import json
+import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from allweather.core.errors import InputError, check_range, unknown
-from allweather.corruptions.operators import OPERATORS
-from allweather.corruptions.schedule import Chain, Mode
+from numpy.typing import ArrayLike
 
-VDCS = ("rain", "snow", "haze", "motion_blur", "gaussian_noise", "low_light", "jpeg")
+from allweather.core.errors import InputError, check_choice, check_range, unknown
+from allweather.corruptions import operators, vdcs
+from allweather.corruptions.operators import CLEAN, OPERATORS, Formula, Operator, get_operator
+from allweather.corruptions.own import UserFormula, UserFunction, check_new_name
+from allweather.corruptions.scenes import SCENE_CHANGES, SceneChange
+from allweather.corruptions.schedule import (
+    MAX_MODES,
+    STAY,
+    Chain,
+    Mode,
+    check_transitions,
+    even_transitions,
+)
+
+MAX_CHAINS = 16
 
 
 @dataclass(frozen=True)
@@ -18,43 +34,201 @@ class Suite:
     Attributes:
         name: What users call it.
         chains: Its schedules, whose operators apply one after the other.
+        scene: How it changes the scene, before any operator.
+        size: The side of the frames that it is defined for, where it has one.
         version: Raised by any change to the frames that a seed gives.
     """
 
     name: str
-    chains: tuple[Chain, ...]
+    chains: tuple[Chain, ...] = ()
+    scene: SceneChange | None = None
+    size: int | None = None
     version: int = 1
 
-    def hash(self, fixed_pixels: bool = False) -> str:
-        """12 hex digits of the definition. Results with unlike hashes do not compare."""
-        definition = [
-            self.version,
-            fixed_pixels,
-            [[chain.modes, chain.stay] for chain in self.chains],
-        ]
+    def hash(self, fixed_pixels: bool = False, clips: str | None = None) -> str:
+        """12 hex digits of the definition. Results with unlike hashes do not compare.
+
+        Args:
+            fixed_pixels: Whether the operators keep their figures for 84 px.
+            clips: The hash of the background clips, for a suite that shows them.
+        """
+        scene = self.scene and dataclasses.astuple(self.scene)
+        chains = [chain.definition() for chain in self.chains]
+        definition = [self.version, fixed_pixels, chains, scene, clips]
         return hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:12]
 
+    @property
+    def modes(self) -> list[Mode]:
+        """Each operator of the chains, with its base severity."""
+        return list(dict.fromkeys(mode for chain in self.chains for mode in chain.modes))
 
-SUITES = {
-    "clean": Suite("clean", ()),
-    "vdcs": Suite("vdcs", (Chain(tuple(Mode(n, OPERATORS[n].base) for n in VDCS), stay=0.8),)),
-}
+
+def _chain(members: Sequence[Operator], stay: float) -> Chain:
+    modes = tuple(Mode(operator, operator.base) for operator in members)
+    return Chain(modes, even_transitions(len(modes), stay))
 
 
-def get_suite(name: str) -> Suite:
-    """Returns a named suite, or one operator held all episode, as "rain" or "rain@0.9"."""
+def _family(members: Sequence[Operator]) -> Chain:
+    return dataclasses.replace(_chain(members, stay=1.0), in_turn=True)
+
+
+def _as_released(operator: Operator) -> Operator:
+    formula: Formula = vdcs.fine_snow if operator.name == "snow" else operator.formula
+    return dataclasses.replace(operator, formula=formula, fixed_pixels=True, variant="release")
+
+
+_SCENES = {scene.name: scene for scene in SCENE_CHANGES}
+_SQUALL = dataclasses.replace(_chain(operators.VDCS, STAY), band=(0.3, 1.0))
+BUILT_IN = (
+    Suite("clean"),
+    Suite("vdcs", (_chain(operators.VDCS, STAY),)),
+    Suite("vdcs-release", (_chain([_as_released(o) for o in operators.VDCS], 0.95),), size=64),
+    Suite("unseen", (_family(operators.UNSEEN),)),
+    Suite("camera", (_family(operators.CAMERA),)),
+    *(Suite(name, scene=scene) for name, scene in _SCENES.items()),
+    Suite("storm", (_SQUALL,) * 3, _SCENES["video-hard"]),
+)
+SUITES = {suite.name: suite for suite in BUILT_IN}
+_TAKEN = frozenset([*SUITES, *OPERATORS])
+
+
+def get_suite(name: "str | Suite") -> Suite:
+    """Returns the suite that a name stands for.
+
+    It is a registered suite; an operator, as in "rain" or "rain@0.9"; a TOML file; or several
+    of those joined by "+", of which only the first may change the scene.
+
+    >>> suite = get_suite("video-hard+vdcs+jpeg@0.9")
+    >>> suite.scene.name, [len(chain.modes) for chain in suite.chains]
+    ('video-hard', [7, 1])
+    """
+    if isinstance(name, Suite):
+        return name
     if not isinstance(name, str):
         raise InputError(f"A suite is given by its name, such as 'vdcs'; got {name!r}.")
+    if "+" not in name or (name.endswith(".toml") and Path(name).is_file()):
+        return _single(name)
+    parts = [_single(part.strip()) for part in name.split("+")]
+    for part in parts[1:]:
+        if part.scene:
+            raise InputError(
+                f"In {name!r}, only the first part may change the scene, as in video-hard+vdcs; "
+                f"{part.name} does so later."
+            )
+    chains = tuple(chain for part in parts for chain in part.chains)
+    if len(chains) > MAX_CHAINS:
+        raise InputError(f"A suite stacks at most {MAX_CHAINS} schedules; got {len(chains)}.")
+    size = next((part.size for part in parts if part.size), None)
+    return Suite(name, chains, parts[0].scene, size, 1 + sum(part.version - 1 for part in parts))
+
+
+def suite_names(suites: "str | Suite | Sequence[str | Suite]") -> list[str]:
+    """Returns one suite or several as a list of names, each once."""
+    listed = suites if isinstance(suites, Sequence) and not isinstance(suites, str) else [suites]
+    return list(dict.fromkeys(s if isinstance(s, str) else get_suite(s).name for s in listed))
+
+
+def register_operator(name: str, function: UserFunction, base: float = 0.5) -> None:
+    """Adds a corruption, which then works wherever a built-in one does.
+
+    Args:
+        name: What suites call it. Registering a name of your own again replaces it.
+        function: `function(frame, severity, rng)` returns the corrupted frame, 0 to 255. It gets
+            an (H, W, 3) uint8 copy, a severity in (0, 1] and a `numpy.random.Generator`.
+        base: Its usual severity.
+
+    >>> register_operator("fade", lambda frame, severity, rng: frame * (1 - severity))
+    >>> get_suite("fade@0.2").modes[0].severity
+    0.2
+    """
+    check_new_name(name, _TAKEN)
+    formula = UserFormula(function, name)
+    operator = Operator(name, formula, check_range("base", base, 0, 1), variant=formula.hash())
+    SUITES.pop(name, None)
+    OPERATORS[name] = operator
+
+
+def register_suite(
+    name: str, modes: Sequence[str], transitions: ArrayLike | None = None, stay: float | None = None
+) -> Suite:
+    """Adds a Markov schedule over modes of your choice. An episode starts in a random one.
+
+    Args:
+        name: What `suite=` calls it. Registering a name of your own again replaces it.
+        modes: Up to 256 operators such as "rain" or "rain@0.9", and perhaps "clean".
+        transitions: Row i holds the chances of each mode at the next step, after mode i.
+        stay: In place of a matrix: the chance that a mode stays, 0.8 by default. The other
+            modes share the rest.
+
+    Returns:
+        The suite. Unlike its name, it also works in a process where it was not registered.
+
+    >>> showers = register_suite("showers", ["clean", "rain@0.9"], [[0.9, 0.1], [0.3, 0.7]])
+    >>> get_suite("showers") == showers
+    True
+    """
+    check_new_name(name, _TAKEN)
+    suite = _markov(name, modes, transitions, stay)
+    OPERATORS.pop(name, None)
+    SUITES[name] = suite
+    return suite
+
+
+def _single(name: str) -> Suite:
     if name in SUITES:
         return SUITES[name]
-    operator, at, text = name.partition("@")
+    if name.endswith(".toml"):
+        return _read(name)
+    operator = name.partition("@")[0]
     if operator in SUITES:
         raise InputError(f"Only one operator takes a severity, as in rain@0.9; got {name!r}.")
-    if operator not in OPERATORS:
+    if operator not in OPERATORS and ":" not in operator:
         raise unknown("suite", operator, [*SUITES, *OPERATORS])
+    return _markov(name, [name])
+
+
+def _mode(text: str) -> Mode:
+    name, at, number = text.partition("@")
+    operator = CLEAN if text == "clean" else get_operator(name)
     try:
-        base = float(text) if at else OPERATORS[operator].base
+        base = float(number) if at else operator.base
     except ValueError:
-        raise InputError(f"The severity in {name!r} must be a number in [0, 1].") from None
-    mode = Mode(operator, check_range(f"The severity in {name!r}", base, 0, 1))
-    return Suite(name, (Chain((mode,), stay=1.0),))
+        raise InputError(f"The severity in {text!r} must be a number in [0, 1].") from None
+    return Mode(operator, check_range(f"The severity in {text!r}", base, 0, 1))
+
+
+def _markov(
+    name: str,
+    modes: Sequence[str] = (),
+    transitions: ArrayLike | None = None,
+    stay: float | None = None,
+) -> Suite:
+    listed = isinstance(modes, list | tuple) and all(isinstance(mode, str) for mode in modes)
+    if not listed or not 1 <= len(modes) <= MAX_MODES:
+        raise InputError(
+            f'`modes` lists 1 to {MAX_MODES} names, such as ["clean", "rain@0.9"]; got {modes!r}.'
+        )
+    if transitions is None:
+        matrix = even_transitions(len(modes), STAY if stay is None else stay)
+    elif stay is None:
+        matrix = check_transitions(transitions, modes)
+    else:
+        raise InputError("Give `transitions` or `stay`, not both.")
+    return Suite(name, (Chain(tuple(map(_mode, modes)), matrix),))
+
+
+def _read(name: str) -> Suite:
+    """Reads a TOML file whose keys are the arguments of `register_suite`."""
+    try:
+        content = Path(name).read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        settings = tomllib.loads(content.decode(encoding, errors="replace"))
+        for key in settings:
+            check_choice("key", key, ("modes", "transitions", "stay"))
+        return _markov(name, **settings)
+    except OSError as error:
+        raise InputError(f"The suite file {name} cannot be read: {error.strerror}.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"The suite file {name} is not valid TOML: {error}.") from None
+    except InputError as error:
+        raise InputError(f"In the suite file {name}: {error}") from None

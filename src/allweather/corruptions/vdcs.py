@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from allweather.core.frames import resize
 from allweather.corruptions.draws import Draws
+from allweather.corruptions.imaging import canvas_size, convolve, reflect
 
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -34,8 +35,8 @@ def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     return _blend(o, 255, 0.3 * m)
 
 
-def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
-    """⌊1000s⌋ discs of radius 1 or 2 px."""
+def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
+    """⌊1000s⌋ discs of radius 1 to `largest` px."""
     canvas = _Canvas(o, scale, most=1000)
     y, x, radius, value = draw.uniform(4, 1, canvas.most).unbind(1)
     dy, dx, distance = _disc(o.device)
@@ -43,10 +44,15 @@ def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
         s,
         (y * canvas.height).floor() + dy,
         (x * canvas.width).floor() + dx,
-        covered=distance <= 1 + (2 * radius).floor(),
+        covered=distance <= 1 + (largest * radius).floor(),
         values=(200 + 55 * value) / 255,
     )
     return _blend(o, 255, 0.5 * m)
+
+
+def fine_snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """Snow as in the authors' release, whose flakes all have a radius of 1 px."""
+    return snow(o, s, draw, scale, largest=1)
 
 
 def haze(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -84,27 +90,9 @@ def line_kernel(length: Tensor, angle: Tensor, radius: int) -> Tensor:
     return kernel / kernel.sum((-2, -1), keepdim=True)
 
 
-def convolve(o: Tensor, kernel: Tensor) -> Tensor:
-    """Convolves each frame with its own (K, K) kernel. By FFT, long kernels cost no more."""
-    height, width = o.shape[-2:]
-    reach = kernel.shape[-1] - 1
-    padded = _reflect(o.contiguous(), reach // 2)
-    size = [-(-side // 16) * 16 for side in padded.shape[-2:]]  # FFTs are slow at prime sizes
-    blurred = torch.fft.irfft2(torch.fft.rfft2(padded, size) * torch.fft.rfft2(kernel, size), size)
-    return blurred[..., reach : reach + height, reach : reach + width]
-
-
 def _blend(o: Tensor, grey: float, a: Tensor) -> Tensor:
     """Returns (1 − a)·o + a·grey."""
     return torch.addcmul(grey * a, o, 1 - a)
-
-
-def _reflect(x: Tensor, border: int) -> Tensor:
-    """Pads by reflection, several times over if the border is wider than the frame."""
-    while border:
-        step = min(border, min(x.shape[-2:]) - 1)
-        x, border = F.pad(x, [step] * 4, mode="reflect"), border - step
-    return x
 
 
 @functools.cache
@@ -123,7 +111,7 @@ class _Canvas:
 
     def __init__(self, o: Tensor, scale: float | None, most: int) -> None:
         self._size = o.shape[-2], o.shape[-1]
-        self.height, self.width = (round(side / (scale or 1)) for side in self._size)
+        self.height, self.width = canvas_size(o, scale)
         self.most = round(most * self.height * self.width / 84**2) if scale else most
 
     def paint(self, s: Tensor, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
@@ -150,7 +138,7 @@ class _Canvas:
         topmost = s.new_zeros(batch, height * width)
         topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
         m = F.pad(values[:, 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
-        m = _reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
+        m = reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
         m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
         m = m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]
         return resize(m / 16, self._size)

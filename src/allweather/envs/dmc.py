@@ -2,35 +2,18 @@
 
 import functools
 import logging
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from allweather.core.frames import Size
+from allweather.corruptions.scenes import Palette
 from allweather.envs import gl
+from allweather.envs.names import DMC_DOMAINS
 from allweather.envs.simulator import RenderMode
 
-# Listed here so that a name is checked without loading MuJoCo. A test compares the two.
-_DOMAINS = {
-    "acrobot": "swingup swingup_sparse",
-    "ball_in_cup": "catch",
-    "cartpole": "balance balance_sparse swingup swingup_sparse two_poles three_poles",
-    "cheetah": "run",
-    "dog": "stand walk trot run fetch",
-    "finger": "spin turn_easy turn_hard",
-    "fish": "upright swim",
-    "hopper": "stand hop",
-    "humanoid": "stand walk run run_pure_state",
-    "humanoid_CMU": "stand walk run",
-    "lqr": "lqr_2_1 lqr_6_2",
-    "manipulator": "bring_ball bring_peg insert_ball insert_peg",
-    "pendulum": "swingup",
-    "point_mass": "easy hard",
-    "quadruped": "walk run escape fetch",
-    "reacher": "easy hard",
-    "stacker": "stack_2 stack_4",
-    "swimmer": "swimmer6 swimmer15",
-    "walker": "stand walk run",
-}
+if TYPE_CHECKING:
+    from allweather.envs.renderer import Renderer
 
 
 class DmControl:
@@ -43,14 +26,13 @@ class DmControl:
         gl.backend()
         from dm_control import suite
 
-        from allweather.envs.renderer import Renderer
-
         logging.getLogger("absl").addFilter(_is_news)
         # The seed here only fixes the springs of `lqr`, which are drawn when it is built.
         env = suite.load(domain, task, task_kwargs={"random": 0})
         self.physics, self._task = env.physics, env.task
         self.name = _name(domain, task)
         self.size = size or (84, 84)
+        self.treads_floor = domain in ("cheetah", "hopper", "walker")
         self.step_seconds: float = env.control_timestep()
         self._substeps = round(self.step_seconds / self.physics.timestep())
 
@@ -60,9 +42,25 @@ class DmControl:
         self._centre = np.where(limited, (bounds.maximum + bounds.minimum) / 2, 0.0)
         self._reach = np.where(limited, (bounds.maximum - bounds.minimum) / 2, 1.0)
 
+        self._camera, self._fast = 2 if domain == "quadruped" else 0, render == "fast"
+        self._renderer = self._new_renderer()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # GL state cannot travel. `_blank` runs first, so a new process picks its backend in time.
+        return _blank, (), vars(self) | {"_renderer": self._renderer.palette}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        palette = state.pop("_renderer")
+        vars(self).update(state)
+        self._renderer = self._new_renderer()
+        if palette:
+            self.repaint(palette)
+
+    def _new_renderer(self) -> "Renderer":
+        from allweather.envs.renderer import Renderer
+
         model, data = self.physics.model.ptr, self.physics.data.ptr
-        camera = 2 if domain == "quadruped" else 0
-        self._renderer = Renderer(model, data, camera, self.size, render == "fast", (domain, task))
+        return Renderer(model, data, self._camera, self.size, self._fast, self.name)
 
     def reset(self, seed: int) -> None:
         self._task.random.seed(
@@ -84,14 +82,25 @@ class DmControl:
         parts = self._task.get_observation(self.physics).values()
         return np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
 
-    def draw_full(self) -> np.ndarray:
-        return self._renderer.full()
+    def repaint(self, palette: Palette) -> None:
+        self._renderer.repaint(palette)
 
-    def draw_foreground(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._renderer.foreground()
+    def draw_full(self, painted: bool = False) -> np.ndarray:
+        return self._renderer.full(painted)
+
+    def draw_foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        return self._renderer.foreground(painted)
+
+    def draw_cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
+        return self._renderer.cutout(floor)
 
     def close(self) -> None:
         self._renderer.close()
+
+
+def _blank() -> DmControl:
+    gl.backend()
+    return DmControl.__new__(DmControl)
 
 
 def _name(domain: str, task: str) -> str:
@@ -105,6 +114,6 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 TASKS = {
     _name(domain, task): functools.partial(DmControl, domain, task)
-    for domain, tasks in _DOMAINS.items()
+    for domain, tasks in DMC_DOMAINS.items()
     for task in tasks.split()
 }

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from allweather.core.errors import InputError
-from allweather.core.frames import MIN_SIDE, Size, check_size
+from allweather.core.frames import MIN_SIDE, Size, check_size, to_grey
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,6 @@ Range = tuple[float, float]
 RANGES = ((0, 255), (0, 1), (-1, 1))
 # What is inferred. `layout=` takes any order of the axes.
 _USUAL = ("HW", "HWC", "CHW", "THWC", "TCHW", "THW", "HWT", "(TC)HW", "HW(TC)")
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Layout:
     def from_rgb(self, frames: np.ndarray, parts: np.ndarray) -> np.ndarray:
         """Undoes `to_rgb(parts)`. A value whose level has not changed comes back bit for bit."""
         if self.lengths[3] == 1:
-            frames = np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
+            frames = to_grey(frames)
         if self._is_levels(parts):
             return frames
         black, white = self.value_range

@@ -3,19 +3,23 @@
 import copy
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import mujoco
 import numpy as np
 
 from allweather.core.frames import Size
-from allweather.envs import gl
+from allweather.corruptions.scenes import Palette
+from allweather.envs import gl, paint
 
 FAST_QUALITY = {"shadowsize": 256, "offsamples": 0, "numslices": 12, "numstacks": 8, "numquads": 1}
 _BACKGROUND_EFFECTS = [
     int(getattr(mujoco.mjtRndFlag, f"mjRND_{effect}"))
     for effect in ("SHADOW", "REFLECTION", "SKYBOX", "HAZE", "FOG")
 ]
+_SHADOW = _BACKGROUND_EFFECTS[0]
 _HIDDEN_GROUP = 5
 
 
@@ -23,6 +27,8 @@ class _Buffers:
     """Framebuffers, textures and meshes in GL memory. Like environments share one set."""
 
     def __init__(self, model: mujoco.MjModel, size: Size, fast: bool) -> None:
+        while _retired:
+            gl.context().call(_retired.pop().free)
         settings = copy.copy(model)
         settings.vis.global_.offheight, settings.vis.global_.offwidth = size
         if fast:
@@ -73,62 +79,91 @@ class Renderer:
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
         self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
         ground = [int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD)]
-        self._background = np.flatnonzero(np.isin(model.geom_type, ground))
+        self._ground = np.flatnonzero(np.isin(model.geom_type, ground))
+        # The manipulator and the stacker stand before a wall, which counts as their sky.
+        wall = [i for i in range(model.nmat) if model.mat(i).name == "background"]
+        self._backcloth = np.flatnonzero(np.isin(model.geom_matid, wall))
+        self.palette: Palette | None = None
+        self._painted_materials = model.mat_rgba.copy()
 
     @functools.cached_property
     def _buffers(self) -> _Buffers:
         """Made at the first draw, so that building an environment is safe before a fork."""
-        while _retired:
-            gl.context().call(_retired.pop().free)
         buffers = _shared.get(self._key) or _Buffers(self._model, self._size, self._fast)
         _shared[self._key] = buffers
         return buffers
 
+    @functools.cached_property
+    def _painted_buffers(self) -> _Buffers:
+        """Not shared, because they hold this environment's own textures."""
+        return _Buffers(self._model, self._size, self._fast)
+
     def reload_terrain(self) -> None:
         """Copies the model's height fields to GL memory, after a task has changed them."""
-        if "_buffers" in self.__dict__:
+        for buffers in [value for value in vars(self).values() if isinstance(value, _Buffers)]:
             for index in range(self._model.nhfield):
-                field = self._model, self._buffers.mjr, index
+                field = self._model, buffers.mjr, index
                 gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
 
-    def full(self) -> np.ndarray:
+    def repaint(self, palette: Palette) -> None:
+        """Sets the colours of draws that ask to be painted. The live model keeps its own."""
+        model = paint.repainted(self._model, palette)
+        self.palette, self._painted_materials = palette, model.mat_rgba.copy()
+        for name in paint.TEXTURES:
+            texture = model, self._painted_buffers.mjr, model.tex(name).id
+            gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
+
+    def full(self, painted: bool = False) -> np.ndarray:
         """Returns the whole scene, (H, W, 3) uint8."""
-        self._update_scene()
+        self._update_scene(painted=painted)
         self._scene.flags[_BACKGROUND_EFFECTS] = self._effects
-        return self._draw(None)
+        return self._draw(None, self._painted_buffers if painted else self._buffers)
 
-    def foreground(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the scene with no floor, wall, sky, shadow or reflection, and its mask.
+    def foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scene with no floor, wall, sky, shadow or reflection, and its mask."""
+        return self._without(self._ground, painted=painted)
 
-        The mask, (H, W) bool, is every pixel that this draw touched. Colour finds translucent
-        markers, which write no depth. Depth finds black objects, but has stray pixels under
-        multisampling, so only the fast mode reads it.
+    def cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a frame, and the mask of its foreground, with the floor if that is asked for.
+
+        Inside the mask the frame is the whole scene's.
         """
-        groups = self._model.geom_group
-        shown = groups[self._background]
-        groups[self._background] = _HIDDEN_GROUP
-        try:
-            self._update_scene()
-        finally:
-            groups[self._background] = shown
-        self._scene.flags[_BACKGROUND_EFFECTS] = False
-        depth = np.zeros(self._size, np.float32)
-        frame = self._draw(depth if self._fast else None)
-        return frame, (depth[::-1] > 0) | (frame[..., 0] | frame[..., 1] | frame[..., 2] > 0)
+        if self._fast and not floor:
+            # The floor, its reflection and the sky are most of the cost of the whole scene.
+            return self._without(self._ground, shadows=True)
+        return self.full(), self._without(self._backcloth if floor else self._ground)[1]
 
     def close(self) -> None:
         """Lets go of the GL buffers. Another draw takes them again."""
         self.__dict__.pop("_buffers", None)
+        self.__dict__.pop("_painted_buffers", None)
 
-    def _update_scene(self) -> None:
-        everything = mujoco.mjtCatBit.mjCAT_ALL
-        mujoco.mjv_updateScene(
-            self._model, self._data, self._options, None, self._camera, everything, self._scene
-        )
+    def _without(
+        self, geoms: np.ndarray, shadows: bool = False, painted: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws on black without `geoms`, and returns the frame and every pixel that it touched.
 
-    def _draw(self, depth: np.ndarray | None) -> np.ndarray:
+        Colour finds translucent markers, which write no depth. Depth finds black objects, but
+        has stray pixels under multisampling, so only the fast mode reads it.
+        """
+        with _changed(self._model.geom_group, geoms, _HIDDEN_GROUP):
+            self._update_scene(painted)
+        self._scene.flags[_BACKGROUND_EFFECTS] = False
+        self._scene.flags[_SHADOW] = shadows
+        depth = np.zeros(self._size, np.float32)
+        frame = self._draw(depth if self._fast else None, self._buffers)
+        return frame, (depth[::-1] > 0) | (frame[..., 0] | frame[..., 1] | frame[..., 2] > 0)
+
+    def _update_scene(self, painted: bool) -> None:
+        model, everything = self._model, mujoco.mjtCatBit.mjCAT_ALL
+        with _changed(model.mat_rgba, ..., self._painted_materials) if painted else nullcontext():
+            mujoco.mjv_updateScene(
+                model, self._data, self._options, None, self._camera, everything, self._scene
+            )
+
+    def _draw(self, depth: np.ndarray | None, buffers: _Buffers) -> np.ndarray:
         pixels = np.empty((*self._size, 3), np.uint8)
-        mjr = self._buffers.mjr
+        mjr = buffers.mjr
 
         def draw() -> None:
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
@@ -137,3 +172,14 @@ class Renderer:
 
         gl.context().call(draw)
         return pixels[::-1].copy()
+
+
+@contextmanager
+def _changed(array: np.ndarray, where: Any, values: Any) -> Iterator[None]:
+    """Changes part of the live model for the length of a block."""
+    saved = array[where].copy()
+    array[where] = values
+    try:
+        yield
+    finally:
+        array[where] = saved

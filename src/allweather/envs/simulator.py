@@ -9,6 +9,9 @@ import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.core.frames import Size
+from allweather.core.seeds import EpisodeSeeds
+from allweather.corruptions.backgrounds import Backdrop
+from allweather.corruptions.scenes import Colours, Palette
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ class Simulator(Protocol):
         action_repeat: The task's usual number of env steps to an agent step.
         max_env_steps: Where an episode is truncated.
         step_seconds: The simulated time of one env step.
+        treads_floor: Whether the floor is part of the task, so that the grey video suites keep it.
     """
 
     name: str
@@ -34,6 +38,7 @@ class Simulator(Protocol):
     action_repeat: int
     max_env_steps: int
     step_seconds: float
+    treads_floor: bool
 
     def reset(self, seed: int) -> None:
         """Starts the episode that `seed` names."""
@@ -44,11 +49,20 @@ class Simulator(Protocol):
     def state(self) -> np.ndarray:
         """Returns the true state, (D,) float32."""
 
-    def draw_full(self) -> np.ndarray:
+    def repaint(self, palette: Palette) -> None:
+        """Sets the colours of the draws that ask to be painted."""
+
+    def draw_full(self, painted: bool = False) -> np.ndarray:
         """Returns the whole scene, (H, W, 3) uint8."""
 
-    def draw_foreground(self) -> tuple[np.ndarray, np.ndarray]:
+    def draw_foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Returns the foreground on black, (H, W, 3) uint8, and its mask, (H, W) bool."""
+
+    def draw_cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a frame that is the whole scene inside a mask, and that mask.
+
+        The mask covers the foreground and, if `floor` is true, the floor.
+        """
 
     def close(self) -> None:
         """Frees what the simulator holds."""
@@ -116,26 +130,73 @@ def _warn_of_clipping() -> None:
 
 
 class PixelEnv(StateEnv):
-    """A simulator observed through its camera, one (H, W, 3) uint8 frame a step."""
+    """A simulator observed through its camera, one (H, W, 3) uint8 frame a step.
+
+    Args:
+        simulator: What is observed.
+        action_repeat: Env steps to an agent step.
+        scene: What the camera shows.
+        masks: Whether `info` has the `mask`, and the `clean` and `foreground` frames.
+        state: Whether `info` has the true `state`.
+        change: New colours for each episode, or a video behind the agent.
+    """
 
     def __init__(
-        self, simulator: Simulator, action_repeat: int, scene: Scene, masks: bool, state: bool
+        self,
+        simulator: Simulator,
+        action_repeat: int,
+        scene: Scene,
+        masks: bool,
+        state: bool,
+        change: Colours | Backdrop | None = None,
     ) -> None:
         super().__init__(simulator, action_repeat)
-        self.scene, self._masks, self._state = scene, masks, state
+        self.scene, self._masks, self._state, self._change = scene, masks, state, change
+        self._episodes = EpisodeSeeds("scene")
         self.observation_space = gym.spaces.Box(0, 255, (*simulator.size, 3), np.uint8)
         self.render_mode = "rgb_array"
         fps = 1 / (simulator.step_seconds * action_repeat)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(fps)}
 
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        rng = self._episodes.start(seed)
+        if isinstance(self._change, Colours):
+            self.simulator.repaint(self._change.palette(rng))
+        elif self._change:
+            self._change.reset(self._episodes.number, rng)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if isinstance(self._change, Backdrop):
+            self._change.advance()
+        return super().step(action)
+
     def render(self) -> Any:
-        return self._observe()[0]
+        return self._draw()
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        frame = self._draw()
         info: dict[str, Any] = {"state": self.simulator.state()} if self._state else {}
-        if self._masks or self.scene == "foreground":
-            foreground, mask = self.simulator.draw_foreground()
-        frame = self.simulator.draw_full() if self.scene == "full" else foreground
         if self._masks:
-            info |= {"mask": mask, "clean": frame.copy(), "foreground": foreground.copy()}
+            foreground, mask = self.simulator.draw_foreground()
+            clean = frame
+            if self._change:
+                clean = self.simulator.draw_full() if self.scene == "full" else foreground
+            info |= {"mask": mask, "clean": clean.copy(), "foreground": foreground}
+        if isinstance(self._change, Colours):
+            info |= {"corruption": self._change.name}
+        elif self._change:
+            info |= {"corruption": self._change.video.name, "clip": self._change.clip}
         return frame, info
+
+    def _draw(self) -> np.ndarray:
+        simulator, change = self.simulator, self._change
+        if isinstance(change, Backdrop):
+            if self.scene == "foreground":
+                return change(*simulator.draw_foreground())
+            return change(*simulator.draw_cutout(change.video.keeps_floor(simulator.treads_floor)))
+        if self.scene == "foreground":
+            return simulator.draw_foreground(painted=change is not None)[0]
+        return simulator.draw_full(painted=change is not None)

@@ -1,14 +1,17 @@
 """The registry of tasks, and `make`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import get_args
 
 import gymnasium as gym
 
-from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.errors import check_choice, check_int
 from allweather.core.files import StrPath
 from allweather.core.frames import Size, check_size
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.backgrounds import Clips, make_backdrop
+from allweather.corruptions.scenes import Colours
+from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import dmc
 from allweather.envs.corrupt import Corrupt
 from allweather.envs.simulator import PixelEnv, RenderMode, Scene, Simulator, StateEnv
@@ -33,13 +36,13 @@ def task_name(task: str) -> str:
 
 def make(
     task: str,
-    suite: str = "clean",
+    suite: str | Suite = "clean",
     scene: Scene = "full",
     size: int | Sequence[int] | None = None,
     action_repeat: int | None = None,
     render: RenderMode = "fast",
     masks: bool = False,
-    backgrounds: StrPath | None = None,
+    backgrounds: StrPath | Clips | None = None,
     split: str = "test",
     *,
     fixed_pixels: bool = False,
@@ -47,19 +50,20 @@ def make(
 ) -> gym.Env:
     """Builds a Gymnasium environment whose observations are (H, W, 3) uint8 frames.
 
-    `info` holds `corruption`, the active operator's name or "clean", and its `severity`.
+    `info` holds `corruption`, the names of what is active joined by "+", or "clean"; the highest
+    `severity` among its operators; and under a video suite the background's `clip`.
 
     Args:
         task: `domain-task` for any task of the dm_control suite, such as "walker-walk".
-        suite: What corrupts the frames: "clean", "vdcs", or an operator such as "rain@0.9".
+        suite: What corrupts the frames: "clean", "vdcs", "rain@0.9", "video-hard+vdcs" and so on.
         scene: "full", or "foreground" for the agent and its task's objects on black.
-        size: A side or (H, W), each from 8 to 4096. The default is the task's own, 84.
+        size: A side or (H, W), each from 8 to 4096. The default is 84, or 64 for vdcs-release.
         action_repeat: Env steps to an agent step. The default is the task's own, 2.
         render: "fast", or "exact", whose full scene equals dm_control's pixel for pixel.
         masks: Adds to `info` the `mask`, (H, W) bool, the `clean` frame and the `foreground`.
-        backgrounds: A folder of clips, for a suite that replaces the background. Any other
-            suite refuses one.
-        split: "train" or "test": the share of the backgrounds that such a suite draws on.
+        backgrounds: A folder of videos or of frame folders, for a suite that replaces the
+            background. The default is generated scenes. Any other suite refuses a folder.
+        split: "train", "test" or "all": the share of the backgrounds that such a suite draws on.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         state: Adds the simulator's true `state`, (D,) float32, to `info`.
 
@@ -69,15 +73,15 @@ def make(
     ((64, 64, 3), 'rain')
     """
     name = task_name(task)
-    get_suite(suite)
+    suite = get_suite(suite)
     check_choice("scene", scene, get_args(Scene))
     check_choice("render mode", render, get_args(RenderMode))
-    check_choice("split", split, ("train", "test"))
-    if backgrounds is not None:
-        raise InputError(f"The suite {suite!r} replaces no background. Leave `backgrounds` out.")
+    backdrop = make_backdrop(suite, backgrounds, split)
+    change = suite.scene if isinstance(suite.scene, Colours) else backdrop
+    size = suite.size if size is None else size
     simulator = TASKS[name](None if size is None else check_size(size, MAX_RENDER_SIDE), render)
-    env = PixelEnv(simulator, _repeat(simulator, action_repeat), scene, masks, state)
-    return Corrupt(env, suite, fixed_pixels=fixed_pixels)
+    env = PixelEnv(simulator, _repeat(simulator, action_repeat), scene, masks, state, change)
+    return Corrupt(env, dataclasses.replace(suite, scene=None), fixed_pixels=fixed_pixels)
 
 
 def make_state_env(task: str, action_repeat: int | None = None) -> StateEnv:

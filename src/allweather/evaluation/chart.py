@@ -1,39 +1,87 @@
-"""The report's chart."""
+"""The report's charts, as SVG."""
 
 import io
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from allweather.evaluation.statistics import Score
+from allweather.evaluation.sweeps import Sweep
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_INK = "#1f2933"
+_SWEEP_COLUMNS = 4
 _STYLES = {False: ("Without the adapter", "#e3a34c"), True: ("With the adapter", "#4c8fd6")}
 
 
 def returns_chart(scores: Sequence[Score]) -> bytes:
-    """Draws a bar with its interval for each condition, and a dot for each episode, as SVG."""
+    """Draws a bar with its interval for each condition, and a dot for each episode."""
     from matplotlib.figure import Figure
 
-    suites = list(dict.fromkeys(score.suite for score in scores))
+    names = [score.suite for score in scores]
+    for index, score in enumerate(scores[1:], start=1):
+        if score.suite == "clean" and score.adapter is None:
+            names[index] = f"clean, {score.scene} scene"
+    suites = list(dict.fromkeys(names))
     paired = any(score.adapter for score in scores)
     figure = Figure(figsize=(8, 1.0 + 0.33 * len(scores)), layout="constrained")
     axes = figure.subplots()
     bars = {}
-    for score in scores:
+    for name, score in zip(names, scores, strict=True):
         adapted = score.adapter is not None
         label, colour = _STYLES[adapted]
-        y = suites.index(score.suite) + (0.4 * adapted - 0.2) * paired
+        y = suites.index(name) + (0.4 * adapted - 0.2) * paired
         bars[label] = axes.barh(y, score.mean.value, 0.36, color=colour)[0]
         spread = np.linspace(-0.13, 0.13, len(score.returns) + 2)[1:-1]
-        axes.plot(score.returns, y + spread, ".", color="#1f2933", alpha=0.45, markersize=4)
+        axes.plot(score.returns, y + spread, ".", color=_INK, alpha=0.45, markersize=4)
         if score.mean.interval:
-            axes.plot(score.mean.interval, [y, y], "|-", color="#1f2933", markersize=9)
-    axes.set_yticks(range(len(suites)), suites)
+            axes.plot(score.mean.interval, [y, y], "|-", color=_INK, markersize=9)
+    axes.set_yticks(range(len(suites)), suites, parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel("Return")
     axes.spines[["top", "right"]].set_visible(False)
     if paired:
         figure.legend(bars.values(), bars, loc="outside upper center", ncols=2, frameon=False)
+    return _svg(figure)
+
+
+def sweep_chart(sweeps: Sequence[Sweep], clean: float) -> bytes:
+    """Draws return against severity for each operator, and marks where half of `clean` is lost."""
+    from matplotlib.figure import Figure
+
+    operators = list(dict.fromkeys(sweep.operator for sweep in sweeps))
+    columns = min(len(operators), _SWEEP_COLUMNS)
+    rows = -(-len(operators) // columns)
+    figure = Figure(figsize=(8, 0.8 + (1.9 if columns > 2 else 2.8) * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    for axes in grid[len(operators) :]:
+        axes.remove()
+    lines = {}
+    for sweep in sweeps:
+        axes = grid[operators.index(sweep.operator)]
+        label, colour = _STYLES[sweep.adapted]
+        means = [score.mean for score in sweep.scores]
+        ends = np.array([mean.interval or (mean.value, mean.value) for mean in means])
+        axes.fill_between(sweep.severities, *ends.T, color=colour, alpha=0.25, linewidth=0)
+        (lines[label],) = axes.plot(sweep.severities, [m.value for m in means], ".-", color=colour)
+        if sweep.half is not None:
+            axes.plot(sweep.half, clean / 2, "o", color=_INK, markerfacecolor="white", zorder=3)
+        axes.axhline(clean / 2, color=_INK, linestyle=":", linewidth=0.8)
+        axes.set_title(sweep.operator, fontsize=10, parse_math=False)
+        axes.set_xlim(-0.04, 1.04)
+        axes.spines[["top", "right"]].set_visible(False)
+    grid[0].set_ylim(bottom=min(grid[0].get_ylim()[0], 0))
+    figure.supxlabel("Severity", fontsize=10)
+    figure.supylabel("Return", fontsize=10)
+    if len(lines) > 1:
+        figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
+    return _svg(figure)
+
+
+def _svg(figure: "Figure") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

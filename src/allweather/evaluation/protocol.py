@@ -1,5 +1,6 @@
 """What an evaluation runs: its conditions, and the episodes that they share."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.frames import Size, check_size
 from allweather.core.seeds import episode_seed
+from allweather.corruptions.backgrounds import Clips, clips_for
+from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import make, task_name
@@ -26,10 +29,11 @@ FORMAT = 1
 
 
 class Condition(NamedTuple):
-    """A suite, without or with the adapter."""
+    """A suite on a scene, without or with the adapter."""
 
     suite: str
     adapted: bool
+    scene: Scene
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Protocol:
         size: (H, W) of the frames, or None for the task's own.
         render: The render mode.
         fixed_pixels: Whether the operators keep their figures for 84 px.
+        clips: The backgrounds, if a suite shows any.
         seed: Episode i has the same start and corruption in every condition.
         doubts: How the policy or the adapter is used outside what it was made for.
     """
@@ -57,36 +62,48 @@ class Protocol:
     size: Size | None
     render: RenderMode
     fixed_pixels: bool
+    clips: Clips | None
     seed: int
     doubts: tuple[str, ...]
 
-    def conditions(self, suites: Sequence[str]) -> list[Condition]:
-        """Lists each suite without and with the adapter. Clean comes first, asked for or not."""
-        sides = (False, True) if self.adapter else (False,)
-        names = dict.fromkeys(get_suite(name).name for name in ["clean", *suites])
-        return [Condition(name, adapted) for name in names for adapted in sides]
+    def condition(self, suite: str, adapted: bool = False) -> Condition:
+        """A suite on its scene. Colour and video suites always start from the full one."""
+        scene = self.adapted_scene if adapted else self.bare_scene
+        return Condition(suite, adapted, "full" if get_suite(suite).scene else scene)
 
-    def scene(self, condition: Condition) -> Scene:
-        """The scene that the condition's suite is applied to."""
-        return self.adapted_scene if condition.adapted else self.bare_scene
+    def conditions(self, suites: Sequence[str]) -> list[Condition]:
+        """Lists each suite without and with the adapter. Clean comes first, asked for or not.
+
+        Beside a suite that changes the scene stands the bare policy on the clean full scene,
+        since a policy made for the foreground suffers from that alone.
+        """
+        sides = (False, True) if self.adapter else (False,)
+        clean = [self.condition("clean", adapted) for adapted in sides]
+        if any(get_suite(suite).scene for suite in suites):
+            clean.append(Condition("clean", False, "full"))
+        others = [self.condition(suite, adapted) for suite in suites for adapted in sides]
+        return list(dict.fromkeys(clean + others))
 
     def suite_hash(self, suite: str) -> str:
         """Identifies the suite as it is applied here."""
-        return get_suite(suite).hash(self.fixed_pixels)
+        clips = self._clips(suite)
+        return get_suite(suite).hash(self.fixed_pixels, clips.hash if clips else None)
 
     def make_env(self, condition: Condition) -> gym.Env:
         """Builds an environment of the condition. The adapter is not in it: it runs on batches."""
-        repeat = self.policy.spec.action_repeat
-        scene = self.scene(condition)
         return make(
             self.task,
-            condition.suite,
-            scene,
+            dataclasses.replace(get_suite(condition.suite), size=None),  # all share one size
+            condition.scene,
             self.size,
-            repeat,
+            self.policy.spec.action_repeat,
             self.render,
+            backgrounds=self._clips(condition.suite),
             fixed_pixels=self.fixed_pixels,
         )
+
+    def _clips(self, suite: str) -> Clips | None:
+        return self.clips if isinstance(get_suite(suite).scene, Video) else None
 
     def run(
         self,
@@ -111,11 +128,12 @@ class Protocol:
     def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
         """Describes a finished episode, with all that tells it from another run's."""
         adapter = self.adapter if condition.adapted else None
+        clips = self._clips(condition.suite)
         return {
             "format": FORMAT,
             "task": self.task,
             "suite": condition.suite,
-            "scene": self.scene(condition),
+            "scene": condition.scene,
             "policy": self.policy.name,
             "adapter": adapter and adapter.name,
             "seed": self.seed,
@@ -124,6 +142,9 @@ class Protocol:
             "length": episode.length,
             "env_seed": episode.seed,
             "suite_hash": self.suite_hash(condition.suite),
+            "suite_version": get_suite(condition.suite).version,
+            "backgrounds": clips and clips.source,
+            "clip": episode.info.get("clip"),
             "policy_hash": self.policy.hash,
             "adapter_hash": adapter and adapter.hash,
             "adapter_output": adapter and adapter.output,
@@ -147,10 +168,14 @@ def plan(
     seed: int,
     device: str,
     fixed_pixels: bool = False,
+    suites: Sequence[str] = (),
+    backgrounds: StrPath | None = None,
+    split: str = "test",
 ) -> Protocol:
     """Loads a policy and an adapter, picks the scenes, and refuses or flags what does not match."""
     task = task_name(task)
-    loaded = load_policy(policy, task, device)
+    loaded = load_policy(policy, task, device)  # first, as its module may register a suite
+    clips = clips_for(suites, backgrounds, split)
     spec = loaded.spec
     if size is not None and spec.size and check_size(size) != check_size(spec.size):
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
@@ -173,6 +198,9 @@ def plan(
             f"The policy was trained on the {own_scene} scene and will see the {seen} one. "
             "To score it on its own, set neither the scene nor the adapter's output."
         )
+    own_sizes = {get_suite(suite).size for suite in suites if suite != "clean"}
+    if size is None and len(own_sizes) == 1:
+        (size,) = own_sizes
     frame_size = spec.size or (None if size is None else check_size(size))
     protocol = Protocol(
         task,
@@ -183,11 +211,12 @@ def plan(
         frame_size,
         render,
         fixed_pixels,
+        clips,
         seed,
         tuple(doubts),
     )
-    # One step shows a bad scene, size or render mode, or a policy whose actions do not fit.
-    for condition in protocol.conditions([]):
+    # One step shows a bad scene, size, clip or operator, or a policy whose actions do not fit.
+    for condition in [*protocol.conditions([]), *map(protocol.condition, suites)]:
         list(protocol.run(condition, [0], max_steps=1))
     for doubt in doubts:
         log.warning("%s", doubt)

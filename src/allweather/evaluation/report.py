@@ -3,20 +3,26 @@
 import base64
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from allweather.core.files import write_text
 from allweather.core.media import write_clip, write_picture
 from allweather.core.progress import progress
-from allweather.evaluation.chart import returns_chart
-from allweather.evaluation.clips import comparison, film
-from allweather.evaluation.protocol import Condition, Protocol
+from allweather.corruptions.generator import GeneratedClips
+from allweather.corruptions.operators import UNSEEN
+from allweather.corruptions.suites import get_suite
+from allweather.evaluation.chart import returns_chart, sweep_chart
+from allweather.evaluation.clips import Footage, comparison, film
+from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Score
-from allweather.evaluation.verdict import COLUMNS, table, verdict
+from allweather.evaluation.sweeps import Sweep, worst_episode
+from allweather.evaluation.verdict import COLUMNS, sweep_table, table, verdict
 
 CLIP_STEPS = 160
 CLIP_PIXELS = 2**25  # large frames get a shorter clip, as footage is held in memory
@@ -24,11 +30,32 @@ MAX_CLIPS = 8
 
 
 def write_report(
-    path: Path, protocol: Protocol, scores: Sequence[Score], facts: Mapping[str, Any], video: bool
+    path: Path,
+    protocol: Protocol,
+    scores: Sequence[Score],
+    sweeps: Sequence[Sweep],
+    facts: Mapping[str, Any],
+    video: bool,
 ) -> None:
     """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
     suites = list(dict.fromkeys(score.suite for score in scores))
-    steps = min(CLIP_STEPS, CLIP_PIXELS // math.prod(facts["size"]))
+    most_steps = CLIP_PIXELS // math.prod(facts["size"])
+    steps, filmed = min(CLIP_STEPS, most_steps), suites[1 : 1 + MAX_CLIPS] or suites
+    clips, swept = [], None
+    with progress("Filming", len(filmed) + 3 * bool(sweeps)) as bar:
+        clean = film(protocol, protocol.condition("clean"), steps)
+        for suite in filmed:
+            clips.append(_clip(protocol, suite, clean, steps, video))
+            bar.advance()
+        if sweeps:
+            worst = worst_episode(sweeps)
+            clean = film(protocol, protocol.condition("clean"), most_steps, worst.episode)
+            swept = {
+                "chart": _data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
+                "table": sweep_table(sweeps),
+                "worst": worst,
+                "clip": _clip(protocol, worst.suite, clean, most_steps, video),
+            }
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("allweather.evaluation", "."),
         autoescape=True,
@@ -40,34 +67,54 @@ def write_report(
         protocol=protocol,
         facts=facts,
         episodes=len(scores[0].returns),
-        verdict=verdict(scores),
+        verdict=verdict(scores, sweeps),
+        notes=_notes(protocol, suites),
         columns=COLUMNS,
         table=table(scores),
         chart=_data_uri("image/svg+xml", returns_chart(scores)),
-        clips=_clips(protocol, suites[1 : 1 + MAX_CLIPS] or suites, steps, video),
+        clips=clips,
+        swept=swept,
         suites=suites,
     )
     write_text(path, page)
 
 
-def _clips(
-    protocol: Protocol, suites: Sequence[str], steps: int, video: bool
-) -> list[dict[str, Any]]:
-    clips = []
-    with tempfile.TemporaryDirectory() as folder, progress("Filming", len(suites)) as bar:
+def _clip(
+    protocol: Protocol, suite: str, clean: Footage, steps: int, video: bool
+) -> dict[str, Any]:
+    """Films a comparison. Its pictures stream into the video, and the last is its poster."""
+    clip: dict[str, Any] = {"suite": suite, "video": None}
+
+    def pictures() -> Iterator[np.ndarray]:
+        for step, picture in enumerate(comparison(protocol, suite, clean, steps)):
+            clip.update(steps=step, still=picture)
+            yield picture
+
+    with tempfile.TemporaryDirectory() as folder:
         still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
-        clean = film(protocol, Condition("clean", False), steps)
-        for suite in suites:
-            pictures = list(comparison(protocol, suite, clean, steps))
-            write_picture(still, pictures[-1])
-            clip = {"suite": suite, "steps": len(pictures) - 1, "video": None}
-            clip["still"] = _data_uri("image/png", still.read_bytes())
-            if video:
-                write_clip(movie, pictures, clean.fps)
-                clip["video"] = _data_uri("video/mp4", movie.read_bytes())
-            clips.append(clip)
-            bar.advance()
-    return clips
+        if video:
+            write_clip(movie, pictures(), clean.fps)
+            clip["video"] = _data_uri("video/mp4", movie.read_bytes())
+        else:
+            deque(pictures(), maxlen=0)
+        write_picture(still, clip["still"])
+        return clip | {"still": _data_uri("image/png", still.read_bytes())}
+
+
+def _notes(protocol: Protocol, suites: Sequence[str]) -> list[str]:
+    """Says which of the scores cannot be set beside published ones."""
+    notes = []
+    if isinstance(protocol.clips, GeneratedClips):
+        notes.append(
+            "The backgrounds are the built-in generated ones, so these scores do not compare with "
+            "published video scores."
+        )
+    if any(mode.operator in UNSEEN for suite in suites for mode in get_suite(suite).modes):
+        notes.append(
+            "The paper gives no parameters for its unseen corruptions. These are allweather's, so "
+            "their scores do not compare with the paper's."
+        )
+    return notes
 
 
 def _data_uri(kind: str, content: bytes) -> str:

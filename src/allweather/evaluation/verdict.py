@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 from allweather.evaluation.statistics import Estimate, Score
+from allweather.evaluation.sweeps import Sweep
 
 COLUMNS = ("Suite", "Adapter", "Scene", "Return", "95% interval", "Of clean", "95% interval")
 HARM_BELOW = 0.97
 FEW_EPISODES = 10
 
 
-def verdict(scores: Sequence[Score]) -> list[str]:
+def verdict(scores: Sequence[Score], sweeps: Sequence[Sweep] = ()) -> list[str]:
     """Says what each suite costs, what the adapter wins back, and what it does to clean input."""
-    bare = {score.suite: score for score in scores if score.adapter is None}
+    clean, *others = scores
+    bare = {score.suite: score for score in others if score.adapter is None}
     adapted = {score.suite: score for score in scores if score.adapter is not None}
-    clean = bare.pop("clean")
+    full_scene = bare.pop("clean", None)
     if clean.recovery is None:
         return [
             f"The policy earns {clean.mean.value:.0f} on clean input, so it has nothing to lose."
@@ -26,6 +28,12 @@ def verdict(scores: Sequence[Score]) -> list[str]:
         lines.append(line + ".")
     if not bare:
         lines.append(f"The policy earns {clean.mean.value:.0f} on clean input.")
+    if full_scene:
+        lines.append(
+            f"Colour and video suites start from the full scene, on which the bare policy keeps "
+            f"{_share(full_scene)} even when it is clean."
+        )
+    lines += _weakest(sweeps)
     if "clean" in adapted and (kept := adapted["clean"].recovery):
         if kept.value < HARM_BELOW:
             unsure = kept.interval is None or kept.interval[1] >= 1
@@ -44,11 +52,44 @@ def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     """Returns a row of text under `COLUMNS` for each score."""
     rows: list[tuple[str, ...]] = []
     for score in scores:
-        is_baseline = score.suite == "clean" and score.adapter is None
-        share = _cells(None if is_baseline else score.recovery, ".1%")
+        share = _cells(None if score is scores[0] else score.recovery, ".1%")
         names = score.suite, "with" if score.adapter else "without", score.scene
         rows.append((*names, *_cells(score.mean, ".0f"), *share))
     return rows
+
+
+def sweep_table(sweeps: Sequence[Sweep]) -> tuple[list[str], list[list[str]]]:
+    """Returns the columns, and a row for each sweep with its share of the clean return."""
+    severities = [f"{severity:g}" for severity in sweeps[0].severities[1:]]
+    rows = [
+        [
+            sweep.operator,
+            "with" if sweep.adapted else "without",
+            _half(sweep),
+            *(_cells(score.recovery, ".0%")[0] for score in sweep.scores[1:]),
+        ]
+        for sweep in sweeps
+    ]
+    return ["Operator", "Adapter", "Loses half at", *severities], rows
+
+
+def _half(sweep: Sweep) -> str:
+    if sweep.scores[0].recovery is None:
+        return ""
+    return f"over {sweep.severities[-1]:g}" if sweep.half is None else f"{sweep.half:.2f}"
+
+
+def _weakest(sweeps: Sequence[Sweep]) -> list[str]:
+    """Names the operator that halves the return soonest, without the adapter and with it."""
+    lines = []
+    for adapted, who in ((False, "The policy"), (True, "Behind the adapter, it")):
+        side = [sweep for sweep in sweeps if sweep.adapted == adapted]
+        if halved := [(sweep.half, sweep.operator) for sweep in side if sweep.half is not None]:
+            severity, operator = min(halved)
+            lines.append(f"{who} loses half its return soonest to {operator}, at {severity:.2f}.")
+        elif side:
+            lines.append(f"{who} keeps over half its return at every severity that was tried.")
+    return lines
 
 
 def _share(score: Score) -> str:

@@ -1,18 +1,13 @@
 """Users' own policies: a function, an object with `reset` and `act`, or a `Policy` subclass."""
 
-import contextlib
-import importlib
 import logging
-import sys
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from allweather.core.errors import InputError
+from allweather.core.usercode import blaming, import_object
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
 log = logging.getLogger(__name__)
@@ -47,7 +42,7 @@ class UserPolicy(Policy):
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         result: Any
-        with _blaming(f"The policy {self.name}"), torch.no_grad():
+        with blaming(f"The policy {self.name}"), torch.no_grad():
             if isinstance(self._target, Policy):
                 result = self._target.step(obs, state, rng)
             else:
@@ -76,7 +71,7 @@ def wrap_callable(target: Any, name: str | None = None) -> Policy:
     """Returns a `Policy` for a function, a class or an object. Our own pass unchanged."""
     name = name or getattr(target, "__name__", type(target).__name__)
     if isinstance(target, type):
-        with _blaming(f"Creating the policy {name}"):
+        with blaming(f"Creating the policy {name}"):
             target = target()
         if isinstance(target, torch.nn.Module):
             target.eval()
@@ -89,21 +84,4 @@ def wrap_callable(target: Any, name: str | None = None) -> Policy:
 
 def import_policy(source: str) -> Policy:
     """Imports `module:name`, looking in the current folder too."""
-    module_name, _, name = source.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    with _blaming(f"Importing the policy {source}"):
-        target = getattr(importlib.import_module(module_name), name)
-    return wrap_callable(target, source)
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """Turns an exception in a user's code into one line that says where it was raised."""
-    try:
-        yield
-    except Exception as error:
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        theirs = last.filename != __file__ and not last.filename.startswith("<")
-        place = f" ({last.filename}, line {last.lineno})" if theirs else ""
-        raise InputError(f"{what} raised {type(error).__name__}: {error}{place}") from error
+    return wrap_callable(import_object(source, "policy"), source)

@@ -24,11 +24,13 @@ class Episode:
         index: Its place in the batch.
         seed: What `env.reset` was given.
         rows: `actions`, `rewards`, `terminated` and whatever else was recorded, by step.
+        info: The `info` of its last step.
     """
 
     index: int
     seed: int
     rows: list[dict[str, Any]] = field(default_factory=list)
+    info: Info = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -75,7 +77,8 @@ def run_episodes(
     running = [Episode(index, seed) for index, seed in enumerate(seeds)]
 
     def add_row(episode: Episode, action: np.ndarray, reward: float, terminated: bool) -> None:
-        kept = record(obs[episode.index], infos[episode.index]) if record else {}
+        episode.info = infos[episode.index]
+        kept = record(obs[episode.index], episode.info) if record else {}
         episode.rows.append({"actions": action, "rewards": reward, "terminated": terminated} | kept)
 
     for episode in running:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from allweather.adapter.batches import training_modes
 from allweather.adapter.data import Frames
 from allweather.adapter.frozen import Frozen
+from allweather.adapter.lessons import list_lessons
 from allweather.adapter.model import AcoMoe
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import Adapter
@@ -22,8 +22,8 @@ from allweather.core.errors import check_range
 from allweather.core.graphs import Graphed
 from allweather.core.progress import progress
 from allweather.core.timing import seconds_per_call
+from allweather.corruptions.operators import VDCS
 from allweather.corruptions.stream import Stream
-from allweather.corruptions.suites import VDCS
 from allweather.envs.gl import describe_gl
 from allweather.envs.tasks import make
 
@@ -110,7 +110,7 @@ def _rendering(ms: Timer) -> Iterator[Timing]:
 
 def _operators(ms: Timer, frames: Frames) -> Iterator[Timing]:
     frame = frames.full[0].numpy()
-    times = {name: ms(functools.partial(Stream(name, seed=0), frame)) for name in VDCS}
+    times = {o.name: ms(functools.partial(Stream(o.name, seed=0), frame)) for o in VDCS}
     yield from (Timing(f"corrupt, {name}", time) for name, time in times.items())
     yield Timing("corrupt, mean of the seven", float(np.mean(list(times.values()))))
 
@@ -134,7 +134,7 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     batched_ms = ms(functools.partial(shipped, array)) / POSES
     yield Timing(f"adapter dmc, batch of {POSES}", batched_ms, "one by one", single_ms)
 
-    trainer = Trainer(PRESETS["compact"], training_modes(["vdcs"]), 0, device)
+    trainer = Trainer(PRESETS["compact"], list_lessons(["vdcs"]), 0, device)
     stored, steps = Frames(*(column.to(device) for column in frames)), itertools.count()
     frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
     yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from allweather.adapter.batches import training_modes
 from allweather.adapter.fit import MAX_MINUTES, fit
+from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
 from allweather.adapter.trainer import Trainer
@@ -18,9 +18,11 @@ from allweather.core.media import check_video_support
 from allweather.core.presets import resolve_preset
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
+from allweather.corruptions.backgrounds import clips_for
+from allweather.corruptions.suites import suite_names
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.evaluate import MAX_EPISODES, OUTPUTS, Evaluation, evaluate
-from allweather.evaluation.protocol import Condition, output_for, plan
+from allweather.evaluation.protocol import output_for, plan
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect
 
@@ -38,6 +40,7 @@ def harden(
     minutes: float = 5.0,
     out: StrPath | None = None,
     suites: Sequence[str] = ("clean", "vdcs"),
+    backgrounds: StrPath | None = None,
     episodes: int = 20,
     seed: int = 0,
     size: int | None = None,
@@ -57,6 +60,8 @@ def harden(
         minutes: The budget for collecting and fitting. The evaluation comes on top.
         out: The folder for the adapter and the report. The default is runs/harden-TASK.
         suites: The corruptions to learn and to be scored under.
+        backgrounds: A folder of clips for video suites, which is split between fitting and
+            scoring. The default is generated scenes.
         episodes: How many to evaluate in each condition.
         seed: Fixes all three steps. Those that are collected are never those that are scored.
         size: The side of a frame, for a policy that has no size of its own.
@@ -72,19 +77,23 @@ def harden(
     check_int("episodes", episodes, 1, MAX_EPISODES)
     if video:
         check_video_support("pass --no-video")
-    suites = [suites] if isinstance(suites, str) else list(suites)
-    protocol = plan(task, policy, None, None, size, render, seed, device)
+    suites = suite_names(suites)
+    protocol = plan(
+        task, policy, None, None, size, render, seed, device, False, suites, backgrounds
+    )
+    clips = clips_for(suites, backgrounds, "train")
     recipe, where = resolve_preset(PRESETS, preset, settings, quiet=True), pick_device(device)
     if recipe.steps != PRESETS[preset].steps:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
-    frame_size = protocol.make_env(Condition("clean", False)).get_wrapper_attr("simulator").size
-    Trainer(recipe, training_modes(suites), seed, where).check_memory(frame_size)
+    frame_size = protocol.make_env(protocol.condition("clean")).get_wrapper_attr("simulator").size
+    Trainer(recipe, list_lessons(suites), seed, where).check_memory(frame_size)
 
     config = {
         "task": protocol.task,
         "policy": protocol.policy.hash or protocol.policy.name,
         "minutes": minutes,
         "suites": suites,
+        "backgrounds": clips and clips.hash,
         "seed": seed,
         "size": frame_size,
         "render": render,
@@ -102,7 +111,7 @@ def harden(
                 protocol.policy,
                 data,
                 frames=min(round(FRAMES_PER_MINUTE * minutes), MAX_FRAMES),
-                size=size,
+                size=size or (None if protocol.policy.spec.size else frame_size[0]),
                 render=render,
                 seed=seed,
                 max_minutes=MAX_COLLECTING_SHARE * minutes,
@@ -116,6 +125,7 @@ def harden(
                 run.path / "fit",
                 minutes=left,
                 suites=suites,
+                backgrounds=backgrounds,
                 preset=preset,
                 output=output_for(protocol.bare_scene),
                 seed=seed,
@@ -134,6 +144,7 @@ def harden(
             size=size,
             render=render,
             fixed_pixels=recipe.fixed_pixels,
+            backgrounds=backgrounds,
             video=video,
             device=device,
         )

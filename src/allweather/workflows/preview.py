@@ -13,11 +13,12 @@ from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.memory import check_fits
 from allweather.core.pictures import grid, panel
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import suite_names
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.evaluation.clips import comparison, film
-from allweather.evaluation.protocol import Condition, plan
+from allweather.evaluation.protocol import Protocol, plan
 from allweather.policies.load import PolicySource
+from allweather.workflows.gallery import all_suites, write_gallery
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def preview(
     scene: Scene | None = None,
     size: int | None = None,
     render: RenderMode = "fast",
+    backgrounds: StrPath | None = None,
     raw: bool = False,
     overwrite: bool = False,
 ) -> Path:
@@ -44,8 +46,9 @@ def preview(
 
     Args:
         task: The task, such as walker-walk.
-        suite: clean, vdcs, or an operator such as rain or rain@0.9.
-        out: A .png or .jpg gives a contact sheet; .mp4, .mkv, .webp or .gif gives a clip.
+        suite: Such as vdcs, rain@0.9 or video-hard+vdcs; or all, for a gallery of every suite.
+        out: A .png or .jpg gives a contact sheet; .mp4, .mkv, .webp or .gif gives a clip. A
+            gallery is a .md page, with its pictures in a folder of the same name.
         policy: Who acts: random, reference, a run folder, a policy file, or module:name.
         adapter: Makes the clip a comparison, without and with this adapter.
         steps: How many agent steps to cover, up to 1000.
@@ -53,6 +56,7 @@ def preview(
         scene: full or foreground. The default is the policy's own, or else full.
         size: The side of a frame, for a policy that has no size of its own.
         render: fast or exact.
+        backgrounds: A folder of clips, for a video suite. The default is generated scenes.
         raw: Writes the observations alone, at their own size. As .mkv, that is lossless.
         overwrite: Replaces the file if it exists.
 
@@ -61,24 +65,39 @@ def preview(
     """
     path = Path(out)
     ending = path.suffix.lower()
-    check_choice("file ending", ending, [*media.PICTURES, *media.VIDEOS, *media.ANIMATIONS])
+    if suite != "all":
+        check_choice("file ending", ending, [*media.PICTURES, *media.VIDEOS, *media.ANIMATIONS])
+    elif ending != ".md" or adapter or raw:
+        raise InputError("A gallery is a Markdown page, with no adapter. Pass --out gallery.md.")
     check_replaceable(path, overwrite)
     check_int("steps", steps, 1, MAX_STEPS)
-    get_suite(suite)
+    suites = all_suites() if suite == "all" else suite_names(suite)
     if ending in media.VIDEOS:
         media.check_video_support("write a .webp")
     if raw and (adapter or ending in media.PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
-    protocol = plan(task, policy, adapter, scene, size, render, seed, "cpu")
+    protocol = plan(
+        task, policy, adapter, scene, size, render, seed, "cpu", False, suites, backgrounds
+    )
+    if suite == "all":
+        write_gallery(path, protocol, suites, overwrite)
+    else:
+        _write_one(path, protocol, suites[0], steps, raw)
+    log.info("Saved %s.", path)
+    return path
+
+
+def _write_one(path: Path, protocol: Protocol, suite: str, steps: int, raw: bool) -> None:
+    ending, adapter = path.suffix.lower(), protocol.adapter
     pixels = math.prod(protocol.size or ())
     check_fits("The footage", steps * pixels * (25 if adapter else 6), "Ask for fewer steps.")
 
     pictures: Iterable[np.ndarray]
     if adapter:
-        footage = film(protocol, Condition("clean", False), steps)
+        footage = film(protocol, protocol.condition("clean"), steps)
         pictures = comparison(protocol, suite, footage, steps)
     else:
-        footage = film(protocol, Condition(suite, False), steps)
+        footage = film(protocol, protocol.condition(suite), steps)
         frames, captions = footage.columns["frames"], footage.columns["captions"]
         width = max(168 if ending in media.PICTURES else 336, min(frames.shape[2], 1024))
         panels = (panel(f, str(c), width) for f, c in zip(frames, captions, strict=True))
@@ -90,8 +109,6 @@ def preview(
         media.write_picture(path, list(pictures)[-1])
     else:
         media.write_clip(path, pictures, footage.fps)
-    log.info("Saved %s.", path)
-    return path
 
 
 def _sheet(panels: list[np.ndarray]) -> np.ndarray:

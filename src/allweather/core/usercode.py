@@ -1,0 +1,34 @@
+"""Importing and calling users' own code."""
+
+import contextlib
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from allweather.core.errors import InputError
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+def import_object(source: str, kind: str) -> Any:
+    """Imports `module:name`, looking in the current folder too."""
+    module_name, _, name = source.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    with blaming(f"Importing the {kind} {source}"):
+        return getattr(importlib.import_module(module_name), name)
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turns an exception in a user's code into one line that says where it was raised."""
+    try:
+        yield
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        theirs = not last.filename.startswith((_PACKAGE, "<"))
+        place = f" ({last.filename}, line {last.lineno})" if theirs else ""
+        raise InputError(f"{what} raised {type(error).__name__}: {error}{place}") from error

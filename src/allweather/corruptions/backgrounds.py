@@ -1,0 +1,109 @@
+"""Where background clips come from, and how one is played behind the agent."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from allweather.core.errors import InputError, check_choice
+from allweather.core.files import StrPath
+from allweather.core.frames import Size, to_grey
+from allweather.corruptions.footage import MAX_FRAMES, Footage
+from allweather.corruptions.generator import GeneratedClips
+from allweather.corruptions.scenes import Video
+from allweather.corruptions.suites import Suite, get_suite
+
+SPLITS = ("train", "test", "all")
+
+Clip = Callable[[int], np.ndarray]
+"""Maps a step to an (H, W, 3) uint8 frame."""
+
+
+@runtime_checkable
+class Clips(Protocol):
+    """One split of a source of backgrounds. Any number names a clip.
+
+    Attributes:
+        source: What results call the source.
+        split: Which share of it these are.
+        hash: Identifies the clips.
+    """
+
+    source: str
+    split: str
+    hash: str
+
+    def name(self, number: int) -> str:
+        """What results call a clip."""
+
+    def open(self, number: int, size: Size) -> Clip:
+        """Returns a clip at a frame size. It never ends."""
+
+
+def open_clips(backgrounds: StrPath | Clips | None, split: str) -> Clips:
+    """Returns a split of a folder's clips, or of the generated ones. Opened clips pass through."""
+    if isinstance(backgrounds, Clips):
+        return backgrounds
+    if backgrounds is None:
+        return GeneratedClips(split)
+    if not isinstance(backgrounds, str | os.PathLike):
+        raise InputError(f"`backgrounds` is the path of a folder; got {backgrounds!r}.")
+    return Footage(Path(backgrounds).expanduser(), split)
+
+
+class Backdrop:
+    """Plays a clip behind the foreground, one frame a step. Episodes take the clips in turn.
+
+    Attributes:
+        clip: The name of this episode's clip.
+    """
+
+    def __init__(self, video: Video, clips: Clips) -> None:
+        self.video, self.clips = video, clips
+        self.reset(0, np.random.default_rng(0))
+
+    def reset(self, episode: int, rng: np.random.Generator) -> None:
+        """Starts the clip of the numbered episode."""
+        self._number = episode % self.video.clips if self.video.clips else episode
+        self._step = int(rng.integers(MAX_FRAMES)) if self.video.random_start else 0
+        self._playing: tuple[Size, Clip] | None = None
+        self.clip = self.clips.name(self._number)
+
+    def advance(self) -> None:
+        """Moves on to the clip's next frame."""
+        self._step += 1
+
+    def __call__(self, frame: np.ndarray, keep: np.ndarray) -> np.ndarray:
+        """Returns (H, W, 3) uint8: `frame` where `keep` is true, and the clip elsewhere."""
+        size = frame.shape[0], frame.shape[1]
+        if self._playing is None or self._playing[0] != size:
+            self._playing = size, self.clips.open(self._number, size)
+        picture = self._playing[1](self._step)
+        if self.video.grey:
+            picture = to_grey(picture)
+        return np.where(keep[..., None], frame, picture)
+
+
+def clips_for(
+    suites: Sequence[str | Suite], backgrounds: StrPath | Clips | None, split: str
+) -> Clips | None:
+    """Opens the backgrounds if one of the suites shows them. If none does, a folder is refused."""
+    check_choice("split", split, SPLITS)
+    resolved = [get_suite(suite) for suite in suites]
+    if any(isinstance(suite.scene, Video) for suite in resolved):
+        return open_clips(backgrounds, split)
+    if backgrounds is not None:
+        names = " or ".join(suite.name for suite in resolved)
+        raise InputError(
+            f"The suite {names} replaces no background. Leave `backgrounds` out, or use one that "
+            "does, such as video-hard."
+        )
+    return None
+
+
+def make_backdrop(suite: Suite, backgrounds: StrPath | Clips | None, split: str) -> Backdrop | None:
+    """Returns what plays the suite's backgrounds, if it has any."""
+    clips = clips_for([suite], backgrounds, split)
+    return Backdrop(suite.scene, clips) if clips and isinstance(suite.scene, Video) else None

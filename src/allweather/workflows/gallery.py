@@ -1,0 +1,57 @@
+"""The gallery: a Markdown page with a strip of frames for every suite."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from allweather.core.files import check_replaceable, write_text
+from allweather.core.media import write_picture
+from allweather.core.pictures import grid, panel
+from allweather.core.progress import progress
+from allweather.core.provenance import COMMAND
+from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.suites import SUITES, get_suite
+from allweather.evaluation.clips import film
+from allweather.evaluation.protocol import Protocol
+
+FRAMES = 6
+
+
+def all_suites() -> list[str]:
+    """Every registered suite, one that joins two, and every operator."""
+    return [*SUITES, "video-hard+vdcs", *OPERATORS]
+
+
+def write_gallery(path: Path, protocol: Protocol, suites: Sequence[str], overwrite: bool) -> None:
+    """Writes the page, and its pictures in a folder beside it that has its name."""
+    pictures = {suite: path.with_suffix("") / f"{suite}.jpg" for suite in suites}
+    for picture in pictures.values():
+        check_replaceable(picture, overwrite)
+    lines = ["# Gallery", "", f"Every suite on {protocol.task}, as this command draws it:"]
+    lines += ["", "```sh", COMMAND.get(), "```"]
+    with progress("Drawing the gallery", len(suites)) as bar:
+        for suite, picture in pictures.items():
+            strip, caption = _strip(protocol, suite)
+            write_picture(picture, strip)
+            link = quote(picture.relative_to(path.parent).as_posix())
+            lines += ["", f"## {suite}", "", f"![{suite}: {caption}]({link})", "", f"{caption}."]
+            bar.advance()
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:
+    """Shows several episodes of a suite that varies between them, and else one episode."""
+    suite = get_suite(name)
+    condition = protocol.condition(name)
+    if suite.scene or len(suite.modes) > 1:
+        runs = [film(protocol, condition, 8, number).columns for number in range(FRAMES)]
+        shots = [(run["frames"][-1], run["captions"][-1]) for run in runs]
+        caption = f"One frame of each of {FRAMES} episodes"
+    else:
+        gap = 1 if any(mode.operator.moves for mode in suite.modes) else 4
+        run = film(protocol, condition, gap * FRAMES).columns
+        shots = list(zip(run["frames"][gap::gap], run["captions"][gap::gap], strict=True))
+        caption = "Consecutive frames" if gap == 1 else f"One episode, every {gap} steps"
+    return grid([[panel(frame, str(text)) for frame, text in shots]]), caption
