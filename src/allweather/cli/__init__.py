@@ -17,6 +17,7 @@ COMMANDS = {
     "collect": "Record clean frames and masks for an adapter to learn from",
     "fit": "Train an adapter on collected frames",
     "train": "Train an agent",
+    "corrupt": "Corrupt a video, an image or a folder of them",
     "preview": "Draw a suite as a contact sheet or a clip",
     "doctor": "Check rendering, the device and the frame rate",
     "bench": "Measure speed and memory beside their baselines",

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -19,6 +19,9 @@ def parse(
     argv: Sequence[str],
     types: Mapping[str, Any] | None = None,
     presets: Mapping[str, Any] | None = None,
+    *,
+    command: str | None = None,
+    positional: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Parses `argv` into the keyword arguments of `function`.
 
@@ -27,12 +30,18 @@ def parse(
         argv: The words after the command's name.
         types: Narrower types for parameters that take objects in Python, or None to hide one.
         presets: Frozen dataclasses whose fields are flags too, for the function's `**settings`.
+        command: The command's name, if it is not the function's.
+        positional: The parameters that take no flag, each with its name in the usage line.
     """
     parameters = inspect.signature(function).parameters
     fields: list[Any] = []
     for name, parameter in parameters.items():
         kind = (types or {}).get(name, _PATHS.get(parameter.annotation, parameter.annotation))
         if kind is not None and parameter.kind is not parameter.VAR_KEYWORD:
+            if positional and name in positional:
+                kind = Annotated[
+                    kind, tyro.conf.Positional, tyro.conf.arg(metavar=positional[name])
+                ]
             required = parameter.default is parameter.empty
             fields.append((name, kind) if required else (name, kind, parameter.default))
     if presets:
@@ -44,7 +53,7 @@ def parse(
     flags = dataclasses.make_dataclass(
         "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
     )
-    prog = f"allweather {function.__name__}"
+    prog = f"allweather {command or function.__name__}"
     options = dict(vars(tyro.cli(flags, args=argv, prog=prog, description=doc.split("\n\n")[0])))
     settings = vars(options.pop("settings")) if presets else {}
     return options | settings

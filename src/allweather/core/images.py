@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 import struct
 import warnings
@@ -91,7 +92,7 @@ def open_animation(path: Path) -> Iterator[Footage]:
     """Opens an animated image as footage."""
 
     def frames() -> Iterator[Frame]:
-        time, length = Fraction(0), path.stat().st_size
+        time = Fraction(0)
         for index in itertools.count(int(image.info.get("default_image", False))):
             try:
                 image.seek(index)
@@ -107,15 +108,17 @@ def open_animation(path: Path) -> Iterator[Footage]:
                 return
             if pixels.shape != first.shape:
                 raise _unreadable(path, "its frames differ in size")
-            # Counting a GIF's frames means reading it all; its place in the file will do.
-            footage.done = image.fp.tell() / length if gif else index / image.n_frames
+            footage.done = index / count
             yield Frame(pixels, time, _duration(image))
             time += _duration(image)
 
+    count = math.inf
+    with _open(path) as image, contextlib.suppress(*_DAMAGE):  # only progress needs the count
+        count = image.n_frames
     with contextlib.ExitStack() as stack:
         with _explained(path):
             image = stack.enter_context(_identify(path))
-            notices, first, gif = _losses(image), _pixels(image), image.format == "GIF"
+            notices, first = _losses(image), _pixels(image)
         footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, notices=notices)
         yield footage
 

@@ -1,30 +1,19 @@
 """Writing pictures and clips. The file's ending picks the format."""
 
-import importlib.util
 from collections.abc import Iterable
-from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from allweather.core.errors import AllweatherError
+from allweather.core.encoding import write_video
 from allweather.core.files import replacing
+from allweather.core.footage import at_rate
+from allweather.core.video import check_video_support as check_video_support
 
 PICTURES = (".png", ".jpg", ".jpeg")
 ANIMATIONS = (".webp", ".gif")
-# Codec, pixel format and options. FFV1 in RGB is lossless.
-VIDEOS = {
-    ".mp4": ("libx264", "yuv420p", {"crf": "24", "preset": "veryfast"}),
-    ".mkv": ("ffv1", "bgr0", {}),
-}
-
-
-def check_video_support(fix: str) -> None:
-    """Raises, naming `fix`, if PyAV is not installed."""
-    if importlib.util.find_spec("av") is None:
-        raise AllweatherError(f"Writing video needs PyAV. Run `pip install av`, or {fix}.")
+VIDEOS = (".mp4", ".mkv")
 
 
 def write_picture(path: Path, picture: np.ndarray) -> None:
@@ -42,26 +31,10 @@ def write_clip(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
             duration = max(round(1000 / fps), 20)  # browsers slow anything quicker right down
             first.save(scratch, save_all=True, append_images=rest, duration=duration, loop=0)
         else:
-            _write_video(scratch, frames, fps, *VIDEOS[suffix])
+            if suffix == ".mp4":  # browsers need 4:2:0, which needs even sides
+                frames = (_pad_to_even(frame) for frame in frames)
+            write_video(scratch, at_rate(frames, fps), compact=True)
 
 
-def _write_video(
-    path: Path,
-    frames: Iterable[np.ndarray],
-    fps: float,
-    codec: str,
-    pixels: str,
-    options: dict[str, str],
-) -> None:
-    import av
-
-    with av.open(str(path), "w") as container:
-        stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options)
-        for index, frame in enumerate(frames):
-            if pixels == "yuv420p":
-                odd = [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)]
-                frame = np.pad(frame, odd, mode="edge")
-            if index == 0:
-                stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], pixels
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode())
+def _pad_to_even(frame: np.ndarray) -> np.ndarray:
+    return np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], mode="edge")

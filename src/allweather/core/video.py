@@ -29,6 +29,8 @@ _FORMATS = (
 _LIMIT = {"max_pixels": str(MAX_SIDE**2)}
 _YUV_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # those that FFmpeg converts; 2 is untagged
 _MAX_B_FRAMES = 16
+# Flags of FFmpeg's scaler. The second is ACCURATE_RND with FULL_CHR_H_INT and FULL_CHR_H_INP.
+BILINEAR, PRECISE = 0x2, 0x46000
 
 
 def check_video_support(fix: str) -> None:
@@ -50,15 +52,22 @@ def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
 
 
 @contextlib.contextmanager
-def open_video(path: Path, size: Size | None = None) -> Iterator[Footage]:
-    """Opens a video that has at least one frame. `size` is as in `read_frames`."""
+def open_video(path: Path, size: Size | None = None, precise: bool = False) -> Iterator[Footage]:
+    """Opens a video that has at least one frame.
+
+    Args:
+        path: The file.
+        size: As in `read_frames`.
+        precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
+            programs also show, rounds down by about one level, and each copy would be darker.
+    """
     check_video_support("use images")
     # Opening decodes a few frames, so the sizes are first read with every decoder barred.
     with open_container(path, codec_whitelist="none") as container:
         declared = video_stream(path, container).codec_context
         check_sides(path, declared.width, declared.height)
     with open_container(path) as container:
-        yield _Reader(path, container, size).footage
+        yield _Reader(path, container, size, precise).footage
 
 
 def file_url(path: Path) -> str:
@@ -99,10 +108,12 @@ def _unreadable(path: Path, reason: object) -> InputError:
 class _Reader:
     """Decodes, times and turns the frames of an open container."""
 
-    def __init__(self, path: Path, container: Any, size: Size | None) -> None:
+    def __init__(self, path: Path, container: Any, size: Size | None, precise: bool) -> None:
         from av.video.reformatter import VideoReformatter
 
         self._path, self._container, self._scaler = path, container, VideoReformatter()
+        self._is_avi = container.format.name == "avi"
+        self._flags = BILINEAR | PRECISE * precise
         self._stream = stream = video_stream(path, container)
         stream.codec_context.options = dict(_LIMIT)
         rate = Fraction(stream.guessed_rate or stream.average_rate or 25)
@@ -159,6 +170,8 @@ class _Reader:
                 if packet.size:  # an empty one would end the decoding
                     # Headers can be wrong about the length; a place in the file cannot.
                     self.footage.done = max(self.footage.done, (packet.pos or 0) / length)
+                    if self._is_avi:  # it has no times of display; FFmpeg's guesses run late
+                        packet.pts = packet.dts
                     yield packet
         except av.FFmpegError:
             self.footage.notice("its damaged end was dropped")
@@ -185,8 +198,8 @@ class _Reader:
                 yield frame
 
     def _stamped(self, frames: Iterator[Any]) -> Iterator[tuple[Any, int | None]]:
-        """Pairs frames with their stamps. AVI stores those in decoding order, so they are sorted."""
-        shuffled = self._container.format.name == "avi" and self._stream.has_b_frames
+        """Pairs frames with their stamps. AVI's come in decoding order, so they are sorted."""
+        shuffled = self._is_avi and self._stream.has_b_frames
         waiting: collections.deque[Any] = collections.deque()
         stamps: list[int] = []
         for frame in itertools.chain(frames, [None]):
@@ -216,7 +229,7 @@ class _Reader:
     def _check_length(self, last: Frame) -> None:
         """Notes a file that was cut between two frames, which no decoder complains of."""
         stream, tick = self._stream, self.footage.tick
-        if self._container.format.name == "avi":
+        if self._is_avi:
             promised = stream.frames * tick
         elif stream.duration:
             promised = ((stream.start_time or 0) + stream.duration) * tick
@@ -240,10 +253,10 @@ class _Reader:
             self.footage.notice("frames of another size were scaled to that of the first")
         height, width = self._size
         try:
-            pixels = self._scaler.reformat(frame, width, height, "rgb24").to_ndarray()
+            rgb = self._scaler.reformat(frame, width, height, "rgb24", interpolation=self._flags)
         except av.FFmpegError:
             raise _unreadable(self._path, "its colours cannot be converted to RGB") from None
-        pixels = pixels.swapaxes(0, 1) if self._swap else pixels
+        pixels = rgb.to_ndarray().swapaxes(0, 1) if self._swap else rgb.to_ndarray()
         return np.ascontiguousarray(pixels[:: self._down, :: self._across])
 
 

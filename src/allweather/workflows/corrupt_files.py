@@ -1,0 +1,96 @@
+"""`corrupt_files`: stress-test copies of recordings. No simulator is involved."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.files import StrPath
+from allweather.core.seeds import derive_seed
+from allweather.corruptions.stream import Stream
+from allweather.corruptions.suites import get_suite
+from allweather.workflows.map_files import FrameMap, Outcome, map_files
+
+
+def corrupt_files(
+    source: StrPath,
+    out: StrPath,
+    suite: str = "vdcs",
+    seed: int = 0,
+    *,
+    stay_seconds: float = 2.0,
+    fps: float | None = None,
+    fixed_pixels: bool = False,
+    video_ending: str | None = None,
+    image_ending: str | None = None,
+    compact: bool = False,
+    overwrite: bool = False,
+) -> Outcome:
+    """Corrupts a video, an image or a folder of them, and records what each frame met.
+
+    Args:
+        source: A video, an image, or a folder, which is searched with its subfolders.
+        out: A file for a file, a folder for a folder. The ending picks the format: .mkv is
+            lossless; .mp4, .mov, .webm and .avi are nearly so. Each output gets a record beside
+            it, with .jsonl added to its name.
+        suite: vdcs, unseen, camera, clean, an operator such as rain or rain@0.9, or a TOML file.
+        seed: Fixes the schedule and the noise. In a folder, each file's stream comes from this
+            and the file's path within the folder.
+        stay_seconds: The mean stay in a mode, for suites that switch between modes.
+        fps: Treats the images in each folder as one sequence at this frame rate, not one by one.
+            The output may then be a video.
+        fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
+        video_ending: The format of a folder's videos, such as .mkv. The default is their own.
+        image_ending: The format of a folder's images, such as .png. The default is their own.
+        compact: Writes small videos that any player opens, at the cost of smoothing the noise.
+        overwrite: Replaces outputs that exist. Without it, a folder run keeps the outputs that it
+            has already made, and carries on.
+
+    Returns:
+        The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
+    """
+    seed = check_int("seed", seed, 0)
+    stay_seconds = check_range("stay_seconds", stay_seconds, 0.001, 1e9)
+    chosen = get_suite(suite)
+    if chosen.scene is not None:
+        raise InputError(
+            f"The suite {chosen.name} changes the scene, which needs a simulator or masks, and "
+            "files have neither. Use vdcs, unseen, camera or an operator such as rain, or see it "
+            "on a task with `allweather preview`."
+        )
+
+    def begin(name: str) -> FrameMap:
+        # 48 bits, because many readers of JSON round longer integers.
+        own = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48 if name else seed
+        stream = Stream(suite, own, fixed_pixels=fixed_pixels, mean_stay=stay_seconds)
+
+        def corrupt(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
+            result = stream(frame, duration=seconds)
+            return result, {
+                "corruption": stream.corruption,
+                "severity": stream.severity,
+                "severities": [mode.severity for mode in stream.modes],
+                "stream_seed": own,
+            }
+
+        return corrupt
+
+    settings = {
+        "suite": chosen.name,
+        "suite_hash": chosen.hash(fixed_pixels),
+        "seed": seed,
+        "stay_seconds": stay_seconds,
+    }
+    return map_files(
+        source,
+        out,
+        begin,
+        settings,
+        fps=fps,
+        video_ending=video_ending,
+        image_ending=image_ending,
+        compact=compact,
+        overwrite=overwrite,
+    )
