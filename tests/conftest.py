@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from hypothesis import settings
 
 import allweather as aw
+from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.suites import SUITES
 from allweather.envs import gl
 from allweather.envs.dmc import DmControl
 
@@ -21,6 +24,13 @@ gl.backend()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_registries(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    with mock.patch.dict(OPERATORS), mock.patch.dict(SUITES):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,8 +8,8 @@ from torch.autograd.graph import get_gradient_edge
 
 import allweather as aw
 from allweather.adapter.batches import allot, make_batch
-from allweather.adapter.lessons import CLEAN, list_lessons
 from allweather.adapter.data import load_split, open_files
+from allweather.adapter.lessons import CLEAN, list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.trainer import Trainer
 from allweather.adapter.validation import mask_iou, psnr

@@ -1,9 +1,12 @@
+import pickle
+
 import numpy as np
 import pytest
 from dm_control import suite
 from gymnasium.utils.env_checker import check_env
 
 import allweather as aw
+from allweather.corruptions.suites import SUITES
 from allweather.envs.tasks import TASKS, task_name
 
 
@@ -13,8 +16,9 @@ def test_every_suite_task_is_registered():
 
 @pytest.mark.filterwarnings("ignore:.*different from the unwrapped", "ignore:.*not having a spec")
 @pytest.mark.parametrize("scene", ["full", "foreground"])
-def test_check_env(scene):
-    env = aw.make("cartpole-swingup", "vdcs", scene, masks=True)
+@pytest.mark.parametrize("name", ["vdcs", "storm", "color-hard+camera", "video-diverse+unseen"])
+def test_check_env(name, scene):
+    env = aw.make("cartpole-swingup", name, scene, masks=True)
     check_env(env)
     check_env(aw.Adapt(env, aw.Adapter.load("dmc")))
 
@@ -28,6 +32,32 @@ def test_physics_and_rewards_are_dm_controls_under_any_suite(domain, task):
     for action in np.random.default_rng(0).uniform(-1, 1, (30, *env.action_space.shape)):
         assert env.step(action)[1] == stock.step(action).reward + stock.step(action).reward
     assert np.array_equal(env.unwrapped.physics.data.qpos, stock.physics.data.qpos)
+
+
+@pytest.mark.parametrize("task", ["walker-walk", "reacher-easy"])
+def test_no_suite_changes_the_physics(task):
+    def rewards(name):
+        env = aw.make(task, name, size=32)
+        actions = np.random.default_rng(0).uniform(-1, 1, (6, *env.action_space.shape))
+        seen = []
+        for seed in (3, None):
+            env.reset(seed=seed)
+            seen += [env.step(action)[1] for action in actions]
+        return seen, env.unwrapped.physics.get_state().tolist()
+
+    clean = rewards("clean")
+    for name in [*SUITES, "video-hard+vdcs", "camera_shake+dropped_frames"]:
+        assert rewards(name) == clean, name
+
+
+@pytest.mark.parametrize("name", ["storm", "color-hard+camera"])
+def test_a_pickled_environment_carries_on_alike(name):
+    env = aw.make("reacher-easy", name)
+    env.reset(seed=0)
+    env.step(np.ones(2))
+    twin = pickle.loads(pickle.dumps(env))
+    np.testing.assert_equal(twin.step(np.ones(2)), env.step(np.ones(2)))
+    np.testing.assert_equal(twin.reset(), env.reset())
 
 
 def test_an_episode_is_truncated_after_1000_env_steps():

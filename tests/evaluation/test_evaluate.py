@@ -3,7 +3,7 @@ import pytest
 
 import allweather as aw
 from allweather.core import files
-from allweather.evaluation.protocol import Condition, plan
+from allweather.evaluation.protocol import plan
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -35,7 +35,7 @@ def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch()
     protocol = plan("walker-walk", "reference", "dmc", "foreground", None, "fast", 5, "cpu")
 
     def film(adapted, numbers):
-        condition = Condition("vdcs", adapted)
+        condition = protocol.condition("vdcs", adapted)
         *_, last = protocol.run(condition, numbers, lambda obs, info: {"frames": obs} | info)
         columns = last.columns()
         return columns["frames"][0], columns["corruption"], columns["severity"]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 
@@ -19,16 +20,20 @@ from allweather.adapter.runtime import Adapter
 from allweather.adapter.trainer import Trainer
 from allweather.core.devices import autocast, describe_device, keep_freed_memory, pick_device
 from allweather.core.errors import check_range
+from allweather.core.frames import to_tensor
 from allweather.core.graphs import Graphed
 from allweather.core.progress import progress
 from allweather.core.timing import seconds_per_call
-from allweather.corruptions.operators import VDCS
+from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
 from allweather.envs.gl import describe_gl
 from allweather.envs.tasks import make
 
 TASK = "walker-walk"
 POSES = 16
+STEPS = 50
+GPU_BATCH = 4096
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -75,7 +80,12 @@ def bench(seconds: float = 1.0, device: str = "auto") -> Bench:
     timings: list[Timing] = []
     try:
         frames = _poses()
-        parts = _rendering(ms), _operators(ms, frames), _adapters(ms, frames, where)
+        parts = (
+            _rendering(ms),
+            _stepping(ms),
+            _operators(ms, frames, where),
+            _adapters(ms, frames, where),
+        )
         with progress("Measuring", len(parts)) as bar:
             for part in parts:
                 timings += part
@@ -108,11 +118,42 @@ def _rendering(ms: Timer) -> Iterator[Timing]:
     yield Timing("render, foreground", ms(foreground.unwrapped.render), "exact", exact_ms)
 
 
-def _operators(ms: Timer, frames: Frames) -> Iterator[Timing]:
+def _stepping(ms: Timer) -> Iterator[Timing]:
+    """Times an agent step, which is two env steps and one frame, under random actions."""
+    envs = {name: make(TASK, name) for name in ("clean", "video-hard+vdcs")}
+    from dm_control import suite
+
+    stock, rng = suite.load(*TASK.split("-"), task_kwargs={"random": 0}), np.random.default_rng(0)
+
+    def step_stock() -> None:
+        action = rng.uniform(-1, 1, 6)
+        stock.step(action), stock.step(action)
+        stock.physics.render(84, 84, camera_id=0)
+
+    stock_ms = ms(step_stock)
+    for name, env in envs.items():
+
+        def steps(env: gym.Env = env) -> None:
+            for _ in range(STEPS):  # in runs, so that the median is of a mix of operators
+                env.step(rng.uniform(-1, 1, 6))
+
+        env.reset(seed=0)
+        yield Timing(f"step, {name}", ms(steps) / STEPS, "dm_control", stock_ms)
+
+
+def _operators(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
     frame = frames.full[0].numpy()
-    times = {o.name: ms(functools.partial(Stream(o.name, seed=0), frame)) for o in VDCS}
+    times = {name: ms(functools.partial(Stream(name, seed=0), frame)) for name in OPERATORS}
     yield from (Timing(f"corrupt, {name}", time) for name, time in times.items())
-    yield Timing("corrupt, mean of the seven", float(np.mean(list(times.values()))))
+    yield Timing("corrupt, mean of VDCS", float(np.mean([times[o.name] for o in VDCS])))
+
+    count = GPU_BATCH if device.type == "cuda" else POSES
+    o = to_tensor(frames.full.numpy(), device).repeat(count // POSES, 1, 1, 1)
+    s, draw = o.new_full((count,), 0.6), BatchDraws(torch.Generator(device), count)
+    frame_ms = ms(lambda: [operator(o, s, draw) for operator in VDCS]) / count / len(VDCS)
+    yield Timing(
+        f"corrupt, VDCS in batches of {count}", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s"
+    )
 
 
 def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
