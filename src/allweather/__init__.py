@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.version import __version__
+from allweather.envs.ids import register_ids as _register_ids
 
 if TYPE_CHECKING:
     from allweather.adapter.adapt import Adapt
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from allweather.adapter.runtime import Adapter
     from allweather.corruptions.operators import corrupt
     from allweather.corruptions.stream import Stream
+    from allweather.corruptions.suites import register_operator, register_suite
     from allweather.envs.corrupt import Corrupt
     from allweather.envs.tasks import make
     from allweather.evaluation.evaluate import evaluate
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from allweather.rollout.policy import Policy, PolicySpec
     from allweather.training.train import train
     from allweather.workflows.collect import collect
+    from allweather.workflows.corrupt_files import corrupt_files
     from allweather.workflows.harden import harden
     from allweather.workflows.preview import preview
 
@@ -34,12 +37,15 @@ _HOMES = {
     "Stream": "corruptions.stream",
     "collect": "workflows.collect",
     "corrupt": "corruptions.operators",
+    "corrupt_files": "workflows.corrupt_files",
     "evaluate": "evaluation.evaluate",
     "fit": "adapter.fit",
     "harden": "workflows.harden",
     "load_policy": "policies.load",
     "make": "envs.tasks",
     "preview": "workflows.preview",
+    "register_operator": "corruptions.suites",
+    "register_suite": "corruptions.suites",
     "train": "training.train",
 }
 
@@ -55,14 +61,19 @@ __all__ = [
     "__version__",
     "collect",
     "corrupt",
+    "corrupt_files",
     "evaluate",
     "fit",
     "harden",
     "load_policy",
     "make",
     "preview",
+    "register_operator",
+    "register_suite",
     "train",
 ]
+
+_register_ids()
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,8 @@ def test_the_shipped_adapter_repairs_each_corruption(adapter, task, scene):
         np.stack([i[key] for i in infos]) for key in ("clean", "foreground", "mask")
     )
     for name in (operator.name for operator in VDCS):
-        restored, foreground, predicted = adapter.outputs(aw.corrupt(clean, name, seed=0))
+        outputs = adapter.outputs(aw.corrupt(clean, name, seed=0))
+        restored, foreground, predicted = outputs.restored, outputs.foreground, outputs.mask
         assert ((predicted > 0.5) & mask).sum() / ((predicted > 0.5) | mask).sum() > 0.85, name
         assert np.abs(foreground.astype(int) - true).mean() < 1.5, name
         assert np.abs(restored.astype(int) - clean).mean() < 4, name

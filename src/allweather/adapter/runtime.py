@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -25,7 +26,8 @@ FILE_NAME = "adapter.safetensors"
 _PIXELS_PER_BATCH = 16 * 84 * 84
 
 
-class Outputs(NamedTuple):
+@dataclass(frozen=True)
+class Outputs:
     """All that an adapter makes of some frames.
 
     Attributes:
