@@ -12,7 +12,7 @@ from allweather.envs.ids import register_ids as _register_ids
 
 if TYPE_CHECKING:
     from allweather.adapter.adapt import Adapt
-    from allweather.adapter.fit import fit
+    from allweather.adapter.export import export
     from allweather.adapter.runtime import Adapter
     from allweather.corruptions.operators import corrupt
     from allweather.corruptions.stream import Stream
@@ -25,8 +25,11 @@ if TYPE_CHECKING:
     from allweather.training.train import train
     from allweather.workflows.collect import collect
     from allweather.workflows.corrupt_files import corrupt_files
+    from allweather.workflows.fit import fit
     from allweather.workflows.harden import harden
     from allweather.workflows.preview import preview
+    from allweather.workflows.restore import restore
+    from allweather.workflows.score import score
 
 _HOMES = {
     "Adapt": "adapter.adapt",
@@ -39,13 +42,16 @@ _HOMES = {
     "corrupt": "corruptions.operators",
     "corrupt_files": "workflows.corrupt_files",
     "evaluate": "evaluation.evaluate",
-    "fit": "adapter.fit",
+    "fit": "workflows.fit",
+    "export": "adapter.export",
     "harden": "workflows.harden",
     "load_policy": "policies.load",
     "make": "envs.tasks",
     "preview": "workflows.preview",
     "register_operator": "corruptions.suites",
     "register_suite": "corruptions.suites",
+    "restore": "workflows.restore",
+    "score": "workflows.score",
     "train": "training.train",
 }
 
@@ -63,6 +69,7 @@ __all__ = [
     "corrupt",
     "corrupt_files",
     "evaluate",
+    "export",
     "fit",
     "harden",
     "load_policy",
@@ -70,6 +77,8 @@ __all__ = [
     "preview",
     "register_operator",
     "register_suite",
+    "restore",
+    "score",
     "train",
 ]
 

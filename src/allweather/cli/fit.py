@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
-from allweather.adapter.fit import fit
 from allweather.adapter.recipe import PRESETS
 from allweather.cli.flags import parse
+from allweather.cli.score import show
+from allweather.evaluation.footage_report import FootageScores
+from allweather.workflows.fit import fit
 
 
 def run(argv: Sequence[str]) -> None:
-    fit(**parse(fit, argv, {"data": tuple[str, ...]}, PRESETS))
+    options = parse(fit, argv, {"data": tuple[str, ...] | None}, PRESETS)
+    adapter = fit(**options)
+    if options["videos"] is not None:
+        show(FootageScores.read(adapter.parent))

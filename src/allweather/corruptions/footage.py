@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from allweather.core.cache import cached_array
 from allweather.core.errors import InputError
 from allweather.core.frames import Size
-from allweather.core.images import IMAGE_ENDINGS, natural_key, read_image
+from allweather.core.images import read_image
+from allweather.core.recordings import clip_files, find_clips, scale_frame
 from allweather.core.video import VIDEO_ENDINGS, read_frames
 
 TEST_SHARE = 0.25
@@ -29,7 +29,7 @@ class Footage:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give one of videos or frame folders.")
         self._folder = folder.resolve()
-        clips = _find_clips(self._folder)
+        clips = find_clips(self._folder)
         if not clips:
             raise InputError(
                 f"{folder} holds no clip. Give a folder of videos ({', '.join(VIDEO_ENDINGS)}) "
@@ -65,25 +65,7 @@ class _Loop:
         self._frames, self._size = frames, size
 
     def __call__(self, step: int) -> np.ndarray:
-        return _fit(np.asarray(self._frames[step % len(self._frames)]), self._size)
-
-
-def _find_clips(folder: Path) -> list[Path]:
-    clips, seen = [], set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        here = Path(root)
-        if (real := here.resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        # DAVIS keeps its segmentation masks in frame folders under Annotations.
-        folders[:] = sorted(f for f in folders if not f.startswith((".", "Annotations")))
-        files = [here / name for name in names if not name.startswith(".")]
-        videos = [file for file in files if file.suffix.lower() in VIDEO_ENDINGS]
-        # Pictures beside videos or other folders are thumbnails, not a clip.
-        is_clip = not videos and not folders and any(map(_is_image, files))
-        clips += [here] if is_clip else videos
-    return clips
+        return scale_frame(np.asarray(self._frames[step % len(self._frames)]), self._size)
 
 
 def _split(clips: list[Path], split: str) -> list[Path]:
@@ -104,26 +86,14 @@ def _rank(clip: Path) -> float:
     return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_ENDINGS and not path.name.startswith(".")
-
-
 def _files(clip: Path) -> list[Path]:
-    if not clip.is_dir():
-        return [clip]
-    return sorted(filter(_is_image, clip.iterdir()), key=natural_key)[:MAX_FRAMES]
+    return clip_files(clip)[:MAX_FRAMES]
 
 
 def _decode(clip: Path, size: Size) -> np.ndarray:
     frames: Iterator[np.ndarray]
     if clip.is_dir():
-        frames = (_fit(read_image(file), size) for file in _files(clip))
+        frames = (scale_frame(read_image(file), size) for file in _files(clip))
     else:
         frames = read_frames(clip, size)
     return np.stack(list(itertools.islice(frames, MAX_FRAMES)))
-
-
-def _fit(frame: np.ndarray, size: Size) -> np.ndarray:
-    if frame.shape[:2] == size:
-        return frame
-    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))

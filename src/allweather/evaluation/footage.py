@@ -1,0 +1,159 @@
+"""Scoring an adapter on clean footage under synthetic corruption, a frame at a time."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.tiling import Restorer
+from allweather.core.devices import keep_freed_memory
+from allweather.core.errors import InputError
+from allweather.core.motion import Background
+from allweather.core.pictures import grid, panel
+from allweather.core.progress import progress
+from allweather.core.recordings import Span, digest, shrunk, spread
+from allweather.core.seeds import derive_seed
+from allweather.corruptions.schedule import even_transitions
+from allweather.corruptions.stream import Stream
+from allweather.corruptions.suites import Suite, get_suite
+from allweather.evaluation.footage_metrics import Tally
+
+FORMAT = 1
+FRAMES = 96
+RUN = 6
+PANEL_WIDTH = 256
+
+
+class Condition(NamedTuple):
+    """One row of the scores: a suite, the name of one of its operators, and that one alone."""
+
+    suite: str
+    corruption: str
+    alone: Suite
+
+
+def list_conditions(suites: Sequence[str]) -> list[Condition]:
+    """Lists clean frames, then each operator of each suite. A stack of operators stays whole."""
+    conditions = [Condition("clean", "clean", get_suite("clean"))]
+    for name in suites:
+        suite = get_suite(name)
+        if suite.scene:
+            raise InputError(
+                f"The suite {name} changes the scene, so no repair can be compared with the "
+                "footage. Use vdcs, unseen, camera or an operator such as rain."
+            )
+        if len(suite.chains) > 1:
+            conditions.append(Condition(name, name, suite))
+            continue
+        for mode in (mode for mode in suite.modes if mode.severity):
+            label, stays = f"{mode.corruption}@{mode.severity:g}", even_transitions(1, 1.0)
+            chain = dataclasses.replace(suite.chains[0], modes=(mode,), transitions=stays)
+            conditions.append(Condition(name, label, Suite(label, (chain,))))
+    return conditions
+
+
+@dataclasses.dataclass
+class Trial:
+    """An adapter, and the frames that it is to meet. Those depend on the other fields only.
+
+    Attributes:
+        spans: The clean footage.
+        adapter: It is applied as `restore` applies it.
+        suites: The corruptions.
+        seed: Fixes them.
+        side: The short side that frames are scaled down to, if any.
+        frames: About how many frames each condition gets, in runs of `RUN`.
+        scale: As in `Restorer`.
+        fixed: Whether the operators keep their figures for 84 px.
+    """
+
+    spans: Sequence[Span]
+    adapter: Adapter
+    suites: Sequence[str]
+    seed: int
+    side: int | None = None
+    frames: int = FRAMES
+    scale: float | None = None
+    fixed: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        """What tells this trial's scores from another's."""
+        return {
+            "adapter": self.adapter.name,
+            "adapter_hash": self.adapter.hash,
+            "footage_hash": digest(f"{s.recording.hash} {s.start} {s.stop}" for s in self.spans),
+            "suites": list(self.suites),
+            "seed": self.seed,
+            "size": self.side,
+            "scale": self.scale,
+            "frames": sum(len(run) for _, runs in self._runs() for run in runs),
+        }
+
+    def run(self) -> tuple[list[dict[str, Any]], list[list[np.ndarray]]]:
+        """Returns a row for each condition, and its comparisons over one run of frames."""
+        conditions, restorer = list_conditions(self.suites), Restorer(self.adapter, self.scale)
+        streams = [Stream(c.alone, fixed_pixels=self.fixed) for c in conditions]
+        tallies = [(Tally(), Tally()) for _ in conditions]
+        pictures: list[list[np.ndarray]] = [[] for _ in conditions]
+        shared, number, shares = self.settings(), -1, []
+        del shared["suites"]
+        keep_freed_memory()
+        with progress("Scoring the footage", shared["frames"] * len(conditions)) as bar:
+            for clean, moving, follows in self._frames():
+                number += not follows
+                shares.append(moving.mean())
+                for i, (condition, stream) in enumerate(zip(conditions, streams, strict=True)):
+                    if not follows:
+                        stream.reset(derive_seed(self.seed, "score", condition.corruption, number))
+                    # The truth moves with the frame where the camera shakes.
+                    seen, truth = stream.step(clean, {"clean": clean, "mask": moving})
+                    repaired = restorer(seen).pixels
+                    for tally, frame in zip(tallies[i], (seen, repaired), strict=True):
+                        tally.add(frame, truth["clean"], truth["mask"], follows)
+                    if not number:
+                        pictures[i].append(_compare(condition, seen, repaired, truth["clean"]))
+                    bar.advance()
+        rows = [
+            {
+                "format": FORMAT,
+                "suite": condition.suite,
+                "corruption": condition.corruption,
+                "without": without.scores(),
+                "with": adapted.scores(),
+                "moving_share": float(np.mean(shares)),
+                "suite_hash": get_suite(condition.suite).hash(self.fixed),
+                **shared,
+            }
+            for condition, (without, adapted) in zip(conditions, tallies, strict=True)
+        ]
+        return rows, pictures
+
+    def _runs(self) -> Iterator[tuple[Span, list[range]]]:
+        """Cuts the spans into runs of `RUN` frames, and picks among them evenly."""
+        length = min(RUN, self.frames)
+        counts = [max(span.length // length, 1) for span in self.spans]
+        for span, places in zip(self.spans, spread(counts, self.frames // length), strict=True):
+            starts = (span.start + length * place for place in places)
+            if places:
+                yield span, [range(start, min(start + length, span.stop)) for start in starts]
+
+    def _frames(self) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
+        """Yields clean frames, their moving pixels, and whether each follows the one before."""
+        for (recording, _, _), runs in self._runs():
+            # The whole recording, so that what the training part shows does not count as moving.
+            background = Background(Span(recording, 0, recording.length), self.side)
+            indices = (index for run in runs for index in run)
+            frames = recording.read(indices, shrunk(recording.size, self.side))
+            follows = (index > run.start for run in runs for index in run)
+            for frame, later in zip(frames, follows, strict=True):
+                yield frame, background.moving(frame), later
+
+
+def _compare(
+    condition: Condition, seen: np.ndarray, repaired: np.ndarray, clean: np.ndarray
+) -> np.ndarray:
+    captions = (condition.corruption, "with the adapter", "original")
+    pairs = zip((seen, repaired, clean), captions, strict=True)
+    return grid([[panel(frame, caption, PANEL_WIDTH) for frame, caption in pairs]])

@@ -1,0 +1,81 @@
+"""`restore`: repaired copies of recordings. No simulator is involved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.tiling import TILE, Restorer
+from allweather.core.devices import keep_freed_memory
+from allweather.core.files import StrPath
+from allweather.workflows.map_files import Outcome, map_files
+
+
+def restore(
+    source: StrPath,
+    out: StrPath,
+    adapter: StrPath | Adapter,
+    *,
+    scale: float | None = None,
+    tile: int = TILE,
+    side_by_side: bool = False,
+    fps: float | None = None,
+    video_ending: str | None = None,
+    image_ending: str | None = None,
+    compact: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+) -> Outcome:
+    """Repairs a video, an image or a folder of them, frame by frame and at their own size.
+
+    Args:
+        source: A video, an image, or a folder, which is searched with its subfolders.
+        out: A file for a file, a folder for a folder. The ending picks the format. Each output
+            gets a record beside it, with .jsonl added to its name.
+        adapter: A run folder, a file, a shipped adapter's name or module:callable.
+        scale: Runs the adapter once, on frames scaled by this (at most 1), and adds its enlarged
+            correction to each frame: quicker, but fine noise stays. By default it runs both at
+            the frame's size and at its working size.
+        tile: The side of the tiles in which a large frame is done. Smaller ones need less memory.
+        side_by_side: Writes each input frame on the left of its repair.
+        fps: Treats the images in each folder as one sequence at this frame rate. The output may
+            then be a video.
+        video_ending: The format of a folder's videos, such as .mkv. The default is their own.
+        image_ending: The format of a folder's images, such as .png. The default is their own.
+        compact: Writes small videos that any player opens.
+        overwrite: Replaces outputs that exist. Without it, a folder run keeps the outputs that it
+            has already made, and carries on.
+        device: auto, cpu, cuda or cuda:N.
+
+    Returns:
+        The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
+    """
+    if not isinstance(adapter, Adapter):
+        adapter = Adapter.load(adapter, "restored", device)
+    restorer = Restorer(adapter, scale, tile)
+    keep_freed_memory()
+
+    def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
+        pixels, confidence = restorer(frame)
+        shown = np.hstack([frame, pixels]) if side_by_side else pixels
+        return shown, {"confidence": confidence and round(confidence, 4)}
+
+    settings = {
+        "adapter": adapter.name,
+        "adapter_hash": adapter.hash,
+        "scale": restorer.scale,
+        "tile": restorer.tile,
+        "side_by_side": side_by_side,
+    }
+    return map_files(
+        source,
+        out,
+        lambda name: repair,
+        settings,
+        fps=fps,
+        video_ending=video_ending,
+        image_ending=image_ending,
+        compact=compact,
+        overwrite=overwrite,
+    )
