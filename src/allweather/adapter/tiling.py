@@ -43,6 +43,8 @@ class Restorer:
         self.tile = check_int("tile", tile, BLEND, MAX_SIDE)
         self._side = min(adapter.size) if adapter.size else None
         self._adapter = adapter.native()
+        # Others' restorers that name a size take no other, so their fine pass would only blur.
+        self._coarse_only = scale is not None or (adapter.size is not None and adapter.stride == 1)
 
     def __call__(self, frame: np.ndarray) -> Restored:
         """Restores a frame. The confidence is that of the coarsest pass."""
@@ -53,8 +55,8 @@ class Restorer:
             return self._tiled(frame)
         reduced = _shrink(frame, small)
         coarse = self._tiled(reduced)
-        fine = frame if self.scale else self._tiled(frame).pixels
-        known = reduced if self.scale else _shrink(fine, small)
+        fine = frame if self._coarse_only else self._tiled(frame).pixels
+        known = reduced if self._coarse_only else _shrink(fine, small)
         correction = resize(to_tensor(coarse.pixels[None]) - to_tensor(known[None]), size)
         return Restored(to_frames(correction.add_(to_tensor(fine[None])))[0], coarse.confidence)
 

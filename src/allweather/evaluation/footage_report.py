@@ -107,9 +107,11 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     moves = rows[0]["with"]["moving_psnr"] is not None
     name, lines = "moving_psnr" if moves else "psnr", []
     for row in suite_means(rows):
-        whole = f"{_change(gain(row, 'psnr'))} over the whole frame"
-        moving = f"{_change(gain(row))} on moving pixels, and " * moves
-        lines.append(f"Under {row['suite']} the adapter {moving}{whole}.")
+        first, whole = _change(gain(row, name)), _change(gain(row, "psnr"))
+        if moves:
+            verb = first.split()[0] + " "
+            whole = f"{first} on moving pixels, and {whole.removeprefix(verb)}"
+        lines.append(f"Under {row['suite']} the adapter {whole} over the whole frame.")
     if not moves:
         lines.append("Nothing moves in this footage, so a memorised scene would score as well.")
     if worse := [row["corruption"] for row in rows[1:] if (gain(row, name) or 0) < -NOTABLE_DB]:

@@ -136,7 +136,8 @@ def _fit_footage(
                 if not (out / "config.json").exists():  # the fix may reuse this folder
                     (out / "footage.json").unlink()
                 raise
-        path = fit_adapter(frames, out, **options, **settings | {"foreground_share": 0})
+        settings["foreground_share"] = 0  # footage has only the full scene
+        path = fit_adapter(frames, out, **options, **settings)
         if not all((out / name).exists() for name in OUTPUTS):
             adapter = Adapter.load(out, "restored", options["device"])
             trial = Trial(held_out, adapter, plain, seed, min(size), fixed=recipe.fixed_pixels)

@@ -1,0 +1,166 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import allweather as aw
+from allweather.adapter.recordings import split
+from allweather.adapter.trainer import Trainer
+from allweather.cli import main
+from allweather.core.files import read_rows
+from allweather.core.media import write_clip
+from allweather.core.recordings import Recording
+from allweather.rollout.episodes import EpisodeFile
+
+pytest.importorskip("av")
+
+TINY = {"steps": 3, "batch_size": 2, "widths": (4, 4), "monitor": False, "suites": ["haze"]}
+
+
+def square(length=20, size=(16, 24)):
+    """Frames with their index in the first pixel, and the masks of a square that moves."""
+    masks = np.zeros((length, *size), bool)
+    for index in range(length):
+        masks[index, 8:12, index % 20 :][:, :4] = True
+    frames = np.repeat(np.where(masks, 250, 60)[..., None], 3, -1).astype(np.uint8)
+    frames[:, 0, 0, 0] = np.arange(length)
+    return frames, masks
+
+
+def write_folder(folder, pictures):
+    Path(folder).mkdir(parents=True)
+    for index, picture in enumerate(pictures):
+        Image.fromarray(picture).save(f"{folder}/{index}.png")
+
+
+def episodes(run="run"):
+    file = EpisodeFile(Path(run, "frames.h5"))
+    return file.header, list(file.read())
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_clip(Path("in/a.mkv"), square()[0], 10)
+
+
+def recording(name, length):
+    return Recording(Path(name), name, length, (16, 24), 10.0, name)
+
+
+def test_one_recording_is_split_in_time_with_a_gap(caplog):
+    caplog.set_level("INFO")
+    (training,), (held,) = split([recording("a", 795)], 0)
+    assert (training[1:], held[1:]) == ((0, 616), (636, 795))
+    assert "split in time: frames 0 to 615 train and, after a gap, 636 to 794" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_several_are_split_whole_and_the_longest_trains(seed):
+    training, held = split([recording(str(n), 10 + n) for n in range(10)], seed)
+    assert sorted(span.length for span in training + held) == list(range(10, 20))
+    assert (len(held), training[-1].length) == (2, 19)
+
+
+def test_the_command_samples_fits_and_reports_with_no_simulator(python):
+    line = "fit --videos in --out run --max-frames 5 --steps 2 --batch-size 2 --widths 4 4"
+    result = python(
+        "import sys\nfrom allweather.cli import main\n"
+        f"assert main('{line} --suites haze'.split()) == 0\n"
+        "assert main('restore in/a.mkv b.mkv --adapter run'.split()) == 0\n"
+        "assert not {'mujoco', 'dm_control', 'OpenGL', 'glfw'} & set(sys.modules)\n"
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Under haze the adapter" in result.stdout
+    header, parts = episodes()
+    assert header["held_out"] == [1]
+    assert [part["frames"][:, 0, 0, 0].tolist() for part in parts] == [
+        [1, 4, 7, 10, 13],
+        [16, 17, 18, 19],
+    ]
+    adapter = aw.Adapter.load("run")
+    assert (adapter.size, adapter.output, adapter.has_mask) == ((16, 24), "restored", False)
+    again = aw.score("in", "run", "again", suites=["haze"], start=16, size=16)
+    assert again.rows == read_rows(Path("run/scores.jsonl"))
+    assert all(0 <= row["confidence"] <= 1 for row in read_rows(Path("b.mkv.jsonl")))
+
+
+def test_a_stopped_fit_ends_as_an_unbroken_one(interrupt):
+    whole = aw.Adapter.load(aw.fit(videos="in", out="whole", **TINY))
+    interrupt(Trainer, "update", 3)
+    with pytest.raises(KeyboardInterrupt):
+        aw.fit(videos="in", out="run", **TINY)
+    assert aw.Adapter.load(aw.fit(videos="in", out="run", **TINY)).hash == whole.hash
+    Path("run/report.html").unlink()
+    aw.fit(videos="in", out="run", **TINY)
+    assert Path("run/report.html").exists()
+    write_clip(Path("in/a.mkv"), square(21)[0], 10)
+    with pytest.raises(aw.InputError, match="footage was"):
+        aw.fit(videos="in", out="run", **TINY)
+
+
+def test_imported_masks_follow_their_frames_at_any_shape(caplog):
+    frames, masks = square(12, (32, 32))
+    write_folder("in/day/b", frames)
+    write_folder("in/masks/day/b", masks.astype(np.uint8))  # labels of 0 and 1
+    write_clip(Path("in/masks/a.mp4"), np.repeat(square()[1][..., None], 3, -1) * np.uint8(255), 10)
+    Path("in/junk.mp4").write_text("junk")
+    aw.fit(videos="in", masks="in/masks", out="run", size=16, **TINY)
+    header, (a, b) = episodes()
+    assert (header["recordings"], header["held_out"]) == (["a.mkv", "day/b"], [1])
+    np.testing.assert_array_equal(a["masks"], square()[1])
+    assert b["frames"].shape == (12, 16, 24, 3)
+    np.testing.assert_array_equal(b["masks"], b["frames"][..., 1] > 154)
+    assert aw.Adapter.load("run").has_mask
+    assert "Skipped a recording: in/junk.mp4" in caplog.text
+
+
+def test_masks_from_motion_find_what_moves():
+    aw.fit(videos="in/a.mkv", masks="motion", out="run", **TINY)
+    found, true = episodes()[1][0]["masks"], square()[1][:15]
+    assert not (found & ~true).any()
+    assert found[1:].sum((1, 2)).tolist() == [12] * 14  # the square without its corners
+
+
+def test_motion_needs_a_fixed_camera_and_leaves_the_folder_free():
+    write_folder("shaky", np.random.default_rng(0).integers(256, size=(10, 16, 16, 3), dtype="u1"))
+    with pytest.raises(aw.InputError, match="need a fixed camera"):
+        aw.fit(videos="shaky", masks="motion", out="run", **TINY)
+    aw.fit(videos="shaky", out="run", **TINY)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--videos in --masks few", "holds 19 masks for the 20 frames of in/a.mkv"),
+        ("--videos in --masks small", "are 12 × 8 pixels, and the frames of in/a.mkv are 24 × 16"),
+        ("--videos in --masks empty", "holds no masks for a.mkv"),
+        ("--videos in --masks in", "is the footage itself"),
+        ("--videos empty", "empty holds no readable video. Give a folder of videos"),
+        ("--videos junk", "junk holds no readable video. junk/a.mp4 cannot be read"),
+        ("--videos nowhere", "no file or folder at nowhere"),
+        ("--videos few/0.png", "is an image"),
+        ("--videos mixed", "frames of 12 × 8 and of 24 × 16"),
+        ("--videos short", "needs 10 frames, and has 2"),
+        ("--videos in --suites video-hard", "video-hard needs masks"),
+        ("--videos in --output foreground", "foreground output needs masks"),
+        ("--videos in --data a.h5", "either --data"),
+        ("--data a.h5 --masks motion", "are for --videos"),
+        ("--videos in --out in/run", "is within the footage"),
+    ],
+)
+def test_bad_input_is_one_error_before_any_work(line, message, capsys):
+    masks = square()[1]
+    write_folder("few", masks[:19])
+    write_folder("small", masks[:, ::2, ::2])
+    write_folder("mixed", [masks[0, ::2, ::2], masks[0]])
+    write_folder("short", masks[:2])
+    write_folder("empty", [])
+    shutil.copytree("empty", "junk")
+    Path("junk/a.mp4").write_text("junk")
+    assert main(["fit", *["--out", "run"] * ("--out " not in line), *line.split()]) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert not Path("run").exists()

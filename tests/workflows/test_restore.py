@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import allweather as aw
+from allweather.adapter.engine import Traits
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.tiling import Restorer
+from allweather.core.files import read_rows
+from allweather.core.images import read_image
+from allweather.core.media import write_clip
+from allweather.core.video import read_frames
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(40, 200, (*shape, 3), dtype=np.uint8)
+
+
+class Stub:
+    """An engine that works at 16 px, and whose confidence is the width that it was shown."""
+
+    traits = Traits(size=(16, 16), has_monitor=True, stride=2, reach=0)
+
+    def __init__(self, function):
+        self.function = function
+
+    def run(self, frames, names, native):
+        return {"restored": self.function(frames), "confidence": np.array([frames.shape[2]])}
+
+
+def test_tiles_equal_one_pass():
+    adapter, frame = aw.Adapter.load("dmc", "restored", "cpu"), noise(333, 411)
+    tiled = Restorer(adapter, scale=1, tile=64)(frame).pixels
+    difference = np.abs(tiled.astype(int) - adapter.native()(frame))
+    assert difference.max() <= 1
+    assert difference.mean() < 0.001
+
+
+def test_tiles_that_disagree_are_blended():
+    levels = iter([0, 128])
+    stub = Adapter(Stub(lambda frames: np.full_like(frames, next(levels))), "stub")
+    row = Restorer(stub, scale=1, tile=64)(noise(8, 160)).pixels[0, :, 0].astype(int)
+    assert (row[0], row[-1], np.diff(row).min(), np.diff(row).max()) == (0, 128, 0, 4)
+
+
+def test_a_scaled_pass_keeps_the_detail():
+    frame = noise(64, 96)
+    pixels, width = Restorer(Adapter(Stub(lambda frames: frames + 20), "stub"), scale=0.5)(frame)
+    np.testing.assert_array_equal(pixels, frame + 20)
+    assert width == 48
+
+
+def test_a_large_frame_takes_its_detail_from_one_pass_and_its_tone_from_the_other():
+    def repair(frames):  # right about the tone only at its working size, and removes all noise
+        return np.full_like(frames, 120 if frames.shape[1] == 16 else 30)
+
+    pixels, width = Restorer(Adapter(Stub(repair), "stub"))(noise(64, 96))
+    assert (np.unique(pixels).tolist(), width) == ([120], 24)
+
+
+def test_a_restorer_of_a_fixed_size_does_not_blur_a_large_frame():
+    stub, frame = Stub(None), noise(64, 96)
+    stub.traits = Traits(size=(16, 16))
+    stub.run = lambda frames, *_: {"restored": frames if frames.shape[1] == 16 else 0 * frames}
+    np.testing.assert_array_equal(Restorer(Adapter(stub, "stub"))(frame).pixels, frame)
+
+
+def test_a_video_comes_back_frame_for_frame_beside_its_input(tmp_path):
+    pytest.importorskip("av")
+    frames = noise(3, 17, 23)
+    write_clip(tmp_path / "a.mkv", frames, 10)
+    aw.restore(tmp_path / "a.mkv", tmp_path / "b.mkv", "numpy:invert", side_by_side=True)
+    expected = np.concatenate([frames, 255 - frames], axis=2)
+    np.testing.assert_array_equal(list(read_frames(tmp_path / "b.mkv")), expected)
+    rows = read_rows(tmp_path / "b.mkv.jsonl")
+    assert [(row["time"], row["confidence"]) for row in rows] == [(t, None) for t in (0, 0.1, 0.2)]
+
+
+def test_a_folder_carries_on_only_with_the_same_adapter(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    source.mkdir()
+    Image.fromarray(noise(9, 9)).save(source / "a.png")
+    assert aw.restore(source, out, "numpy:invert").frames == 1
+    np.testing.assert_array_equal(read_image(out / "a.png"), 255 - noise(9, 9))
+    assert aw.restore(source, out, "numpy:invert").kept == [out / "a.png"]
+    assert "another adapter" in aw.restore(source, out, "numpy:copy").failed[source / "a.png"]
+
+
+@pytest.mark.parametrize("option", [{"scale": 0}, {"scale": 2}, {"tile": 8}])
+def test_bad_options_are_named(option):
+    with pytest.raises(aw.InputError, match=f"{next(iter(option))} must be"):
+        aw.restore("a.png", "b.png", "numpy:copy", **option)
