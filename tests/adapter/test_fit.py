@@ -97,7 +97,8 @@ def test_flips_move_all_four_images_together_and_both_scenes_appear(small_data):
     assert torch.equal(batch.x, batch.clean)
     assert torch.equal(batch.mask[:, 0] > 0, batch.foreground.amax(1) > -1)
     triples = {
-        tuple(image.numpy().tobytes() for image in images) for images in zip(*batch, strict=True)
+        tuple(image.numpy().tobytes() for image in images)
+        for images in zip(*batch[:4], strict=True)
     }
     assert len(triples) == 2 * 2
 

@@ -2,13 +2,16 @@ import dataclasses
 
 import pytest
 import torch
+from PIL import Image
 
 import allweather as aw
 from allweather.adapter.batches import make_batch
 from allweather.adapter.data import load_split, open_files
 from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
+from allweather.adapter.scenery import split_stills
 from allweather.adapter.trainer import Trainer
+from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.generator import GeneratedClips
 
 RECIPE = dataclasses.replace(PRESETS["compact"], foreground_share=0)
@@ -52,6 +55,15 @@ def test_the_targets_shake_with_the_frame(small_data):
     batch = batch_of("camera_shake", small_data)
     assert torch.equal(batch.x, batch.clean)
     assert not torch.equal(batch.mask, batch_of("clean", small_data).mask)
+
+
+def test_a_folders_clips_are_split_again_for_validation(tmp_path):
+    for number in range(8):
+        (tmp_path / str(number)).mkdir()
+        Image.new("L", (8, 8), number).save(tmp_path / str(number) / "0.png")
+    train, held = split_stills(open_clips(tmp_path, "all"), 100, (8, 8))
+    assert sorted([*train.unique(), *held.unique()]) == list(range(8))
+    assert len(held.unique()) == 2
 
 
 def test_fitting_never_opens_a_test_clip(small_data, tmp_path, monkeypatch):

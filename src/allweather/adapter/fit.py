@@ -1,4 +1,4 @@
-"""`fit`: training an adapter on episode files."""
+"""Training an adapter on episode files."""
 
 import dataclasses
 import logging
@@ -11,13 +11,14 @@ from typing import Any, get_args
 
 import torch
 
-from allweather.adapter.data import Frames, load_split, open_files
+from allweather.adapter.calibration import MAX_FRAMES, teach_monitor
+from allweather.adapter.data import Frames, load_split, open_files, task_names
 from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME, Output
-from allweather.adapter.scenery import gather_stills
+from allweather.adapter.scenery import split_stills
 from allweather.adapter.trainer import Trainer
-from allweather.adapter.validation import Validation
+from allweather.adapter.validation import Validation, routing_picture
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.files import StrPath, file_hash
@@ -36,11 +37,12 @@ log = logging.getLogger(__name__)
 VALIDATIONS = 8
 SECONDS_BETWEEN_CHECKPOINTS = 20
 MAX_MINUTES = 100_000
+# The monitor learns on this share of the frames that the adapter did. Each costs about half.
+MONITOR_SHARE = 0.06
 MAX_CLIPS = 1024
-VALIDATION_CLIPS = 16
 
 
-def fit(
+def fit_adapter(
     data: StrPath | Sequence[StrPath],
     out: StrPath,
     *,
@@ -48,41 +50,31 @@ def fit(
     suites: Sequence[str] = ("vdcs",),
     backgrounds: StrPath | None = None,
     preset: str = "compact",
-    output: Output = "foreground",
+    output: Output | None = None,
     seed: int = 0,
     device: str = "auto",
     **settings: Any,
 ) -> Path:
-    """Trains an adapter on collected frames. The same call resumes it from its last checkpoint.
-
-    Args:
-        data: Episode files from `collect`, all of one frame size.
-        out: The run folder, for the adapter, `metrics.jsonl` and the picture panels.
-        minutes: A budget in time, in place of one in steps.
-        suites: The corruptions to learn. Clean frames are always among them.
-        backgrounds: A folder of clips for video suites, of which only the training split is
-            used. The default is generated scenes.
-        preset: The shape and the recipe: compact or paper.
-        output: What the adapter gives unless told otherwise. It learns both.
-        seed: Fixes the initial weights, the split and the batches.
-        device: auto, cpu, cuda or cuda:N.
-        **settings: Departures from the preset, such as `steps` or `experts`.
-
-    Returns:
-        The adapter's file.
-    """
+    """Does the work of `allweather.fit`, which describes the arguments, on episode files."""
     started = time.monotonic()
     recipe = resolve_preset(PRESETS, preset, settings)
     if minutes is not None:
         check_range("minutes", minutes, 0.001, MAX_MINUTES)
         if recipe.steps != PRESETS[preset].steps:
             raise InputError("Give the budget in steps or in minutes, not both.")
-    check_choice("output", output, get_args(Output))
     suites = suite_names(suites)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     files = open_files([Path(path) for path in paths])
-    where, size = pick_device(device), files[0].shapes["masks"]
-    trainer = Trainer(recipe, list_lessons(suites), seed, where)
+    where, size, tasks = pick_device(device), files[0].shapes["frames"][:2], task_names(files)
+    has_masks = "masks" in files[0].shapes
+    output = output or ("foreground" if has_masks else "restored")
+    check_choice("output", output, get_args(Output) if has_masks else ["restored"])
+    if "degraded" in files[0].shapes:
+        log.info("These files hold their own corrupted frames, so no suite is applied.")
+        suites = []
+    if recipe.task_heads and not all(file.header.get("task") for file in files):
+        raise InputError("Mask heads for each task need files that name their task.")
+    trainer = Trainer(recipe, list_lessons(suites), seed, where, has_masks, len(tasks))
     trainer.check_memory(size)
     clips = clips_for(suites, backgrounds, "train")
 
@@ -110,16 +102,25 @@ def fit(
         if clips:
             # About a twentieth of a short budget goes to generating backgrounds.
             count = min(int(100 * minutes if minutes else recipe.steps / 2) + 1, MAX_CLIPS)
-            stills = gather_stills(clips, range(count), size).to(where)
-            held = range(MAX_CLIPS, MAX_CLIPS + VALIDATION_CLIPS)
-            held_stills = gather_stills(clips, held, size).to(where)
+            stills, held_stills = (s.to(where) for s in split_stills(clips, count, size))
         validation = Validation(held_out, trainer.lessons, recipe, seed, where, held_stills)
-        done = _train(trainer, _nearest(frames, where), stills, validation, run, minutes, started)
+        frames = frames.nearest(where)
+        done = _train(trainer, frames, stills, validation, run, minutes, started)
+        net, last = trainer.net, run.logged()[-1]
+        if recipe.monitor:
+            count = int(MONITOR_SHARE * done.updates * trainer.batch_size)
+            net.monitor = teach_monitor(trainer, frames, stills, count)
+        if "experts_by_mode" in last:
+            write_picture(run.path / "experts.png", routing_picture(last["experts_by_mode"]))
         described = {
             "architecture": dataclasses.asdict(recipe.architecture),
             "size": size,
             "output": output,
-            "tasks": sorted({file.header["task"] for file in files if "task" in file.header}),
+            "tasks": tasks,
+            "task_heads": net.mask_heads > 1,
+            "specialist": net.specialist and dataclasses.asdict(net.specialist.shape),
+            "masks": has_masks,
+            "monitor": recipe.monitor,
             "scenes": ["full"] * (recipe.foreground_share < 1)
             + ["foreground"] * (recipe.foreground_share > 0),
             "suites": suites,
@@ -129,10 +130,9 @@ def fit(
             "seconds": done.seconds,
             "batch_size": trainer.batch_size,
         }
-        last = run.logged()[-1]
         facts |= {"budget": budget, "validation": last}
-        Weights("adapter", trainer.net.state_dict(), described, facts).save(result, half=True)
-    log.info("Saved %s: %d updates, mask IoU %.3f.", result, done.updates, last["mask_iou"])
+        Weights("adapter", net.state_dict(), described, facts).save(result, half=True)
+    log.info("Saved %s: %d updates, %s.", result, done.updates, _headline(last))
     return result
 
 
@@ -166,8 +166,12 @@ def _train(
         done.seconds = time.monotonic() - started
         if minutes is None:
             return done.updates / trainer.recipe.steps
-        # The last validation and the saving are inside the budget too.
-        usable = 60 * minutes - min(2 * done.validation_seconds, 12 * minutes)
+        # The last validation, the monitor and the saving are inside the budget too.
+        watched = min(MONITOR_SHARE, MAX_FRAMES / (done.updates * trainer.batch_size + 1))
+        reserve = (
+            2 * done.validation_seconds + 0.6 * watched * done.seconds * trainer.recipe.monitor
+        )
+        usable = 60 * minutes - min(reserve, 12 * minutes)
         return min(done.seconds / usable, 1.0) if done.updates else 0.0
 
     with progress("Fitting the adapter", 1.0, share_spent()) as bar:
@@ -177,7 +181,7 @@ def _train(
             due = spent >= min(done.validations / VALIDATIONS, 1.0)
             if due:
                 metrics = _validate(trainer, validation, run, done, losses)
-                bar.update(spent, f"mask IoU {metrics['mask_iou']:.3f}")
+                bar.update(spent, _headline(metrics))
             if due or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:
                 save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(done))
                 last_checkpoint = time.monotonic()
@@ -208,9 +212,7 @@ def _validate(
     return metrics
 
 
-def _nearest(frames: Frames, device: torch.device) -> Frames:
-    """Moves the frames to a GPU if they take under half of its free memory."""
-    size = sum(column.nbytes for column in frames)
-    if device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2:
-        return Frames(*(column.to(device) for column in frames))
-    return frames
+def _headline(metrics: dict[str, Any]) -> str:
+    if "mask_iou" in metrics:
+        return f"mask IoU {metrics['mask_iou']:.3f}"
+    return f"PSNR {metrics['restored_psnr']:.1f} dB"

@@ -9,6 +9,7 @@ from torch.func import functional_call, stack_module_state
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from allweather.adapter.model import AcoMoe, Repair, compose
+from allweather.adapter.monitor import evidence
 from allweather.core.devices import channels_last
 
 
@@ -19,42 +20,68 @@ class Frozen:
         net: The trained network, which is left as it is.
         gather: Picks each frame's expert by indexing stacked weights, where the default is to
             branch. That reads no tensor on the host, so it fits in a CUDA graph.
+        portable: Keeps to PyTorch's plain operations, which can be exported.
     """
 
-    def __init__(self, net: AcoMoe, gather: bool = False) -> None:
+    def __init__(self, net: AcoMoe, gather: bool = False, portable: bool = False) -> None:
         device = next(net.parameters()).device
         self.net = copy.deepcopy(net).eval()
         for module in list(self.net.modules()):
             if isinstance(module, nn.Sequential):
                 _fold_batch_norm(module)
         channels_last(self.net, device).requires_grad_(False).zero_grad()
-        if not gather and device.type == "cpu" and _has_fused_kernels():
+        if not (gather or portable) and device.type == "cpu" and _has_fused_kernels():
             for module in list(self.net.modules()):
                 if isinstance(module, nn.Sequential) and isinstance(module[0], nn.Conv2d):
                     _fuse_activations(module)
+        self._portable = portable
         self._stacked = stack_module_state(list(self.net.experts))[0] if gather else None
 
     @torch.no_grad()
-    def __call__(self, x: Tensor) -> Repair:
+    def __call__(self, x: Tensor, task: Tensor | int = 0) -> Repair:
+        repair, bottleneck = self._repair(x, task)
+        if self.net.monitor is None:
+            return repair
+        logit = self.net.monitor(evidence(x, repair, bottleneck))
+        return repair._replace(confidence=logit.sigmoid())
+
+    @torch.no_grad()
+    def explain(self, x: Tensor, task: Tensor | int = 0) -> tuple[Repair, Tensor]:
+        """Returns the repair, and the evidence that a monitor would judge it by."""
+        repair, bottleneck = self._repair(x, task)
+        return repair, evidence(x, repair, bottleneck)
+
+    def _repair(self, x: Tensor, task: Tensor | int) -> tuple[Repair, Tensor]:
         levels, pi = self.net.encode(x)
         if len(self.net.experts) == 1:
-            return compose(x, self.net.experts[0](levels), pi)
-        decode = self._branch if self._stacked is None else self._gather
-        return compose(x, decode(levels, pi.argmax(-1)), pi)
+            decoded = self.net.decode(0, levels, x)
+        else:
+            decode = self._branch if self._stacked is None else self._gather
+            decoded = decode(levels, x, pi.argmax(-1))
+        return compose(x, decoded, pi, task), levels[-1]
 
-    def _branch(self, levels: Sequence[Tensor], choice: Tensor) -> Tensor:
-        groups = {j: (choice == j).nonzero()[:, 0] for j in choice.unique().tolist()}
-        decoded = [self.net.experts[j]([h[rows] for h in levels]) for j, rows in groups.items()]
+    def _branch(self, levels: Sequence[Tensor], x: Tensor, choice: Tensor) -> Tensor:
+        # An exported graph holds every expert, and gives most of them an empty batch.
+        used = range(len(self.net.experts)) if self._portable else choice.unique().tolist()
+        groups = {j: (choice == j).nonzero()[:, 0] for j in used}
+        decoded = [
+            self.net.decode(j, [h[rows] for h in levels], x[rows]) for j, rows in groups.items()
+        ]
         return torch.cat(decoded)[torch.cat(list(groups.values())).argsort()]
 
-    def _gather(self, levels: Sequence[Tensor], choice: Tensor) -> Tensor:
+    def _gather(self, levels: Sequence[Tensor], x: Tensor, choice: Tensor) -> Tensor:
         def decode_one(weights: dict[str, Tensor], features: list[Tensor]) -> Tensor:
             return functional_call(self.net.experts[0], weights, ([h[None] for h in features],))[0]
 
         assert self._stacked is not None
         # Autocast does not reach under vmap, so the weights are cast here.
         chosen = {name: w[choice].to(levels[0].dtype) for name, w in self._stacked.items()}
-        return torch.vmap(decode_one)(chosen, [h.contiguous() for h in levels])
+        decoded = torch.vmap(decode_one)(chosen, [h.contiguous() for h in levels])
+        decoded = decoded[..., : x.shape[-2], : x.shape[-1]]
+        if self.net.specialist:
+            first = self.net.decode(0, levels, x)
+            decoded = torch.where(choice.view(-1, 1, 1, 1) == 0, first, decoded)
+        return decoded
 
 
 def _fold_batch_norm(layers: nn.Sequential) -> None:

@@ -32,6 +32,7 @@ class Lesson(NamedTuple):
         severity = "-".join(f"{end:g}" for end in self.band or [self.mode.severity])
         parts = [self.scene.name] if self.scene else []
         parts += [f"{self.mode.corruption}@{severity}"] if self.mode.severity else []
+        parts += [self.mode.operator.variant] if self.mode.operator.variant else []
         parts += [f"{len(self.then)} more"] if self.then else []
         return "+".join(parts) or "clean"
 

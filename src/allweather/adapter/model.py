@@ -26,6 +26,7 @@ class Architecture:
         unshuffle: Folds blocks of this side into channels before the first level.
         shared_trunk: One decoder gives both Δ and ℓ, where the paper has one for each.
         decoder_convs: Convolutions at each level of a decoder.
+        decoder_gain: A decoder has this many times the channels of the encoder.
     """
 
     widths: tuple[int, ...] = (9, 18, 36, 72, 144)
@@ -33,6 +34,18 @@ class Architecture:
     unshuffle: int = 1
     shared_trunk: bool = False
     decoder_convs: int = 2
+    decoder_gain: float = 1.0
+
+    @property
+    def stride(self) -> int:
+        """The side, in pixels, of one cell of the bottleneck."""
+        return self.unshuffle * 2 ** (len(self.widths) - 1)
+
+    @property
+    def reach(self) -> int:
+        """A bound on the receptive field's radius in pixels, the router apart."""
+        cells = [self.unshuffle * 2**level for level in range(len(self.widths))]
+        return 2 * sum(cells) + self.decoder_convs * sum(cells[:-1]) + self.stride
 
 
 class Repair(NamedTuple):
@@ -43,12 +56,14 @@ class Repair(NamedTuple):
         foreground: x̃, the restored foreground on black.
         mask_logit: (B, 1, H, W): ℓ[foreground] − ℓ[background], whose sigmoid is m.
         routing: π, (B, experts).
+        confidence: (B,), from the monitor, where there is one.
     """
 
     restored: Tensor
     foreground: Tensor
     mask_logit: Tensor
     routing: Tensor
+    confidence: Tensor | None = None
 
 
 def block(inputs: int, outputs: int, convs: int = 2) -> nn.Sequential:
@@ -63,11 +78,12 @@ class Decoder(nn.Module):
 
     def __init__(self, shape: Architecture, outputs: int) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(
-            block(below + width, width, shape.decoder_convs)
-            for below, width in itertools.pairwise(shape.widths[::-1])
-        )
-        self.head = nn.Conv2d(shape.widths[0], outputs * shape.unshuffle**2, 1)
+        width, *skips = shape.widths[::-1]
+        self.blocks = nn.ModuleList()
+        for skip in skips:
+            below, width = width, max(round(shape.decoder_gain * skip), 1)
+            self.blocks.append(block(below + skip, width, shape.decoder_convs))
+        self.head = nn.Conv2d(width, outputs * shape.unshuffle**2, 1)
         self.shuffle = nn.PixelShuffle(shape.unshuffle)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
@@ -78,11 +94,11 @@ class Decoder(nn.Module):
 
 
 class Expert(nn.Module):
-    """Gives Δ and ℓ together, as (B, 5, H, W)."""
+    """Gives Δ and each mask head's ℓ together, as (B, 3 + 2·heads, H, W)."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, heads: int) -> None:
         super().__init__()
-        outputs = [5] if shape.shared_trunk else [3, 2]
+        outputs = [3 + 2 * heads] if shape.shared_trunk else [3, 2 * heads]
         self.decoders = nn.ModuleList(Decoder(shape, count) for count in outputs)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
@@ -90,19 +106,35 @@ class Expert(nn.Module):
 
 
 class AcoMoe(nn.Module):
-    """A shared encoder, a router and the experts. Calling it mixes the experts softly."""
+    """A shared encoder, a router and the experts. Calling it mixes the experts softly.
 
-    def __init__(self, shape: Architecture) -> None:
+    Args:
+        shape: Its levels and experts.
+        mask_heads: How many tasks have a last layer of their own for ℓ.
+        specialist: A trained network of one expert. It stays frozen, and gives expert 0's Δ.
+    """
+
+    def __init__(
+        self, shape: Architecture, mask_heads: int = 1, specialist: "AcoMoe | None" = None
+    ) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.mask_heads = shape, mask_heads
+        self.specialist = specialist.eval().requires_grad_(False) if specialist else None
+        self.monitor: nn.Module | None = None
         widths = (3 * shape.unshuffle**2, *shape.widths)
         self.encoder = nn.ModuleList(block(a, b) for a, b in itertools.pairwise(widths))
-        self.experts = nn.ModuleList(Expert(shape) for _ in range(shape.experts))
+        self.experts = nn.ModuleList(Expert(shape, mask_heads) for _ in range(shape.experts))
         self.router = (
             nn.Sequential(nn.Linear(widths[-1], 256), nn.SiLU(), nn.Linear(256, shape.experts))
             if shape.experts > 1
             else None
         )
+
+    def train(self, mode: bool = True) -> "AcoMoe":
+        super().train(mode)
+        if self.specialist:
+            self.specialist.eval()
+        return self
 
     def encode(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """Returns the features of each level, and π."""
@@ -118,34 +150,58 @@ class AcoMoe(nn.Module):
             return levels, x.new_ones(len(x), 1)
         return levels, self.router(h.mean((2, 3))).float().softmax(-1)
 
-    def forward(self, x: Tensor) -> Repair:
+    def decode(self, j: int, levels: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Returns expert j's Δ and ℓ, at the size of `x`."""
+        decoded = self.experts[j](levels)[..., : x.shape[-2], : x.shape[-1]]
+        if j == 0 and self.specialist:
+            delta = self.specialist.decode(0, self.specialist.encode(x)[0], x)[:, :3]
+            return torch.cat([delta, decoded[:, 3:]], dim=1)
+        return decoded
+
+    def forward(self, x: Tensor, task: Tensor | int = 0) -> Repair:
         levels, pi = self.encode(x)
         terms = [
-            pi[:, j, None, None, None] * expert(levels) for j, expert in enumerate(self.experts)
+            pi[:, j, None, None, None] * self.decode(j, levels, x) for j in range(len(self.experts))
         ]
-        return compose(x, sum(terms[1:], terms[0]), pi)
+        return compose(x, sum(terms[1:], terms[0]), pi, task)
 
 
-def compose(x: Tensor, decoded: Tensor, pi: Tensor) -> Repair:
-    """Applies the experts' (B, 5, H, W) output to the input."""
-    decoded = decoded[..., : x.shape[-2], : x.shape[-1]].float().contiguous()
-    delta, background, foreground = decoded.split([3, 1, 1], dim=1)
-    restored = (x + delta.tanh()).clamp(-1, 1)
-    mask_logit = foreground - background
+def compose(x: Tensor, decoded: Tensor, pi: Tensor, task: Tensor | int = 0) -> Repair:
+    """Applies the experts' output to the input, with the mask head of each frame's task."""
+    decoded = decoded.float().contiguous()
+    restored = (x + decoded[:, :3].tanh()).clamp(-1, 1)
+    mask_logit = decoded[:, 4::2] - decoded[:, 3::2]
+    if isinstance(task, int):
+        mask_logit = mask_logit[:, task : task + 1]
+    elif mask_logit.shape[1] > 1:
+        mask_logit = mask_logit.gather(1, task.view(-1, 1, 1, 1).expand_as(x[:, :1]))
+    return Repair(restored, on_black(restored, mask_logit), mask_logit, pi)
+
+
+def on_black(image: Tensor, mask_logit: Tensor) -> Tensor:
+    """Returns image·m − (1 − m)."""
     m = mask_logit.sigmoid()
-    return Repair(restored, restored * m - (1 - m), mask_logit, pi)
+    return image * m - (1 - m)
 
 
 def repair_loss(
-    repair: Repair, clean: Tensor, foreground: Tensor, mask: Tensor, weight: Tensor | float = 1.0
+    repair: Repair,
+    clean: Tensor,
+    foreground: Tensor,
+    mask: Tensor,
+    weight: Tensor | float = 1.0,
+    terms: Sequence[bool] = (True, True, True),
 ) -> Tensor:
-    """Returns weight·L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,)."""
-    terms = (
+    """Returns weight·L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,).
+
+    `terms` says which of the three count.
+    """
+    errors = (
         weight * (repair.restored - clean).abs(),
         F.binary_cross_entropy_with_logits(repair.mask_logit, mask, reduction="none"),
         (repair.foreground - foreground).abs(),
     )
-    return torch.stack([term.mean((1, 2, 3)) for term in terms]).sum(0)
+    return torch.stack([e.mean((1, 2, 3)) for e in itertools.compress(errors, terms)]).sum(0)
 
 
 def to_unit(x: Tensor) -> Tensor:

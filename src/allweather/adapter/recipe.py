@@ -1,10 +1,17 @@
 """The adapter's presets: a shape, and how to train it."""
 
+import bisect
 import dataclasses
+import functools
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-from allweather.adapter.model import Architecture
-from allweather.core.errors import check_int, check_range
+import torch
+
+from allweather.adapter.model import AcoMoe, Architecture
+from allweather.core.errors import InputError, check_choice, check_int, check_range
+
+Ablation = Literal["none", "single-expert", "mask-only", "rgb-only"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,14 @@ class Recipe(Architecture):
         favour_hard: Draws a suite's corruptions in proportion to their recent loss, not evenly.
         severity_spread: Severities are drawn within this fraction of each operator's base.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
+        crop: Frames with over twice the pixels of a square of this side are corrupted whole and
+            then cropped to it. None keeps them whole.
+        task_heads: Gives each task its own last layer for the mask.
+        specialist: A trained adapter with one expert, whose repair becomes the first expert's and
+            stays frozen.
+        monitor: Ends by teaching the monitor, which gives each frame a confidence.
+        ablation: The paper's: single-expert is one widened to the parameters of all; mask-only
+            drops the loss on the restored frame, and rgb-only the loss on the mask.
     """
 
     steps: int = 15_000
@@ -36,6 +51,11 @@ class Recipe(Architecture):
     favour_hard: bool = False
     severity_spread: float = 0.1
     fixed_pixels: bool = True
+    crop: int | None = None
+    task_heads: bool = False
+    specialist: str | None = None
+    monitor: bool = True
+    ablation: Ablation = "none"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "widths", tuple(self.widths))
@@ -45,6 +65,14 @@ class Recipe(Architecture):
         check_int("experts", self.experts, 1, 64)
         check_int("unshuffle", self.unshuffle, 1, 8)
         check_int("decoder_convs", self.decoder_convs, 1, 8)
+        check_range("decoder_gain", self.decoder_gain, 0.1, 16)
+        check_choice("ablation", self.ablation, get_args(Ablation))
+        if self.ablation == "single-expert" and self.experts == 1:
+            raise InputError("There is one expert already. Use the preset paper, or set experts.")
+        if self.crop is not None:
+            check_int("crop", self.crop, 16)
+        if self.specialist is not None:
+            object.__setattr__(self, "specialist", str(self.specialist))
         check_int("steps", self.steps, 1)
         if self.batch_size is not None:
             check_int("batch_size", self.batch_size, 2)
@@ -55,7 +83,23 @@ class Recipe(Architecture):
     def architecture(self) -> Architecture:
         """The fields that shape the network."""
         names = [field.name for field in dataclasses.fields(Architecture)]
-        return Architecture(**{name: getattr(self, name) for name in names})
+        shape = Architecture(**{name: getattr(self, name) for name in names})
+        return _single_expert(shape) if self.ablation == "single-expert" else shape
+
+
+@functools.cache
+def _single_expert(shape: Architecture) -> Architecture:
+    """Returns one expert, widened until the network has about the parameters of `shape`."""
+
+    def parameters(shape: Architecture) -> int:
+        with torch.device("meta"):
+            return sum(p.numel() for p in AcoMoe(shape).parameters())
+
+    def widened(hundredths: int) -> Architecture:
+        return dataclasses.replace(shape, experts=1, decoder_gain=hundredths / 100)
+
+    gains = range(6400)
+    return widened(bisect.bisect(gains, parameters(shape), key=lambda g: parameters(widened(g))))
 
 
 PRESETS = {
@@ -75,6 +119,7 @@ PRESETS = {
         favour_hard=True,
         severity_spread=0.3,
         fixed_pixels=False,
+        crop=96,
     ),
     "paper": Recipe(),
 }

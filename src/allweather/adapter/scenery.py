@@ -17,7 +17,17 @@ from allweather.corruptions.imaging import colour
 from allweather.corruptions.scenes import STOCK_PALETTE, Colours, Video
 
 STILLS_PER_CLIP = 3
+VALIDATION_CLIPS = 16
 MAX_BYTES = 2**28
+
+
+def split_stills(clips: Clips, count: int, size: Size) -> tuple[Tensor, Tensor]:
+    """Returns stills of up to `count` clips to train on, and of other clips to validate on."""
+    numbers = range(count + VALIDATION_CLIPS)
+    distinct = len({clips.name(number) for number in numbers})  # a folder's clips repeat
+    held = VALIDATION_CLIPS if distinct == len(numbers) else min(distinct // 4, VALIDATION_CLIPS)
+    train = gather_stills(clips, numbers[: distinct - held], size)
+    return train, gather_stills(clips, numbers[distinct - held : distinct], size) if held else train
 
 
 def gather_stills(clips: Clips, numbers: range, size: Size) -> Tensor:

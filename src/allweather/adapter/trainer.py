@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from allweather.adapter.batches import allot, make_batch
+from allweather.adapter.batches import Batch, allot, cropping, make_batch
 from allweather.adapter.data import Frames
 from allweather.adapter.lessons import Lesson
 from allweather.adapter.model import AcoMoe, repair_loss
+from allweather.adapter.network import load_net
 from allweather.adapter.recipe import Recipe
+from allweather.adapter.sources import find_file
 from allweather.core.devices import autocast, channels_last
 from allweather.core.errors import InputError
 from allweather.core.graphs import Graphed
 from allweather.core.memory import memory_limit
 from allweather.core.optim import ConvOptimizer, warmup_decay
 from allweather.core.seeds import derive_rng, derive_seed
+from allweather.core.weights import Weights
 
 STEPS_BETWEEN_SHARES = 50
 
@@ -24,20 +27,43 @@ class Trainer(nn.Module):
     """The network, its optimiser and the mix of corruptions. Its `state_dict` resumes a fit.
 
     A step's batch follows from the seed and the step's number, so no generator is stored.
+
+    Args:
+        recipe: The shape and the training.
+        lessons: What batches are made of.
+        seed: Fixes the initial weights and the batches.
+        device: Where it trains.
+        has_masks: Without them, only the repair is learnt.
+        tasks: How many tasks the frames come from.
     """
 
     shares: Tensor
     recent: Tensor
 
     def __init__(
-        self, recipe: Recipe, lessons: Sequence[Lesson], seed: int, device: torch.device
+        self,
+        recipe: Recipe,
+        lessons: Sequence[Lesson],
+        seed: int,
+        device: torch.device,
+        has_masks: bool = True,
+        tasks: int = 1,
     ) -> None:
         super().__init__()
         self.recipe, self.lessons, self.seed, self.device = recipe, lessons, seed, device
         self.batch_size = recipe.batch_size or (256 if device.type == "cuda" else 16)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
-            self.net = channels_last(AcoMoe(recipe.architecture), device)
+            specialist = _load_specialist(recipe.specialist) if recipe.specialist else None
+            net = AcoMoe(recipe.architecture, tasks if recipe.task_heads else 1, specialist)
+        self.net = channels_last(net, device)
+        if not has_masks and (recipe.ablation.endswith("only") or any(x.scene for x in lessons)):
+            raise InputError(
+                "Colour and video suites, and ablations of the loss, need masks, and these frames "
+                "have none. Give masks, or keep to suites of operators, such as vdcs."
+            )
+        ablation = recipe.ablation
+        self._terms = ablation != "mask-only", has_masks and ablation != "rgb-only", has_masks
         self.optimizer = ConvOptimizer(self.net, recipe.rate, recipe.weight_decay, recipe.muon)
         self.register_buffer("shares", torch.ones(len(lessons)))
         # Each lesson's sum of losses and number of frames, since the shares were last set.
@@ -50,14 +76,15 @@ class Trainer(nn.Module):
         """Makes update number `step`, at `progress` in [0, 1], and returns its mean loss."""
         rng = derive_rng(self.seed, "batch", step)
         generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
-        rows = torch.from_numpy(rng.integers(len(frames.full), size=self.batch_size))
-        counts = allot(self._balanced_shares(), self.batch_size, rng)
+        copies = cropping(frames.full.shape[1:3], self.recipe)[1]
+        rows = torch.from_numpy(rng.integers(len(frames.full), size=-(-self.batch_size // copies)))
+        counts = allot(self._balanced_shares(), len(rows), rng)
         by_lesson = dict(zip(self.lessons, counts, strict=True))
         batch = make_batch(frames.take(rows), by_lesson, self.recipe, generator, stills)
         losses = self._backward(*batch)
         self.optimizer.step(warmup_decay(progress) if self.recipe.anneal else 1.0)
         if self.recipe.favour_hard:
-            self._reweigh(losses, counts, step)
+            self._reweigh(losses, [copies * count for count in counts], step)
         return losses.mean()
 
     def _balanced_shares(self) -> list[float]:
@@ -65,11 +92,12 @@ class Trainer(nn.Module):
         groups = torch.tensor([lesson.group for lesson in self.lessons])
         return (self.shares / torch.bincount(groups, self.shares)[groups]).tolist()
 
-    def _losses_and_gradients(self, x: Tensor, *targets: Tensor) -> Tensor:
+    def _losses_and_gradients(self, *tensors: Tensor) -> Tensor:
+        x, clean, foreground, mask, weight, task = Batch(*tensors)
         self.net.zero_grad()
         with autocast(self.device):
-            repair = self.net(x)
-        losses = repair_loss(repair, *targets)
+            repair = self.net(x, task)
+        losses = repair_loss(repair, clean, foreground, mask, weight, self._terms)
         losses.mean().backward()
         return losses.detach()
 
@@ -86,7 +114,7 @@ class Trainer(nn.Module):
 
     def check_memory(self, size: Sequence[int]) -> None:
         """Refuses a batch whose activations cannot fit, and names one that can."""
-        saved = {}
+        saved, size = {}, cropping(size, self.recipe)[0]
 
         def count(tensor: Tensor) -> Tensor:
             if tensor.ndim == 4 and len(tensor) == 2:
@@ -107,3 +135,14 @@ class Trainer(nn.Module):
                 f"{self.batch_size * frame_bytes / 2**30:.0f} GiB, and this device has "
                 f"{limit / 2**30:.0f}. Set --batch-size to {int(limit / frame_bytes / 2)} or less."
             )
+
+
+def _load_specialist(source: str) -> AcoMoe:
+    net = load_net(Weights.load(find_file(source), "adapter"))
+    if len(net.experts) > 1 or net.mask_heads > 1 or net.specialist:
+        raise InputError(
+            f"The specialist {source} must have one expert, one mask head and no specialist of "
+            "its own. Fit it with the preset compact."
+        )
+    net.monitor = None
+    return net

@@ -1,12 +1,14 @@
 """Scoring an adapter on held-out episodes, as it runs in use."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from allweather.adapter.batches import Batch, make_batch
 from allweather.adapter.data import Frames
@@ -48,39 +50,65 @@ class Validation:
         plain = dataclasses.replace(recipe, flips=False, foreground_share=0, severity_spread=0)
         generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
         rng = derive_rng(seed, "validation")
-        self._batches = {}
+        self._batches, self._has_masks = {}, frames.masks is not None
         for lesson in lessons:
             rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_LESSON])
             batch = make_batch(frames.take(rows), {lesson: len(rows)}, plain, generator, stills)
-            self._batches[lesson.name] = batch
+            self._batches[lesson.name if frames.degraded is None else "stored"] = batch
 
     def __call__(self, net: AcoMoe) -> tuple[dict[str, Any], np.ndarray]:
         """Returns the scores of top-1 inference, and a picture with a column for each lesson."""
         frozen = Frozen(net)
-        scores, columns, choices = [], [], []
+        by_lesson: dict[str, dict[str, Any]] = defaultdict(dict)
+        columns = []
         for name, batch in self._batches.items():
-            repair = frozen(batch.x)
-            overlap = mask_iou(repair.mask_logit > 0, batch.mask > 0)
-            restored = psnr(repair.restored, batch.clean)
-            foreground = psnr(repair.foreground, batch.foreground)
-            scores.append([score.mean().item() for score in (overlap, restored, foreground)])
-            choices.append(repair.routing.argmax(-1))
-            columns.append(_column(name, batch, repair))
-        names = ("mask_iou", "restored_psnr", "foreground_psnr")
-        metrics: dict[str, Any] = dict(zip(names, np.mean(scores, 0).tolist(), strict=True))
-        metrics["mask_iou_by_mode"] = {n: s[0] for n, s in zip(self._batches, scores, strict=True)}
-        metrics["experts_used"] = len(torch.cat(choices).unique())
+            repair = frozen(batch.x, batch.task)
+            scores = {"restored_psnr": psnr(repair.restored, batch.clean)}
+            if self._has_masks:
+                scores["mask_iou"] = mask_iou(repair.mask_logit > 0, batch.mask > 0)
+                scores["foreground_psnr"] = psnr(repair.foreground, batch.foreground)
+            for key, score in scores.items():
+                by_lesson[key][name] = score.mean().item()
+            chosen = F.one_hot(repair.routing.argmax(-1), len(net.experts))
+            by_lesson["experts"][name] = chosen.float().mean(0).tolist()
+            columns.append(_column(name, batch, repair, self._has_masks))
+        metrics: dict[str, Any] = {key: np.mean(list(by_lesson[key].values())) for key in scores}
+        main = "mask_iou" if self._has_masks else "restored_psnr"
+        metrics[f"{main}_by_mode"] = by_lesson[main]
+        metrics["experts_used"] = int(np.any(list(by_lesson["experts"].values()), 0).sum())
+        if len(net.experts) > 1:
+            metrics["experts_by_mode"] = by_lesson["experts"]
         blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
         return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
 
 
-def _column(name: str, batch: Batch, repair: Repair) -> list[np.ndarray]:
+def routing_picture(shares: Mapping[str, Sequence[float]]) -> np.ndarray:
+    """Draws which expert serves which corruption, from each lesson's share of frames by expert."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    table = np.array(list(shares.values()))
+    size = 4 + 0.55 * table.shape[1], 1.2 + 0.32 * len(table)
+    canvas = FigureCanvasAgg(Figure(size, dpi=110, layout="constrained"))
+    axes = canvas.figure.subplots()
+    axes.imshow(table, cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
+    for row, column in np.argwhere(table):
+        axes.text(column, row, f"{table[row, column]:.0%}", ha="center", va="center", fontsize=9)
+    axes.set_yticks(range(len(table)), list(shares), parse_math=False)
+    axes.set(xticks=range(table.shape[1]), xlabel="Expert", title="Share of held-out frames")
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def _column(name: str, batch: Batch, repair: Repair, has_masks: bool) -> list[np.ndarray]:
     def first(images: Tensor) -> np.ndarray:
         return to_frames(from_unit(images[:1]))[0]
 
+    column = [panel(first(batch.x), name), panel(first(repair.restored), "restored")]
+    if not has_masks:
+        return [*column, panel(first(batch.clean), "clean")]
     return [
-        panel(first(batch.x), name),
-        panel(first(repair.restored), "restored"),
+        *column,
         panel(repair.mask_logit[0, 0].sigmoid().cpu().numpy(), "mask"),
         panel(first(repair.foreground), "foreground"),
         panel(first(batch.foreground), "true foreground"),

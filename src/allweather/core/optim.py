@@ -27,9 +27,10 @@ class ConvOptimizer:
 
     def __init__(self, net: nn.Module, rate: float, decay: float, muon: bool) -> None:
         # Biases, gains and narrow output layers keep AdamW.
-        hidden = [p for p in net.parameters() if p.ndim > 1 and min(len(p), p[0].numel()) >= 16]
+        learnt = [p for p in net.parameters() if p.requires_grad]
+        hidden = [p for p in learnt if p.ndim > 1 and min(len(p), p[0].numel()) >= 16]
         self._views = {p: _as_matrix(p.detach()) for p in hidden if muon}
-        others = [p for p in net.parameters() if p not in self._views]
+        others = [p for p in learnt if p not in self._views]
         self._rate = rate
         self._widen = bool(self._views) and not has_bfloat16(others[0].device)
         self.parts: list[torch.optim.Optimizer] = [

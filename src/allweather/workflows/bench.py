@@ -176,7 +176,7 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     yield Timing(f"adapter dmc, batch of {POSES}", batched_ms, "one by one", single_ms)
 
     trainer = Trainer(PRESETS["compact"], list_lessons(["vdcs"]), 0, device)
-    stored, steps = Frames(*(column.to(device) for column in frames)), itertools.count()
+    stored, steps = frames.nearest(device), itertools.count()
     frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
     yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
 

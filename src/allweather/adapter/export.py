@@ -1,0 +1,150 @@
+"""`export`: an adapter as one ONNX file."""
+
+import base64
+import dataclasses
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allweather.adapter.engine import Output
+from allweather.adapter.frozen import Frozen
+from allweather.adapter.model import from_unit, to_unit
+from allweather.adapter.network import Network, load_net, read_off
+from allweather.adapter.onnx_files import INPUT, WEIGHTS_KEY, need, open_session
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.sources import find_file
+from allweather.core.errors import AllweatherError, InputError
+from allweather.core.files import StrPath, check_replaceable, replacing
+from allweather.core.frames import Size
+from allweather.core.weights import Weights
+from allweather.corruptions.generator import GeneratedClips
+from allweather.corruptions.operators import VDCS, corrupt
+
+log = logging.getLogger(__name__)
+
+OPSET = 18
+MAX_STRAY_SHARE = 1e-3
+
+
+class Export(NamedTuple):
+    """An exported file, and how its output compares with PyTorch's on the test frames.
+
+    Attributes:
+        path: The file.
+        largest_error: In grey levels.
+        stray_share: The share of pixels that are off by more than one level.
+    """
+
+    path: Path
+    largest_error: int
+    stray_share: float
+
+
+def export(
+    adapter: StrPath,
+    out: StrPath,
+    *,
+    output: Output | None = None,
+    task: str | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Writes an adapter as ONNX, and checks it against PyTorch.
+
+    The input `frames` and the first output are (B, H, W, 3) uint8 at the adapter's working size,
+    for any B. A second output is the `confidence`, (B,), if there is a monitor. Each frame goes
+    through its routed expert only.
+
+    Args:
+        adapter: A shipped adapter's name (dmc), a file, a run folder or hf:owner/name.
+        out: The .onnx file to write.
+        output: What the file gives. The default is the adapter's own.
+        task: Picks the mask head of an adapter that has one for each task.
+        overwrite: Replaces the file if it exists.
+    """
+    path = Path(out)
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"The output must end in .onnx; got {path}.")
+    check_replaceable(path, overwrite)
+    onnx = need("onnx", "Exporting")
+    need("onnxruntime", "Checking an export")
+    weights = Weights.load(find_file(adapter), "adapter")
+    network = Network(weights, "cpu", task)
+    reference = Adapter(network, str(adapter), output)
+    names = [reference.output] + ["confidence"] * reference.has_monitor
+    frames = _test_frames(network.size)
+
+    with replacing(path) as scratch, tempfile.TemporaryDirectory() as folder:
+        _trace(_Graph(network, names), torch.from_numpy(frames[:2]), names, scratch)
+        config = weights.config | {"output": reference.output, "exported_task": task}
+        dataclasses.replace(weights, config=config).save(inner := Path(folder, "weights"))
+        model = onnx.load(scratch)
+        _fix_shapes(model, network.size)
+        onnx.helper.set_model_props(
+            model, {WEIGHTS_KEY: base64.b64encode(inner.read_bytes()).decode()}
+        )
+        onnx.save(model, scratch)
+
+        theirs = open_session(scratch).run(None, {INPUT: frames})
+        ours, confidence = reference.with_confidence(frames)
+        errors = np.abs(theirs[0].astype(int) - ours).max(-1)
+        result = Export(path, int(errors.max()), float((errors > 1).mean()))
+        drift = 0 if confidence is None else np.abs(theirs[1] - confidence).max()
+        if result.stray_share > MAX_STRAY_SHARE or drift > 0.05:
+            raise AllweatherError(
+                f"The export does not match PyTorch: {result.stray_share:.2%} of its pixels are "
+                f"off by over one level, and its confidence by {drift:.2f}. Nothing was written. "
+                "Try the versions of onnx and onnxruntime in constraints.txt."
+            )
+    message = "Saved %s. It is within %d levels of PyTorch, and %.3f%% of pixels are off by over 1."
+    log.info(message, path, result.largest_error, 100 * result.stray_share)
+    return result
+
+
+class _Graph(nn.Module):
+    def __init__(self, network: Network, names: list[str]) -> None:
+        super().__init__()
+        self._frozen = Frozen(load_net(network.weights), portable=True)
+        self.net, self._head, self._names = self._frozen.net, network.head, names
+        self._size = network.size
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
+        x = to_unit(frames.permute(0, 3, 1, 2).float()).reshape(-1, 3, *self._size)
+        repair = self._frozen(x, self._head)
+        image, *others = (read_off(name, x, repair) for name in self._names)
+        return from_unit(image).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1), *others
+
+
+def _trace(graph: _Graph, example: Tensor, names: list[str], path: Path) -> None:
+    # The tracing exporter takes batches whose size depends on the data, as routing makes them.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph.eval(),
+            (example,),
+            path,
+            input_names=[INPUT],
+            output_names=names,
+            dynamic_axes={name: {0: "batch"} for name in (INPUT, *names)},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+
+
+def _fix_shapes(model: object, size: Size) -> None:
+    """Writes out the first output's shape, which tracing leaves unknown."""
+    sides = model.graph.output[0].type.tensor_type.shape.dim[1:]  # type: ignore[attr-defined]
+    for side, length in zip(sides, (*size, 3), strict=True):
+        side.dim_value = length
+
+
+def _test_frames(size: Size) -> np.ndarray:
+    """Generated scenes, clean and under each VDCS operator, so that several experts are met."""
+    scenes = [GeneratedClips("train").open(n, size)(0) for n in range(len(VDCS) + 1)]
+    pairs = zip(scenes, VDCS, strict=False)
+    return np.stack([scenes[-1], *(corrupt(scene, op.name, seed=0) for scene, op in pairs)])

@@ -1,0 +1,68 @@
+"""From what a user calls an adapter to its weights or its engine."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from allweather.adapter.engine import Engine
+from allweather.adapter.network import Network
+from allweather.adapter.onnx_files import Exported, embedded_weights
+from allweather.adapter.restorers import CallableRestorer, OnnxRestorer
+from allweather.core import hub
+from allweather.core.errors import InputError
+from allweather.core.files import StrPath
+from allweather.core.usercode import import_object
+from allweather.core.weights import SHIPPED, Weights
+
+FILE_NAME = "adapter.safetensors"
+
+Source = StrPath | Callable[..., Any]
+
+
+def open_engine(source: Source, device: str | torch.device, task: str | None) -> Engine:
+    """Opens any of the sources that `Adapter.load` describes."""
+    if callable(source):
+        return CallableRestorer(source, source_name(source))
+    if isinstance(source, str) and _names_code(source):
+        return CallableRestorer(import_object(source, "restorer"), source)
+    path = find_file(source)
+    if path.suffix.lower() != ".onnx":
+        return Network(Weights.load(path, "adapter"), device, task)
+    if weights := embedded_weights(path):
+        # The graph holds the mask head of the task that it was exported for.
+        return Exported(path, Network(weights, device, weights.config.get("exported_task")))
+    return OnnxRestorer(path)
+
+
+def source_name(source: Source) -> str:
+    """What results call an adapter."""
+    return getattr(source, "__name__", type(source).__name__) if callable(source) else str(source)
+
+
+def find_file(source: StrPath) -> Path:
+    """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
+    if isinstance(source, str) and source.startswith(hub.PREFIX):
+        return hub.download(source, FILE_NAME)
+    shipped = {path.stem: path for path in (SHIPPED / "adapters").glob("*.safetensors")}
+    path = shipped.get(source, Path(source)) if isinstance(source, str) else Path(source)
+    path = path.expanduser()
+    if not path.exists():
+        raise InputError(
+            f"There is no adapter {str(source)!r}. Give the path of a file or of a run folder, "
+            f"hf:owner/name, module:callable, or a shipped adapter's name: {', '.join(shipped)}."
+        )
+    if path.is_dir():
+        path = path / FILE_NAME
+        if not path.exists():
+            raise InputError(
+                f"{source} holds no {FILE_NAME}. If its fit was stopped, repeat the command."
+            )
+    return path
+
+
+def _names_code(source: str) -> bool:
+    is_import = re.fullmatch(r"[\w.]+:\w+", source) and not source.startswith(hub.PREFIX)
+    return bool(is_import) and not Path(source).exists()

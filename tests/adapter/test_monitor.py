@@ -1,0 +1,96 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import allweather as aw
+from allweather.adapter.engine import Traits
+from allweather.adapter.model import Repair
+from allweather.adapter.monitor import Monitor, evidence, goodness
+
+
+def test_the_evidence_on_two_pixels():
+    m = torch.tensor([0.8, 0.2]).view(1, 1, 1, 2)
+    restored = torch.tensor([0.5, 0.0]).expand(1, 3, 1, 2)
+    repair = Repair(restored, restored, m.logit(), torch.ones(1, 1))
+    found = evidence(torch.zeros_like(restored), repair, torch.full((1, 1, 2, 2), 7.0))[0]
+    # The overlap is 0.8 of a union of 1.2; Σm(1 − m) = 0.32; the repair is 0.5 on one pixel.
+    assert found[:5].exp().tolist() == pytest.approx([0.334, 0.32, 0.5, 0.25, 0.4], abs=1e-3)
+    assert found[5] == 7
+
+
+def test_the_thresholds_of_a_good_frame():
+    psnr = torch.tensor([10.0, 25, 40])
+    assert goodness(torch.tensor([1, 0.7, 0.3]), psnr) == pytest.approx([1, 0.5, 0], abs=0.01)
+    assert goodness(None, psnr) == pytest.approx([0, 0.5, 1], abs=0.01)
+
+
+def test_a_monitor_learns_calibrated_probabilities():
+    torch.manual_seed(0)
+    features = 5 + 3 * torch.randn(2000, 9)
+    truth = torch.sigmoid((features[:, 0] - features[:, 7]) / 2)
+    monitor = Monitor(4)
+    monitor.learn(features[:1500], truth[:1500].bernoulli())
+    assert (monitor(features[1500:]).sigmoid() - truth[1500:]).abs().mean() < 0.07
+
+
+def test_the_shipped_monitor_trusts_rain_and_doubts_a_storm_that_it_fails(walker_frames):
+    adapter = aw.Adapter.load("dmc")
+    assert adapter.outputs(aw.corrupt(walker_frames, "rain", seed=0)).confidence.min() > 0.9
+    env = aw.make("walker-walk", "storm", masks=True)
+    frames, infos = zip(*(env.reset(seed=seed) for seed in range(60)), strict=True)
+    outputs, masks = adapter.outputs(np.stack(frames)), np.stack([i["mask"] for i in infos])
+    found = outputs.mask > 0.5
+    bad = (found & masks).sum((1, 2)) < 0.7 * (found | masks).sum((1, 2))
+    assert outputs.confidence[bad].mean() + 0.3 < outputs.confidence[~bad].mean()
+
+
+class Scripted(gym.Env):
+    """Shows frames of the given grey levels."""
+
+    action_space = gym.spaces.Discrete(1)
+    observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+    def __init__(self, levels):
+        self.levels = iter(levels)
+
+    def reset(self, *, seed=None, options=None):
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return np.full((8, 8, 3), next(self.levels), np.uint8), 0.0, False, False, {}
+
+
+class AddsOne:
+    """Repairs by adding 1, and is as confident as the frame is bright."""
+
+    traits = Traits(has_monitor=True)
+
+    def run(self, frames, names, native):
+        return {"restored": frames + 1, "confidence": frames[:, 0, 0, 0] / 100}
+
+
+@pytest.mark.parametrize(
+    ("fallback", "seen"),
+    [
+        (None, [11, 91, 21, 31, 41, 81, 11, 21]),
+        ("pass", [10, 91, 20, 30, 40, 81, 10, 20]),
+        ("hold", [11, 91, 91, 91, 41, 81, 81, 21]),
+    ],
+)
+def test_fallbacks(fallback, seen):
+    levels = [10, 90, 20, 30, 40, 80, 10, 20]
+    adapter = aw.Adapter(AddsOne(), "test")
+    env = aw.Adapt(Scripted(levels), adapter, fallback=fallback, max_hold=2)
+    results = [env.reset(), *(env.step(0) for _ in range(6)), env.reset()]
+    assert [result[0][0, 0, 0] for result in results] == seen
+    assert [100 * result[-1]["confidence"] for result in results] == pytest.approx(levels)
+    flags = [result[-1].get("fallback", False) for result in results]
+    assert flags == [shown != level + 1 for shown, level in zip(seen, levels, strict=True)]
+
+
+def test_a_fallback_needs_a_monitor():
+    with pytest.raises(aw.InputError, match="gives no confidence"):
+        aw.Adapt(Scripted([0]), aw.Adapter.load(np.flip), fallback="hold")
+    with pytest.raises(aw.InputError, match="Unknown fallback"):
+        aw.Adapt(Scripted([0]), aw.Adapter(AddsOne(), "test"), fallback="stop")
