@@ -44,7 +44,10 @@ class _Notices(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status: 0, 2 after an error, 130 after Ctrl-C."""
+    """Runs a command and returns its exit status.
+
+    That is 0; 1 after a failed check such as `--fail-under`; 2 after an error; 130 after Ctrl-C.
+    """
     args = list(sys.argv[1:] if argv is None else argv)
     if not args or args[0] in ("-h", "--help", "--version"):
         print(f"allweather {__version__}" if args[:1] == ["--version"] else USAGE)
@@ -58,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args[0] not in COMMANDS:
             raise unknown("command", args[0], COMMANDS)
-        importlib.import_module(f"allweather.cli.{args[0]}").run(args[1:])
+        return importlib.import_module(f"allweather.cli.{args[0]}").run(args[1:]) or 0
     except (AllweatherError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -70,4 +73,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         COMMAND.reset(command)
         logger.removeHandler(notices)
         logger.propagate = True
-    return 0

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from allweather.cli.flags import parse
+from allweather.envs.own import EnvOptions
 from allweather.workflows.collect import collect
 
 
 def run(argv: Sequence[str]) -> None:
-    collect(**parse(collect, argv, {"policy": str}))
+    collect(**parse(collect, argv, {"task": str, "policy": str}, env_options=EnvOptions))

@@ -1,6 +1,7 @@
 """Flags from a library function's signature, so that each default and help text exists once."""
 
 import argparse
+import ast
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +9,19 @@ from typing import Annotated, Any
 
 import tyro
 
-from allweather.core.errors import check_choice
+from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 
 _PATHS: dict[Any, Any] = {StrPath: str, StrPath | None: str | None}
+# The flags' types for the fields of `EnvOptions`, which take more in Python.
+_ENV_FLAGS = {
+    "env_kwargs": Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
+    "max_steps": int | None,
+    "masks": str,
+    "cameras": tuple[str, ...] | None,
+    "layout": str | None,
+    "value_range": tuple[float, float] | None,
+}
 
 
 def parse(
@@ -22,6 +32,7 @@ def parse(
     *,
     command: str | None = None,
     positional: Mapping[str, str] | None = None,
+    env_options: type | None = None,
 ) -> dict[str, Any]:
     """Parses `argv` into the keyword arguments of `function`.
 
@@ -32,6 +43,7 @@ def parse(
         presets: Frozen dataclasses whose fields are flags too, for the function's `**settings`.
         command: The command's name, if it is not the function's.
         positional: The parameters that take no flag, each with its name in the usage line.
+        env_options: `EnvOptions`, for a function that takes a user's own environment.
     """
     parameters = inspect.signature(function).parameters
     fields: list[Any] = []
@@ -50,13 +62,29 @@ def parse(
         kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
         fields.append(("settings", kind, presets[preset]))
     doc = inspect.getdoc(function) or ""
+    if env_options:
+        fields += [(f.name, _ENV_FLAGS[f.name], f.default) for f in dataclasses.fields(env_options)]
+        doc += "\n\n" + (inspect.getdoc(env_options) or "").partition("\n\n")[2]
     flags = dataclasses.make_dataclass(
         "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
     )
     prog = f"allweather {command or function.__name__}"
     options = dict(vars(tyro.cli(flags, args=argv, prog=prog, description=doc.split("\n\n")[0])))
     settings = vars(options.pop("settings")) if presets else {}
+    if options.get("env_kwargs") is not None:
+        options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
     return options | settings
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    """Reads KEY=VALUE. The value is a Python literal, true or false, or else a string."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.isidentifier():
+        raise InputError(f"--env-kwargs takes KEY=VALUE, as in g=9.8; got {text!r}.")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value
 
 
 def _peek(flag: str, argv: Sequence[str]) -> str | None:

@@ -6,10 +6,12 @@ from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
 from allweather.cli.evaluate import show
 from allweather.cli.flags import parse
+from allweather.envs.own import EnvOptions
 from allweather.workflows.harden import harden
 
 
 def run(argv: Sequence[str]) -> None:
-    result = harden(**parse(harden, argv, {"policy": str}, PRESETS))
+    types = {"task": str, "policy": str}
+    result = harden(**parse(harden, argv, types, PRESETS, env_options=EnvOptions))
     show(result)
     print(f"Adapter: {result.report.with_name(FILE_NAME)}")

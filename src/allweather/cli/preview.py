@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from allweather.cli.flags import parse
+from allweather.envs.own import EnvOptions
 from allweather.workflows.preview import preview
 
 
 def run(argv: Sequence[str]) -> None:
-    preview(**parse(preview, argv, {"policy": str, "adapter": str | None}))
+    types = {"task": str, "policy": str, "adapter": str | None}
+    preview(**parse(preview, argv, types, env_options=EnvOptions))

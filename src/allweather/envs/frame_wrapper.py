@@ -52,7 +52,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
         super().__init__(env)
         stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
         cameras = _cameras(env.observation_space, stack, options)
-        self._render_size = None if cameras else _render_size(env, options["size"])
+        self._render_size = None if cameras else rendered_size(env, options["size"])
         if self._render_size:
             self.observation_space = gym.spaces.Box(0, 255, (*self._render_size, 3), np.uint8)
             cameras = find_cameras(self.observation_space)
@@ -76,14 +76,16 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
 
     def render(self) -> Any:
         """Where the environment renders its own observation, returns what the agent saw of it."""
-        picture = _render(self.env, self._render_size) if self._render_size else self.env.render()
+        picture = (
+            render_frame(self.env, self._render_size) if self._render_size else self.env.render()
+        )
         return self.editor.as_seen(0, picture)
 
     def _observe(
         self, obs: Any, info: Info, first: bool, seed: int | None = None
     ) -> tuple[Any, Info]:
         if self._render_size:
-            obs = _render(self.env, self._render_size)
+            obs = render_frame(self.env, self._render_size)
         turn = Turn(0, obs, info, first, seed)
         self.editor.edit([turn])
         return turn.obs, info | turn.added
@@ -117,7 +119,8 @@ def _no_image(space: gym.Space) -> str:
     return f"The observation space {space} holds no image with sides of at least {MIN_SIDE}."
 
 
-def _render_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
+def rendered_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
+    """(H, W) of the observation that `render()` gives an environment with no image."""
     if env.render_mode != "rgb_array":
         raise InputError(
             f"{_no_image(env.observation_space)} To observe what it renders, make the "
@@ -125,11 +128,12 @@ def _render_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
         )
     if size is None:
         env.reset()
-        size = _render(env, None).shape[:2]
+        size = render_frame(env, None).shape[:2]
     return check_size(size)
 
 
-def _render(env: gym.Env, size: Size | None) -> np.ndarray:
+def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
+    """Returns `render()`, checked, and scaled to `size` if there is one."""
     frame: Any = env.render()
     if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,) or frame.dtype != np.uint8:
         got = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else repr(frame)

@@ -23,7 +23,7 @@ _SHADOW = _BACKGROUND_EFFECTS[0]
 _HIDDEN_GROUP = 5
 
 
-class _Buffers:
+class Buffers:
     """Framebuffers, textures and meshes in GL memory. Like environments share one set."""
 
     def __init__(self, model: mujoco.MjModel, size: Size, fast: bool) -> None:
@@ -42,7 +42,7 @@ class _Buffers:
         weakref.finalize(self, _retired.append, self.mjr)
 
 
-_shared: weakref.WeakValueDictionary[Hashable, _Buffers] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Hashable, Buffers] = weakref.WeakValueDictionary()
 # The garbage collector may run in the middle of anyone's draw, so unused buffers wait here.
 _retired: list[mujoco.MjrContext] = []
 
@@ -87,20 +87,20 @@ class Renderer:
         self._painted_materials = model.mat_rgba.copy()
 
     @functools.cached_property
-    def _buffers(self) -> _Buffers:
+    def _buffers(self) -> Buffers:
         """Made at the first draw, so that building an environment is safe before a fork."""
-        buffers = _shared.get(self._key) or _Buffers(self._model, self._size, self._fast)
+        buffers = _shared.get(self._key) or Buffers(self._model, self._size, self._fast)
         _shared[self._key] = buffers
         return buffers
 
     @functools.cached_property
-    def _painted_buffers(self) -> _Buffers:
+    def _painted_buffers(self) -> Buffers:
         """Not shared, because they hold this environment's own textures."""
-        return _Buffers(self._model, self._size, self._fast)
+        return Buffers(self._model, self._size, self._fast)
 
     def reload_terrain(self) -> None:
         """Copies the model's height fields to GL memory, after a task has changed them."""
-        for buffers in [value for value in vars(self).values() if isinstance(value, _Buffers)]:
+        for buffers in [value for value in vars(self).values() if isinstance(value, Buffers)]:
             for index in range(self._model.nhfield):
                 field = self._model, buffers.mjr, index
                 gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
@@ -161,7 +161,7 @@ class Renderer:
                 model, self._data, self._options, None, self._camera, everything, self._scene
             )
 
-    def _draw(self, depth: np.ndarray | None, buffers: _Buffers) -> np.ndarray:
+    def _draw(self, depth: np.ndarray | None, buffers: Buffers) -> np.ndarray:
         pixels = np.empty((*self._size, 3), np.uint8)
         mjr = buffers.mjr
 

@@ -12,7 +12,7 @@ from allweather.rollout.runner import Columns, Info
 
 
 class Footage(NamedTuple):
-    """The start of an episode: its `frames`, `captions` and `rewards`, and their rate."""
+    """The start of an episode: `frames`, `captions`, `corruptions`, `rewards`, and their rate."""
 
     columns: Columns
     fps: float
@@ -20,51 +20,68 @@ class Footage(NamedTuple):
 
 
 def film(protocol: Protocol, condition: Condition, steps: int, number: int = 0) -> Footage:
-    """Runs the first `steps` of an episode, keeping the frames that the camera gave."""
+    """Runs the first `steps` of an episode, keeping the frames that the first camera gave."""
+    camera = protocol.camera
 
-    def record(obs: np.ndarray, info: Info) -> dict[str, Any]:
-        severity = f" {info['severity']:.2f}" if info["severity"] else ""
-        names = info["corruption"].split("+")
+    def record(obs: Any, info: Info) -> dict[str, Any]:
+        corruption, severity = info["corruption"], info["severity"]
+        if camera and isinstance(corruption, dict):
+            corruption, severity = corruption[camera.name], severity[camera.name]
+        names = corruption.split("+")
         if len(names) > 1 and get_suite(condition.suite).scene:
             del names[0]  # the change of scene is plain to see, and captions are short
-        return {"frames": obs, "captions": "+".join(names) + severity}
+        return {
+            "frames": camera.read(obs)[-1] if camera else obs,
+            "captions": "+".join(names) + (f" {severity:.2f}" if severity else ""),
+            "corruptions": corruption,
+        }
 
     (episode,) = protocol.run(condition, [number], record=record, max_steps=steps)
-    return Footage(episode.columns(), protocol.make_env(condition).metadata["render_fps"], number)
+    own = protocol.own
+    fps = own.survey.fps if own else protocol.make_env(condition).metadata["render_fps"]
+    return Footage(episode.columns(), fps, number)
 
 
-def comparison(protocol: Protocol, suite: str, clean: Footage, steps: int) -> Iterator[np.ndarray]:
-    """Yields pictures: above, the policy in each condition; below, the adapter at work."""
-    runs = {"Clean": clean.columns}
-    if suite != "clean":
-        runs[f"Under {suite}"] = film(
-            protocol, protocol.condition(suite), steps, clean.episode
-        ).columns
-    if adapter := protocol.adapter:
-        behind = film(protocol, protocol.condition(suite, True), steps, clean.episode).columns
-        runs[f"Under {suite}, with the adapter"] = behind
-        outputs = adapter.outputs(behind["frames"])
-    # Four small panels and their gaps span the three large ones.
-    large, small = 226, 168
-    for t in range(min(len(run["frames"]) for run in runs.values())):
-        earned = [
-            f"{run['captions'][t]}, return {run['rewards'][: t + 1].sum():.0f}"
-            for run in runs.values()
-        ]
-        rows = [
-            [banner(title, large) for title in runs],
-            [
-                panel(run["frames"][t], text, large)
-                for run, text in zip(runs.values(), earned, strict=True)
-            ],
-        ]
-        if adapter:
-            rows.append(
-                [
-                    panel(behind["frames"][t], f"Input: {behind['captions'][t]}", small),
-                    panel(outputs.restored[t], "Repaired", small),
-                    panel(outputs.mask[t], "Mask", small),
-                    panel(getattr(outputs, adapter.output)[t], "What the policy sees", small),
-                ]
-            )
-        yield grid(rows)
+class Comparison:
+    """One episode in each condition. Iterating gives its pictures.
+
+    Attributes:
+        runs: The footage of each condition, by title.
+        behind: That of the condition with the adapter, or else of the last.
+        outputs: What the adapter, if there is one, made of those frames.
+    """
+
+    def __init__(self, protocol: Protocol, suite: str, clean: Footage, steps: int) -> None:
+        conditions = {} if suite == "clean" else {f"Under {suite}": protocol.condition(suite)}
+        if protocol.adapter:
+            conditions[f"Under {suite}, with the adapter"] = protocol.condition(suite, True)
+        self.runs = {"Clean": clean.columns} | {
+            title: film(protocol, condition, steps, clean.episode).columns
+            for title, condition in conditions.items()
+        }
+        *_, self.behind = self.runs.values()
+        self.outputs = protocol.adapter.outputs(self.behind["frames"]) if protocol.adapter else None
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """Above, the policy in each condition; below, the adapter. An ended run stands still."""
+        large = 226
+        for step in range(max(len(run["frames"]) for run in self.runs.values())):
+            panels = []
+            for run in self.runs.values():
+                t = min(step, len(run["frames"]) - 1)
+                state = run["captions"][t] if t == step else "ended"
+                text = f"{state}, return {run['rewards'][: t + 1].sum():.0f}"
+                panels.append(panel(run["frames"][t], text, large))
+            rows = [[banner(title, large) for title in self.runs], panels]
+            yield grid(rows + self._adapter_row(min(step, len(self.behind["frames"]) - 1)))
+
+    def _adapter_row(self, t: int) -> list[list[np.ndarray]]:
+        if (outputs := self.outputs) is None:
+            return []
+        shown = {f"Input: {self.behind['captions'][t]}": self.behind["frames"][t]}
+        if outputs.mask is not None:
+            shown |= {"Repaired": outputs.restored[t], "Mask": outputs.mask[t]}
+        shown["What the policy sees"] = outputs.seen[t]
+        # Four small panels and their gaps span the three large ones.
+        width = 168 if len(shown) == 4 else 226
+        return [[panel(image, text, width) for text, image in shown.items()]]

@@ -4,27 +4,28 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from allweather.adapter.runtime import Adapter
+from allweather.adapter.runtime import Adapter, Output
 from allweather.core import files
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
-from allweather.core.errors import InputError, check_int
+from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath
 from allweather.core.media import check_video_support
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import suite_names
+from allweather.envs.own import TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.speed import describe_rendering
-from allweather.evaluation.protocol import FORMAT, Condition, Protocol, plan
+from allweather.evaluation.protocol import BASELINE, FORMAT, Condition, Protocol, plan
 from allweather.evaluation.report import write_report
-from allweather.evaluation.statistics import Score, summarise
+from allweather.evaluation.statistics import Metric, Score, summarise
 from allweather.evaluation.sweeps import Sweep, plan_sweeps, read_sweeps
-from allweather.evaluation.verdict import verdict
+from allweather.evaluation.verdict import shortfalls, verdict
 from allweather.policies.load import PolicySource
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Evaluation:
         sweeps: One for each operator that was swept, without the adapter and with it.
         verdict: The findings, in sentences.
         report: The path of `report.html`.
+        failures: A sentence for each suite that falls short of `fail_under`.
     """
 
     rows: list[Row]
@@ -53,6 +55,7 @@ class Evaluation:
     sweeps: list[Sweep]
     verdict: list[str]
     report: Path
+    failures: list[str] = field(default_factory=list)
 
     def score(self, suite: str, adapted: bool = False) -> Score:
         """Returns a suite's score without the adapter, or with it."""
@@ -64,7 +67,7 @@ class Evaluation:
 
 
 def evaluate(
-    task: str,
+    task: TaskSource,
     policy: PolicySource,
     adapter: StrPath | Adapter | None = None,
     *,
@@ -82,6 +85,11 @@ def evaluate(
     batch: int = 10,
     video: bool = True,
     device: str = "auto",
+    adapter_output: Output | None = None,
+    metric: Metric = "return",
+    fail_under: float | None = None,
+    vecnormalize: StrPath | None = None,
+    **env_options: Any,
 ) -> Evaluation:
     """Scores a policy under each suite, without and with an adapter, and writes a report.
 
@@ -89,9 +97,10 @@ def evaluate(
     one with more episodes or suites runs only those that are missing.
 
     Args:
-        task: The task, such as walker-walk.
-        policy: reference, random, a run folder, a policy file, or module:name.
-        adapter: A shipped adapter's name (dmc), a file, or a folder from fit or harden.
+        task: A task such as walker-walk, a Gymnasium id, or module:factory.
+        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
+        adapter: A shipped adapter's name (dmc), a file, a folder from fit or harden,
+            hf:owner/name, or module:callable.
         suites: Such as vdcs, rain@0.9, unseen or video-hard+vdcs. Clean is always run.
         severities: Such as 0.25 0.5 0.75 1: also runs each operator of the suites alone at each
             of these, to find the severity at which the policy loses half its return.
@@ -109,15 +118,24 @@ def evaluate(
         batch: How many episodes run at once, up to 256.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
+        adapter_output: What the policy is given, in place of what suits its scene. masked is the
+            paper's no-repair ablation: the mask on the corrupted frame.
+        metric: return, or success, from `is_success` or `success` in an environment's info.
+        fail_under: Such as 0.9. Each suite whose recovery, or whose bare share where there is no
+            adapter, is under this is one of the result's `failures`, and the command exits with 1.
+        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        **env_options: For your own environment, the fields of `EnvOptions`.
     """
     check_int("episodes", episodes, 1, MAX_EPISODES)
     check_int("batch", batch, 1, MAX_BATCH)
     check_int("seed", seed, 0)
+    if fail_under is not None:
+        check_range("fail_under", fail_under, 0, 2)
     if video:
         check_video_support("pass --no-video")
     suites = suite_names(suites)
     protocol = plan(
-        task,
+        resolve_task(task, env_options),
         policy,
         adapter,
         scene,
@@ -129,40 +147,71 @@ def evaluate(
         suites,
         backgrounds,
         split,
+        vecnormalize=vecnormalize,
+        adapter_output=adapter_output,
+        metric=metric,
     )
     swept = plan_sweeps(suites, severities)
     asked = protocol.conditions(suites)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
-    env = protocol.make_env(conditions[0])
+    if protocol.own and metric == "return":
+        conditions.append(BASELINE)
+    setting, rendering, steps = _describe(protocol)
     config = {
         "task": protocol.task,
         "policy": protocol.policy.hash or protocol.policy.name,
-        "adapter": protocol.adapter and protocol.adapter.hash,
+        "adapter": protocol.adapter and (protocol.adapter.hash or protocol.adapter.name),
         "scenes": [condition.scene for condition in protocol.conditions([])],
-        "size": list(env.get_wrapper_attr("simulator").size),
-        "action_repeat": env.get_wrapper_attr("action_repeat"),
+        **setting,
         "render": render,
         "fixed_pixels": fixed_pixels,
         "seed": seed,
+        **({"adapter_output": adapter_output} if adapter_output else {}),
     }
-    facts = provenance(describe_device(pick_device(device)), **describe_rendering(env))
+    facts = provenance(describe_device(pick_device(device)), **rendering)
     if out is None:
         folder = {"backgrounds": protocol.clips.hash} if protocol.clips and backgrounds else {}
         digest = hashlib.sha256(files.to_json(config | folder).encode()).hexdigest()[:8]
-        out = Path("runs") / f"{protocol.task}-{digest}"
+        out = Path("runs") / f"{folder_name(protocol.task)}-{digest}"
     keep_freed_memory()
-    resumable = protocol.policy.hash is not None
+    resumable = _unhashed(protocol) is None
     with open_run(out, "evaluate", config, facts, OUTPUTS, resumable=resumable) as run:
         results = _Results(run.path / "episodes.jsonl", protocol, conditions, config)
-        steps = env.get_wrapper_attr("max_agent_steps")
         results.complete(conditions, episodes, batch if protocol.policy.batched else 1, steps)
         rows = [results.row(condition, i) for condition in conditions for i in range(episodes)]
-        scores = summarise(rows)
+        scores = summarise(rows, metric)
         sweeps = read_sweeps(swept, scores)
         scores = scores[: len(asked)]
         report = run.path / "report.html"
         write_report(report, protocol, scores, sweeps, config | facts, video)
-    return Evaluation(rows, scores, sweeps, verdict(scores, sweeps), report)
+    failures = [] if fail_under is None else shortfalls(scores, suites or ["clean"], fail_under)
+    return Evaluation(rows, scores, sweeps, verdict(scores, sweeps), report, failures)
+
+
+def _describe(protocol: Protocol) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """Returns the environment's settings, the facts of its renderer, and its most steps."""
+    if own := protocol.own:
+        setting = {"size": list(own.frame_size), "action_repeat": None, **own.describe()}
+        return setting, {}, own.max_steps
+    env = protocol.make_env(protocol.condition("clean"))
+    setting = {
+        "size": list(env.get_wrapper_attr("simulator").size),
+        "action_repeat": env.get_wrapper_attr("action_repeat"),
+    }
+    return setting, describe_rendering(env), env.get_wrapper_attr("max_agent_steps")
+
+
+def _unhashed(protocol: Protocol) -> str | None:
+    """Names a part that is the user's code, and so may differ from one run to the next."""
+    if protocol.policy.hash is None:
+        return "policy"
+    if protocol.adapter and protocol.adapter.hash is None:
+        return "adapter"
+    return "environment" if protocol.own and protocol.own.factory else None
+
+
+def _condition(row: Row) -> Condition:
+    return Condition(row["suite"], bool(row["adapter"]), row["scene"], bool(row.get("baseline")))
 
 
 class _Results:
@@ -185,23 +234,27 @@ class _Results:
                     "other backgrounds, which do not compare with new ones. Choose another output "
                     "folder."
                 )
-        if rows and protocol.policy.hash is None:
+            output = protocol.adapter and protocol.adapter.output
+            if row["adapter"] and row.get("adapter_output", output) != output:
+                raise InputError(
+                    f"{path} holds results with the adapter's {row['adapter_output']} output, not "
+                    f"its {output} one. Choose another output folder."
+                )
+        if rows and (code := _unhashed(protocol)):
             names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
             kept = path.rename(next(name for name in names if not name.exists()))
-            log.info("The policy's code may have changed, so its old results moved to %s.", kept)
+            log.info("The %s's code may have changed, so its old results moved to %s.", code, kept)
             rows = []
         elif rows:
             log.info("Keeping the %d finished episodes in %s.", len(rows), path)
         files.write_rows(path, rows)  # without any half-written last row
-        self._rows = {
-            (Condition(r["suite"], bool(r["adapter"]), r["scene"]), r["episode"]): r for r in rows
-        }
+        self._rows = {(_condition(row), row["episode"]): row for row in rows}
 
     def row(self, condition: Condition, number: int) -> Row:
         """Returns a finished episode's row, under this run's names for the same weights."""
         adapter = self._protocol.adapter if condition.adapted else None
         names = {"policy": self._protocol.policy.name, "adapter": adapter and adapter.name}
-        return self._rows[condition, number] | names
+        return self._rows[condition, number] | ({} if condition.baseline else names)
 
     def complete(self, conditions: list[Condition], episodes: int, batch: int, steps: int) -> None:
         """Runs the missing episodes. Conditions take turns, so that a stopped run has pairs."""
@@ -213,7 +266,8 @@ class _Results:
         done = 0
         with progress("Evaluating", steps * sum(len(missing) for _, missing in jobs)) as bar:
             for condition, missing in jobs:
-                bar.update(done, condition.suite + " with the adapter" * condition.adapted)
+                label = condition.suite + " with the adapter" * condition.adapted
+                bar.update(done, "a random policy" if condition.baseline else label)
                 for episode in self._protocol.run(condition, missing, on_step=bar.advance):
                     number = missing[episode.index]
                     row = self._protocol.row(condition, number, episode) | self._shared

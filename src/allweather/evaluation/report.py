@@ -17,12 +17,19 @@ from allweather.core.progress import progress
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import UNSEEN
 from allweather.corruptions.suites import get_suite
-from allweather.evaluation.chart import returns_chart, sweep_chart
-from allweather.evaluation.clips import Footage, comparison, film
+from allweather.evaluation.chart import confidence_chart, returns_chart, sweep_chart
+from allweather.evaluation.clips import Comparison, Footage, film
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Score
 from allweather.evaluation.sweeps import Sweep, worst_episode
-from allweather.evaluation.verdict import COLUMNS, sweep_table, table, verdict
+from allweather.evaluation.verdict import (
+    columns,
+    measure,
+    number_style,
+    sweep_table,
+    table,
+    verdict,
+)
 
 CLIP_STEPS = 160
 CLIP_PIXELS = 2**25  # large frames get a shorter clip, as footage is held in memory
@@ -39,7 +46,7 @@ def write_report(
 ) -> None:
     """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
     suites = list(dict.fromkeys(score.suite for score in scores))
-    most_steps = CLIP_PIXELS // math.prod(facts["size"])
+    most_steps = max(CLIP_PIXELS // math.prod(facts["size"]), 1)
     steps, filmed = min(CLIP_STEPS, most_steps), suites[1 : 1 + MAX_CLIPS] or suites
     clips, swept = [], None
     with progress("Filming", len(filmed) + 3 * bool(sweeps)) as bar:
@@ -54,6 +61,7 @@ def write_report(
                 "chart": _data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
                 "table": sweep_table(sweeps),
                 "worst": worst,
+                "score": format(worst.total_reward, number_style(scores)),
                 "clip": _clip(protocol, worst.suite, clean, most_steps, video),
             }
     templates = jinja2.Environment(
@@ -69,7 +77,9 @@ def write_report(
         episodes=len(scores[0].returns),
         verdict=verdict(scores, sweeps),
         notes=_notes(protocol, suites),
-        columns=COLUMNS,
+        columns=columns(scores),
+        clean=scores[0],
+        measure=measure(scores[0]),
         table=table(scores),
         chart=_data_uri("image/svg+xml", returns_chart(scores)),
         clips=clips,
@@ -83,10 +93,15 @@ def _clip(
     protocol: Protocol, suite: str, clean: Footage, steps: int, video: bool
 ) -> dict[str, Any]:
     """Films a comparison. Its pictures stream into the video, and the last is its poster."""
-    clip: dict[str, Any] = {"suite": suite, "video": None}
+    clip: dict[str, Any] = {"suite": suite, "video": None, "confidence": None}
+    comparison = Comparison(protocol, suite, clean, steps)
+    if comparison.outputs is not None and comparison.outputs.confidence is not None:
+        corruptions = comparison.behind["corruptions"].tolist()
+        chart = confidence_chart(comparison.outputs.confidence, corruptions)
+        clip["confidence"] = _data_uri("image/svg+xml", chart)
 
     def pictures() -> Iterator[np.ndarray]:
-        for step, picture in enumerate(comparison(protocol, suite, clean, steps)):
+        for step, picture in enumerate(comparison):
             clip.update(steps=step, still=picture)
             yield picture
 

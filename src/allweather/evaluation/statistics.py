@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from allweather.core.errors import InputError
 
 RESAMPLES = 5000
+
+Metric = Literal["return", "success"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,13 @@ class Score:
         suite: The suite's name.
         adapter: The adapter's name, or None for the bare policy.
         scene: The scene that the suite was applied to.
-        returns: The return of each episode, in order.
+        returns: The return of each episode, in order; 1 or 0 where the metric is success.
         mean: Their mean.
         recovery: That mean over the bare policy's clean mean; None if the latter is not positive.
+            Both first have `baseline` subtracted.
+        metric: What `returns` holds.
+        baseline: A random policy's mean return on the same episodes, outside dm_control.
+        success: The share of episodes that succeeded, if the environment tells.
     """
 
     suite: str
@@ -39,6 +45,9 @@ class Score:
     returns: tuple[float, ...]
     mean: Estimate
     recovery: Estimate | None
+    metric: Metric = "return"
+    baseline: float | None = None
+    success: float | None = None
 
 
 def recovery(returns: Sequence[float], clean: Sequence[float]) -> Estimate | None:
@@ -82,9 +91,10 @@ def _interval(resampled: np.ndarray, episodes: int) -> tuple[float, float] | Non
     return (float(low), float(high)) if episodes > 1 and high < np.inf else None
 
 
-def summarise(rows: Iterable[Mapping[str, Any]]) -> list[Score]:
+def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> list[Score]:
     """Scores each condition of one evaluation, on the episodes that every condition has."""
-    conditions: dict[tuple[str, str | None, str], dict[int, float]] = defaultdict(dict)
+    conditions: dict[tuple[str, str | None, str], dict[int, Mapping[str, Any]]] = defaultdict(dict)
+    random: dict[int, float] = {}
     hashes: dict[str, str] = {}
     for row in rows:
         if hashes.setdefault(row["suite"], row["suite_hash"]) != row["suite_hash"]:
@@ -92,8 +102,24 @@ def summarise(rows: Iterable[Mapping[str, Any]]) -> list[Score]:
                 f"These results hold two definitions of the suite {row['suite']!r}, which do not "
                 "compare. Evaluate into a new folder."
             )
-        conditions[row["suite"], row["adapter"], row["scene"]][row["episode"]] = row["return"]
+        if not row.get("baseline"):
+            conditions[row["suite"], row["adapter"], row["scene"]][row["episode"]] = row
+        elif metric == "return":
+            random[row["episode"]] = row["return"]
     shared = sorted(set.intersection(*map(set, conditions.values())))
-    returns = {key: tuple(found[i] for i in shared) for key, found in conditions.items()}
-    clean = next(values for key, values in returns.items() if key[:2] == ("clean", None))
-    return [Score(*key, r, mean(r), recovery(r, clean)) for key, r in returns.items()]
+    shared = [i for i in shared if i in random or not random]
+    floor = np.array([random.get(i, 0.0) for i in shared])
+    baseline = float(floor.mean()) if random else None
+
+    def column(key: tuple[str, str | None, str], name: str) -> tuple[float, ...]:
+        return tuple(float(conditions[key][i].get(name) or 0) for i in shared)
+
+    told = any(r.get("success") is not None for rs in conditions.values() for r in rs.values())
+    clean = next(column(key, metric) for key in conditions if key[:2] == ("clean", None))
+    scores = []
+    for key in conditions:
+        values = column(key, metric)
+        share = recovery(list(values - floor), list(clean - floor))
+        success = float(np.mean(column(key, "success"))) if told else None
+        scores.append(Score(*key, values, mean(values), share, metric, baseline, success))
+    return scores

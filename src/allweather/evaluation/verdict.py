@@ -16,18 +16,24 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[Sweep] = ()) -> list[str]:
     bare = {score.suite: score for score in others if score.adapter is None}
     adapted = {score.suite: score for score in scores if score.adapter is not None}
     full_scene = bare.pop("clean", None)
+    style = number_style(scores)
+    earns = f"The policy earns {clean.mean.value:{style}} on clean input"
+    if clean.metric == "success":
+        earns = f"The policy succeeds in {clean.mean.value:{style}} of clean episodes"
+    if clean.baseline is not None:
+        earns += f" and a random one {clean.baseline:{style}}"
     if clean.recovery is None:
-        return [
-            f"The policy earns {clean.mean.value:.0f} on clean input, so it has nothing to lose."
-        ]
+        return [f"{earns}, so it has nothing to lose."]
     lines = []
     for suite, score in bare.items():
-        line = f"Under {suite} the policy keeps {_share(score)} of its clean return"
+        line = f"Under {suite} the policy keeps {_share(score)} of its clean {measure(clean)}"
         if suite in adapted:
             line += f"; behind the adapter, {_share(adapted[suite])}"
         lines.append(line + ".")
-    if not bare:
-        lines.append(f"The policy earns {clean.mean.value:.0f} on clean input.")
+    if clean.baseline is not None:
+        lines.append(f"{earns}; shares count from the latter.")
+    elif not bare:
+        lines.append(f"{earns}.")
     if full_scene:
         lines.append(
             f"Colour and video suites start from the full scene, on which the bare policy keeps "
@@ -48,13 +54,51 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[Sweep] = ()) -> list[str]:
     return lines
 
 
+def shortfalls(scores: Sequence[Score], suites: Sequence[str], least: float) -> list[str]:
+    """Names each suite whose recovery, or bare share without an adapter, is not `least` or more."""
+    adapted = any(score.adapter is not None for score in scores)
+    lines = []
+    for suite in suites:
+        score = next(s for s in scores if (s.suite, s.adapter is not None) == (suite, adapted))
+        what = f"Under {suite} the {'recovery' if adapted else 'share of the clean score'}"
+        if score.recovery is None:
+            lines.append(f"{what} cannot be computed, as the clean score leaves nothing to lose.")
+        elif not score.recovery.value >= least:
+            lines.append(f"{what} is {score.recovery.value:.2%}, which is under {least:.2%}.")
+    return lines
+
+
+def measure(score: Score) -> str:
+    """Names the metric."""
+    return "success rate" if score.metric == "success" else "return"
+
+
+def number_style(scores: Sequence[Score]) -> str:
+    """The format of the means. Those of a user's environment may be small."""
+    if scores[0].metric == "success":
+        return ".0%"
+    largest = max(abs(score.mean.value) for score in scores)
+    return ".2f" if scores[0].baseline is not None and largest < 50 else ".0f"
+
+
+def columns(scores: Sequence[Score]) -> tuple[str, ...]:
+    """The headings of `table`."""
+    beside = ["Success"] * _success_beside(scores[0])
+    return (*COLUMNS[:3], measure(scores[0]).capitalize(), *COLUMNS[4:], *beside)
+
+
+def _success_beside(score: Score) -> bool:
+    return score.metric != "success" and score.success is not None
+
+
 def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
-    """Returns a row of text under `COLUMNS` for each score."""
+    """Returns a row of text under `columns` for each score."""
     rows: list[tuple[str, ...]] = []
     for score in scores:
         share = _cells(None if score is scores[0] else score.recovery, ".1%")
         names = score.suite, "with" if score.adapter else "without", score.scene
-        rows.append((*names, *_cells(score.mean, ".0f"), *share))
+        beside = [f"{score.success:.0%}"] if _success_beside(score) else []
+        rows.append((*names, *_cells(score.mean, number_style(scores)), *share, *beside))
     return rows
 
 

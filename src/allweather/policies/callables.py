@@ -3,11 +3,13 @@
 import logging
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 from allweather.core.errors import InputError
 from allweather.core.usercode import blaming, import_object
+from allweather.rollout.batches import unstack
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
 log = logging.getLogger(__name__)
@@ -40,21 +42,26 @@ class UserPolicy(Policy):
         if isinstance(target, torch.nn.Module) and target.training:
             log.warning("The policy %s is in training mode. Call .eval() on it.", name)
 
+    def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
+        if isinstance(self._target, Policy):
+            self._target.check_spaces(observations, actions)
+
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         result: Any
+        members = unstack(obs)
         with blaming(f"The policy {self.name}"), torch.no_grad():
             if isinstance(self._target, Policy):
                 result = self._target.step(obs, state, rng)
             else:
                 if state is None and hasattr(self._target, "reset"):
                     self._target.reset()
-                result = [self._act(one) for one in obs], "started"
+                result = [self._act(one) for one in members], "started"
         try:
             actions, state = result if isinstance(result, tuple) else ()
             batch = np.stack([_as_array(action) for action in actions])
         except (TypeError, ValueError):
             batch = np.empty(0)
-        if len(batch) != len(obs):
+        if len(batch) != len(members):
             raise InputError(
                 f"The policy {self.name} did not return one array of numbers for each observation. "
                 "A function or `act` returns the action alone; `step` returns (actions, state)."

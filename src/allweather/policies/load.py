@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,52 +12,89 @@ from allweather.core.devices import pick_device
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.weights import SHIPPED, Weights
-from allweather.envs.tasks import make_state_env, task_name
+from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
+from allweather.envs.tasks import make_state_env
 from allweather.policies.callables import import_policy, wrap_callable
+from allweather.policies.sb3 import load_sb3
 from allweather.rollout.policy import Policy, RandomPolicy
 
 PolicySource = StrPath | Policy | Callable[..., Any]
 
 
-def load_policy(source: PolicySource, task: str | None = None, device: str = "cpu") -> Policy:
+def load_policy(
+    source: PolicySource,
+    task: TaskSource | None = None,
+    device: str = "cpu",
+    vecnormalize: StrPath | None = None,
+) -> Policy:
     """Loads a policy, which has `reset()` and `act(obs)`.
 
     Args:
         source: "reference" for the task's shipped policy; "random"; a run folder or its
-            `policy.safetensors`; or your own function from observation to action, or class or
-            object with `reset` and `act`, given as itself or as "module:name".
+            `policy.safetensors`; a Stable-Baselines3 model or its zip, which is unpickled and so
+            must be trusted; or your own function from observation to action, or class or object
+            with `reset` and `act`, given as itself or as "module:name".
         task: Needed by "reference" and "random". A policy made for another task is refused.
         device: auto, cpu, cuda or cuda:N.
+        vecnormalize: The file from `VecNormalize.save` that goes with a Stable-Baselines3 policy.
+            It is unpickled too.
 
     >>> policy = load_policy("reference", task="walker-walk")
     >>> policy.spec.scene, policy.spec.size
     ('foreground', (84, 84))
     """
-    task = None if task is None else task_name(task)
+    task = None if task is None else resolve_task(task)
+    is_path = isinstance(source, str | os.PathLike)
+    path = Path(str(source)) if is_path else None
+    if _is_sb3_model(source) or (path and _is_zip(path)):
+        name = str(source) if path else type(source).__name__
+        statistics = None if vecnormalize is None else Path(vecnormalize)
+        return load_sb3(path or source, name, statistics, pick_device(device))
+    if vecnormalize is not None:
+        raise InputError("`vecnormalize` goes with a Stable-Baselines3 zip, and no other policy.")
     if isinstance(source, str) and source in ("reference", "random"):
         if task is None:
             raise InputError(f"Name the task too: load_policy({source!r}, task='walker-walk').")
         if source == "random":
-            return RandomPolicy(make_state_env(task).action_space)
+            spaces = task.survey if isinstance(task, OwnTask) else make_state_env(task)
+            return RandomPolicy(spaces.action_space)
+        if isinstance(task, OwnTask):
+            raise InputError(
+                f"No reference policy ships for {task.name}. Give your own: a Stable-Baselines3 "
+                "zip, or module:name."
+            )
         policy = _from_file(_reference(task), source, device)
-    elif not isinstance(source, str | os.PathLike):
+    elif path is None:
         policy = wrap_callable(source)
-    elif Path(source).exists():
-        policy = _from_file(_policy_file(Path(source)), str(source), device)
+    elif path.exists():
+        policy = _from_file(_policy_file(path), str(source), device)
     elif re.fullmatch(r"[\w.]+:\w+", str(source)):
         policy = import_policy(str(source))
     else:
         raise InputError(
             f"There is no policy {str(source)!r}. Give reference, random, module:name, or the "
-            "path of a run folder or of a policy file."
+            "path of a run folder, a policy file or a Stable-Baselines3 zip."
         )
-    made_for = policy.spec.task and task_name(policy.spec.task)
-    if task and made_for and made_for != task:
+    made_for = policy.spec.task and name_of(resolve_task(policy.spec.task))
+    # A factory may build any task, so its name says nothing.
+    named = task and not (isinstance(task, OwnTask) and task.factory) and name_of(task)
+    if named and made_for and named not in (made_for, f"allweather/{made_for}-v0"):
+        other = f"train one with `allweather train distill --task {task}`"
         raise InputError(
-            f"The policy {policy.name} was made for {made_for}, not {task}. Use the task "
-            f"{made_for}, or train one with `allweather train distill --task {task}`."
+            f"The policy {policy.name} was made for {made_for}, not {named}. Use the task "
+            f"{made_for}, or {other if isinstance(task, str) else 'another policy'}."
         )
     return policy
+
+
+def _is_sb3_model(source: object) -> bool:
+    sb3 = sys.modules.get("stable_baselines3.common.base_class")  # whoever holds one has it
+    return sb3 is not None and isinstance(source, sb3.BaseAlgorithm)
+
+
+def _is_zip(path: Path) -> bool:
+    """Goes by the name alone, so that no file is unpickled that was not given as a zip."""
+    return path.suffix.lower() == ".zip" and path.is_file()
 
 
 def _reference(task: str) -> Path:

@@ -18,9 +18,11 @@ _ROWS_PER_CHUNK = 32
 
 @contextlib.contextmanager
 def write_episodes(path: Path, header: Mapping[str, Any]) -> Iterator[Callable[[Columns], None]]:
-    """Yields a function that adds an episode. The file appears, whole, when the block ends."""
+    """Yields a function that adds an episode. The file appears, whole, when the block ends.
+
+    The header is written last, so that the caller may add to it on the way.
+    """
     with replacing(path) as scratch, h5py.File(scratch, "w") as file:
-        file.attrs["allweather"] = to_json({"format": FORMAT, **header})
         episodes = file.create_group("episodes")
 
         def add(columns: Columns) -> None:
@@ -32,6 +34,7 @@ def write_episodes(path: Path, header: Mapping[str, Any]) -> Iterator[Callable[[
             episodes[f"{len(episodes):06d}"] = group
 
         yield add
+        file.attrs["allweather"] = to_json({"format": FORMAT, **header})
 
 
 class EpisodeFile:

@@ -1,15 +1,17 @@
 """The interface of every policy."""
 
 import abc
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
 
 from allweather.core.frames import Size
 from allweather.envs.simulator import Scene
+from allweather.rollout.batches import stack
 
 Rngs = Sequence[np.random.Generator]
 
@@ -58,52 +60,79 @@ class Policy(abc.ABC):
         """Maps a batch of observations to (B, A) actions and the state for the next call.
 
         Args:
-            obs: One observation for each episode: (B, H, W, 3) uint8 for a pixel policy.
+            obs: One observation for each episode: (B, H, W, 3) uint8 for a pixel policy. A dict
+                or a tuple has the batch axis on each of its arrays.
             state: What the last call returned, or None at the start of the episodes.
             rng: A random stream for each episode.
         """
+
+    def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:  # noqa: B027
+        """Raises an InputError if the policy knows that it does not suit these spaces."""
 
     def reset(self, seed: int | None = None) -> None:
         """Starts an episode for `act`."""
         self._state, self._rng = None, np.random.default_rng(seed)
 
-    def act(self, obs: np.ndarray) -> np.ndarray:
+    def act(self, obs: Any) -> np.ndarray:
         """Maps one observation to one action."""
         self._rng = self._rng or np.random.default_rng()
-        actions, self._state = self.step(np.asarray(obs)[None], self._state, [self._rng])
+        actions, self._state = self.step(stack([obs]), self._state, [self._rng])
         return actions[0]
 
 
 class RandomPolicy(Policy):
-    """Draws each action uniformly."""
+    """Draws each action uniformly, or as the space samples it where it has no bounds."""
 
     name = hash = "random"
 
     def __init__(self, space: gym.Space) -> None:
-        assert isinstance(space, gym.spaces.Box)
-        self._space = space
+        self._space = copy.deepcopy(space)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        actions = [stream.uniform(self._space.low, self._space.high) for stream in rng]
-        return np.array(actions, np.float32), None
+        return np.array([self._draw(stream) for stream in rng]), None
+
+    def _draw(self, stream: np.random.Generator) -> Any:
+        space = self._space
+        if _is_continuous(space) and space.is_bounded():
+            return np.asarray(stream.uniform(space.low, space.high), np.float32)
+        space.seed(int(stream.integers(2**32)))
+        return space.sample()
 
 
 class NoisyPolicy(Policy):
     """Adds Gaussian noise to a policy's actions. Episode i of a batch has `strengths[i]`.
 
-    The noise drifts: `correlation` is its correlation from one step to the next.
+    The noise drifts: `correlation` is its correlation from one step to the next. Its unit is half
+    the range of `space`, by default [-1, 1]. A discrete action is instead replaced by a random
+    one, with a chance of half the strength.
     """
 
-    def __init__(self, policy: Policy, strengths: Sequence[float], correlation: float) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        strengths: Sequence[float],
+        correlation: float,
+        space: gym.Space | None = None,
+    ) -> None:
         self._policy, self._correlation = policy, correlation
         self._strengths = np.array(strengths)
+        self._random = None if space is None or _is_continuous(space) else RandomPolicy(space)
+        bounds: Any = (space.low, space.high) if _is_continuous(space) else (-1, 1)
+        self._low, self._high = bounds
+        self._unit = np.nan_to_num(np.subtract(self._high, self._low) / 2, posinf=1)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         inner, noise = state or (None, 0.0)
         actions, inner = self._policy.step(obs, inner, rng)
+        if self._random:
+            others = self._random.step(obs, None, rng)[0]
+            swapped = np.array([stream.random() for stream in rng]) < self._strengths / 2
+            return np.where(swapped, others.T, actions.reshape(others.shape).T).T, (inner, noise)
         fresh = np.array([stream.standard_normal(actions.shape[1:]) for stream in rng])
         noise = self._correlation * noise + np.sqrt(1 - self._correlation**2) * fresh
-        return (actions + (self._strengths * noise.T).T).clip(-1, 1).astype(np.float32), (
-            inner,
-            noise,
-        )
+        noisy = actions + self._unit * (self._strengths * noise.T).T
+        return noisy.clip(self._low, self._high).astype(np.float32), (inner, noise)
+
+
+def _is_continuous(space: gym.Space | None) -> TypeGuard[gym.spaces.Box]:
+    return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)

@@ -8,12 +8,13 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.seeds import derive_rng
+from allweather.rollout.batches import stack
 from allweather.rollout.policy import Policy
 
 Info = dict[str, Any]
 Columns = dict[str, np.ndarray]
-See = Callable[[np.ndarray, Sequence[Info]], Any]
-Record = Callable[[np.ndarray, Info], dict[str, Any]]
+See = Callable[[Any, Sequence[Info]], Any]
+Record = Callable[[Any, Info], dict[str, Any]]
 
 
 @dataclass
@@ -25,12 +26,14 @@ class Episode:
         seed: What `env.reset` was given.
         rows: `actions`, `rewards`, `terminated` and whatever else was recorded, by step.
         info: The `info` of its last step.
+        success: The last `is_success` or `success` in any step's `info`, if there was one.
     """
 
     index: int
     seed: int
     rows: list[dict[str, Any]] = field(default_factory=list)
     info: Info = field(default_factory=dict)
+    success: bool | None = None
 
     @property
     def length(self) -> int:
@@ -78,6 +81,8 @@ def run_episodes(
 
     def add_row(episode: Episode, action: np.ndarray, reward: float, terminated: bool) -> None:
         episode.info = infos[episode.index]
+        if (success := episode.info.get("is_success", episode.info.get("success"))) is not None:
+            episode.success = bool(success)
         kept = record(obs[episode.index], episode.info) if record else {}
         episode.rows.append({"actions": action, "rewards": reward, "terminated": terminated} | kept)
 
@@ -86,7 +91,7 @@ def run_episodes(
     state = None
     while running:
         # An episode that has ended keeps its place in the batch, so the policy's state lines up.
-        batch = np.stack(obs)
+        batch = stack(obs)
         actions, state = policy.step(see(batch, infos) if see else batch, state, rngs)
         stepping, running = running, []
         for episode in stepping:

@@ -12,16 +12,22 @@ from allweather.core.pictures import grid, panel
 from allweather.core.progress import progress
 from allweather.core.provenance import COMMAND
 from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import SUITES, get_suite
+from allweather.envs.own import OwnTask
 from allweather.evaluation.clips import film
 from allweather.evaluation.protocol import Protocol
 
 FRAMES = 6
 
 
-def all_suites() -> list[str]:
-    """Every registered suite, one that joins two, and every operator."""
-    return [*SUITES, "video-hard+vdcs", *OPERATORS]
+def all_suites(task: str | OwnTask | None = None) -> list[str]:
+    """Every registered suite, one that joins two, and every operator, where `task` allows it."""
+    suites = [*SUITES, "video-hard+vdcs", *OPERATORS]
+    if not isinstance(task, OwnTask):
+        return suites
+    changes = {name: get_suite(name).scene for name in suites}
+    return [name for name, s in changes.items() if not s or (isinstance(s, Video) and task.masker)]
 
 
 def write_gallery(path: Path, protocol: Protocol, suites: Sequence[str], overwrite: bool) -> None:
@@ -52,6 +58,7 @@ def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:
     else:
         gap = 1 if any(mode.operator.moves for mode in suite.modes) else 4
         run = film(protocol, condition, gap * FRAMES).columns
+        gap = min(gap, len(run["frames"]) - 1)  # the episode may end sooner
         shots = list(zip(run["frames"][gap::gap], run["captions"][gap::gap], strict=True))
         caption = "Consecutive frames" if gap == 1 else f"One episode, every {gap} steps"
     return grid([[panel(frame, str(text)) for frame, text in shots]]), caption

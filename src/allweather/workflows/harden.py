@@ -2,11 +2,12 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from allweather.adapter.fit import MAX_MINUTES, fit
+from allweather.adapter.fit import MAX_MINUTES
 from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
@@ -20,21 +21,25 @@ from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.suites import suite_names
+from allweather.envs.own import ENV_OPTIONS, TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode
-from allweather.evaluation.evaluate import MAX_EPISODES, OUTPUTS, Evaluation, evaluate
+from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
 from allweather.evaluation.protocol import output_for, plan
+from allweather.evaluation.statistics import Metric
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect
+from allweather.workflows.fit import fit
 
 log = logging.getLogger(__name__)
 
 FRAMES_PER_MINUTE = 1000
 MAX_FRAMES = 30_000
+MAX_OWN_PIXELS = MAX_FRAMES * 84 * 84  # frames are held in memory, and a user's may be large
 MAX_COLLECTING_SHARE = 0.2
 
 
 def harden(
-    task: str,
+    task: TaskSource,
     policy: PolicySource,
     *,
     minutes: float = 5.0,
@@ -48,6 +53,9 @@ def harden(
     preset: str = "compact",
     video: bool = True,
     device: str = "auto",
+    batch: int = 10,
+    metric: Metric = "return",
+    vecnormalize: StrPath | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Collects frames, fits an adapter from untrained weights, and evaluates it.
@@ -55,8 +63,8 @@ def harden(
     The same call carries on after an interruption. The output folder serves as the adapter.
 
     Args:
-        task: The task, such as walker-walk.
-        policy: reference, random, a run folder, a policy file, or module:name.
+        task: A task such as walker-walk, a Gymnasium id, or module:factory.
+        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
         minutes: The budget for collecting and fitting. The evaluation comes on top.
         out: The folder for the adapter and the report. The default is runs/harden-TASK.
         suites: The corruptions to learn and to be scored under.
@@ -69,23 +77,50 @@ def harden(
         preset: The adapter's shape and recipe: compact or paper.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
-        **settings: Departures from the preset, as for `fit`.
+        batch: How many episodes of the evaluation run at once, up to 256.
+        metric: return, or success, from `is_success` or `success` in an environment's info.
+        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        **settings: Departures from the preset, as for `fit`, and for your own environment the
+            fields of `EnvOptions`.
     """
     started = time.monotonic()
     # Whatever a later step would refuse is refused now, before minutes are spent.
     check_range("minutes", minutes, 0.01, MAX_MINUTES)
     check_int("episodes", episodes, 1, MAX_EPISODES)
+    check_int("batch", batch, 1, MAX_BATCH)
     if video:
         check_video_support("pass --no-video")
     suites = suite_names(suites)
+    task = resolve_task(task, {key: settings.pop(key) for key in ENV_OPTIONS if key in settings})
     protocol = plan(
-        task, policy, None, None, size, render, seed, device, False, suites, backgrounds
+        task,
+        policy,
+        None,
+        None,
+        size,
+        render,
+        seed,
+        device,
+        False,
+        suites,
+        backgrounds,
+        vecnormalize=vecnormalize,
+        metric=metric,
     )
+    frames = min(round(FRAMES_PER_MINUTE * minutes), MAX_FRAMES)
+    if own := protocol.own:
+        task, frame_size, collect_size = own, own.frame_size, None
+        frames = min(frames, MAX_OWN_PIXELS // math.prod(frame_size) + 1)
+        settings["foreground_share"] = 0  # the policy never meets a foreground scene
+        described = own.describe() | {"masks": own.masker is not None}
+    else:
+        simulator = protocol.make_env(protocol.condition("clean")).get_wrapper_attr("simulator")
+        frame_size, described = simulator.size, {}
+        collect_size = size or (None if protocol.policy.spec.size else frame_size[0])
     clips = clips_for(suites, backgrounds, "train")
     recipe, where = resolve_preset(PRESETS, preset, settings, quiet=True), pick_device(device)
     if recipe.steps != PRESETS[preset].steps:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
-    frame_size = protocol.make_env(protocol.condition("clean")).get_wrapper_attr("simulator").size
     Trainer(recipe, list_lessons(suites), seed, where).check_memory(frame_size)
 
     config = {
@@ -97,10 +132,11 @@ def harden(
         "seed": seed,
         "size": frame_size,
         "render": render,
+        **described,
         **dataclasses.asdict(recipe),
     }
     facts = provenance(describe_device(where))
-    out = out or f"runs/harden-{protocol.task}"
+    out = out or f"runs/harden-{folder_name(protocol.task)}"
     outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *OUTPUTS)
     with open_run(out, "harden", config, facts, outputs, "harden.json") as run:
         data = run.path / "frames.h5"
@@ -110,8 +146,8 @@ def harden(
                 task,
                 protocol.policy,
                 data,
-                frames=min(round(FRAMES_PER_MINUTE * minutes), MAX_FRAMES),
-                size=size or (None if protocol.policy.spec.size else frame_size[0]),
+                frames=frames,
+                size=collect_size,
                 render=render,
                 seed=seed,
                 max_minutes=MAX_COLLECTING_SHARE * minutes,
@@ -145,6 +181,8 @@ def harden(
             render=render,
             fixed_pixels=recipe.fixed_pixels,
             backgrounds=backgrounds,
+            batch=batch,
+            metric=metric,
             video=video,
             device=device,
         )

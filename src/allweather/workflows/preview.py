@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from allweather.core.files import StrPath, check_replaceable
 from allweather.core.memory import check_fits
 from allweather.core.pictures import grid, panel
 from allweather.corruptions.suites import suite_names
+from allweather.envs.own import TaskSource, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
-from allweather.evaluation.clips import comparison, film
+from allweather.evaluation.clips import Comparison, film
 from allweather.evaluation.protocol import Protocol, plan
 from allweather.policies.load import PolicySource
 from allweather.workflows.gallery import all_suites, write_gallery
@@ -27,7 +29,7 @@ MAX_STEPS = 1000
 
 
 def preview(
-    task: str = "walker-walk",
+    task: TaskSource = "walker-walk",
     suite: str = "vdcs",
     out: StrPath = "preview.png",
     *,
@@ -41,15 +43,17 @@ def preview(
     backgrounds: StrPath | None = None,
     raw: bool = False,
     overwrite: bool = False,
+    vecnormalize: StrPath | None = None,
+    **env_options: Any,
 ) -> Path:
     """Draws a suite as a contact sheet or a clip, captioned with the active corruption.
 
     Args:
-        task: The task, such as walker-walk.
+        task: A task such as walker-walk, a Gymnasium id, or module:factory.
         suite: Such as vdcs, rain@0.9 or video-hard+vdcs; or all, for a gallery of every suite.
         out: A .png or .jpg gives a contact sheet; .mp4, .mkv, .webp or .gif gives a clip. A
             gallery is a .md page, with its pictures in a folder of the same name.
-        policy: Who acts: random, reference, a run folder, a policy file, or module:name.
+        policy: Who acts: random, reference, a run folder, a file, an SB3 zip, or module:name.
         adapter: Makes the clip a comparison, without and with this adapter.
         steps: How many agent steps to cover, up to 1000.
         seed: The episode is the first of an evaluation with this seed.
@@ -59,6 +63,8 @@ def preview(
         backgrounds: A folder of clips, for a video suite. The default is generated scenes.
         raw: Writes the observations alone, at their own size. As .mkv, that is lossless.
         overwrite: Replaces the file if it exists.
+        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        **env_options: For your own environment, the fields of `EnvOptions`.
 
     Returns:
         The file.
@@ -71,13 +77,25 @@ def preview(
         raise InputError("A gallery is a Markdown page, with no adapter. Pass --out gallery.md.")
     check_replaceable(path, overwrite)
     check_int("steps", steps, 1, MAX_STEPS)
-    suites = all_suites() if suite == "all" else suite_names(suite)
+    task = resolve_task(task, env_options)
+    suites = all_suites(task) if suite == "all" else suite_names(suite)
     if ending in media.VIDEOS:
         media.check_video_support("write a .webp")
     if raw and (adapter or ending in media.PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
     protocol = plan(
-        task, policy, adapter, scene, size, render, seed, "cpu", False, suites, backgrounds
+        task,
+        policy,
+        adapter,
+        scene,
+        size,
+        render,
+        seed,
+        "cpu",
+        False,
+        suites,
+        backgrounds,
+        vecnormalize=vecnormalize,
     )
     if suite == "all":
         write_gallery(path, protocol, suites, overwrite)
@@ -95,7 +113,7 @@ def _write_one(path: Path, protocol: Protocol, suite: str, steps: int, raw: bool
     pictures: Iterable[np.ndarray]
     if adapter:
         footage = film(protocol, protocol.condition("clean"), steps)
-        pictures = comparison(protocol, suite, footage, steps)
+        pictures = Comparison(protocol, suite, footage, steps)
     else:
         footage = film(protocol, protocol.condition(suite), steps)
         frames, captions = footage.columns["frames"], footage.columns["captions"]
