@@ -2,15 +2,18 @@
 
     python examples/pendulum.py
 
-First it makes such a policy, in about two minutes, by cloning a scripted controller. The rest is
+First it makes such a policy, in about three minutes, by cloning a scripted controller. Then it runs
 
     allweather harden --task Pendulum-v1 --policy runs/pendulum/policy.zip --minutes 10
+        --suites vdcs examples/vdcs-strong.toml
 
+The second suite has higher severities, because vdcs costs this policy only about a fifth.
 It needs `pip install "allweather[sb3]" pygame-ce`.
 """
 
 import argparse
 import logging
+import os
 from pathlib import Path
 
 import gymnasium as gym
@@ -22,6 +25,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 import allweather as aw
 
 SIZE, STACK, ENVS, EPISODE_STEPS = 64, 3, 8, 60
+STRONG = os.path.relpath(Path(__file__).with_name("vdcs-strong.toml"))
 
 
 def pixels() -> gym.Env:
@@ -91,10 +95,10 @@ def main() -> None:
     policy = args.out / "policy.zip"
     if not policy.exists():
         clone(policy, *((3, 4, 4) if args.quick else ()))
-    budget = {"minutes": 0.03, "episodes": 2, "max_steps": 10} if args.quick else {}
-    result = aw.harden(
-        "Pendulum-v1", policy, out=args.out / "hardened", **{"minutes": args.minutes} | budget
-    )
+    options = {"minutes": args.minutes, "suites": ["vdcs", STRONG]}
+    if args.quick:
+        options = {"minutes": 0.03, "suites": [STRONG], "episodes": 2, "max_steps": 10}
+    result = aw.harden("Pendulum-v1", policy, out=args.out / "hardened", **options)
     print(*result.verdict, f"Report: {result.report}", sep="\n")
 
 
