@@ -53,6 +53,12 @@ def test_two_clips_serve_both_splits_and_one_is_for_testing(tmp_path):
     assert sorted([*names(tmp_path, "train"), *names(tmp_path, "test")]) == ["a", "b"]
 
 
+def test_frame_folders_of_one_name_split_by_their_parents(tmp_path):
+    for number in range(4):
+        write_frames(tmp_path / f"seq{number}" / "img", number)
+    assert len(names(tmp_path, "train")) + len(names(tmp_path, "test")) == 4
+
+
 def test_episodes_take_clips_in_turn_and_play_them_in_a_loop(davis):
     stream, count, seen = aw.Stream("video-hard", backgrounds=davis), len(names(davis, "test")), []
     for seed in range(count):
@@ -85,7 +91,7 @@ def test_a_video_is_decoded_once_and_again_when_it_changes(tmp_path, monkeypatch
 def test_the_hash_follows_the_clips_not_the_place(davis, tmp_path):
     copy = shutil.copytree(davis, tmp_path / "copy")
     assert open_clips(copy, "all").hash == open_clips(davis, "all").hash
-    write_frames(copy / "more", 0)
+    Image.new("RGB", (300, 10)).save(copy / "JPEGImages" / "480p" / "clip3" / "0.png")
     assert open_clips(copy, "all").hash != open_clips(davis, "all").hash
 
 

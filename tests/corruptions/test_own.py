@@ -1,5 +1,6 @@
 """Users' own operators, modes and transition matrices."""
 
+import functools
 import itertools
 import pickle
 from collections import Counter
@@ -44,6 +45,11 @@ def test_an_edited_operator_has_another_hash():
     before = get_suite("mine").hash()
     aw.register_operator("mine", lambda frame, severity, rng: frame)
     assert get_suite("mine").hash() != before
+    hashes = []
+    for gain in (1, 0.5, 1):
+        aw.register_operator("mine", functools.partial(lambda f, s, rng, k: k * f, k=gain))
+        hashes.append(get_suite("mine").hash())
+    assert hashes[0] == hashes[2] != hashes[1]
 
 
 def test_an_operator_can_be_imported_by_name(tmp_path, monkeypatch):

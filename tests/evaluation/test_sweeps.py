@@ -56,6 +56,7 @@ def test_a_sweep_runs_both_sides_of_an_adapter(tmp_path):
         ({"severities": [2]}, r"in \[0, 1\]"),
         ({"severities": 0.5}, "is a list"),
         ({"severities": [0.5], "suites": ["video-hard"]}, "have none"),
+        ({"severities": [0.5], "suites": ["vdcs-release"]}, "sweep vdcs"),
         ({"backgrounds": "clips"}, "replaces no background"),
         ({"backgrounds": "clips", "suites": ["video-hard"]}, "no folder"),
     ],
@@ -81,6 +82,13 @@ def test_scene_suites_start_from_the_full_scene_beside_its_clean_score(tmp_path)
     assert "even when it is clean" in result.report.read_text()
     assert result.report.read_text().count("do not compare with") == 2
     assert evaluate(tmp_path, suites=["video-hard", "unseen"]).rows == result.rows
+
+
+def test_the_releases_suite_takes_its_own_size_or_is_flagged(tmp_path, caplog):
+    assert evaluate(tmp_path / "a", "random", suites=["vdcs-release"]).rows[0]["size"] == [64, 64]
+    assert "defined for frames of 64 px" not in caplog.text
+    assert evaluate(tmp_path / "b", suites=["vdcs-release"]).rows[0]["size"] == [84, 84]
+    assert "defined for frames of 64 px" in caplog.text
 
 
 def test_results_on_other_backgrounds_are_not_pooled(tmp_path):

@@ -38,12 +38,12 @@ class Footage:
         self._clips = _split(clips, split)
         if not self._clips:
             raise InputError(
-                f"{folder} holds one clip, which is kept for testing. Add another, or use the "
+                f"{folder} holds one clip, or copies of one, which is kept for testing. Add another, or use the "
                 "split 'all'."
             )
         self.source, self.split = f"{self._folder.name}/", split
         # Names and sizes, so that a copy of the folder has the same hash.
-        sizes = [c.stat().st_size if c.is_file() else len(_files(c)) for c in self._clips]
+        sizes = [_fingerprint(clip) for clip in self._clips]
         listing = [(self.name(number), size) for number, size in enumerate(sizes)]
         self.hash = hashlib.sha256(ascii(listing).encode()).hexdigest()[:12]
 
@@ -88,7 +88,10 @@ def _find_clips(folder: Path) -> list[Path]:
 
 def _split(clips: list[Path], split: str) -> list[Path]:
     """Names whose hash is in the lowest quarter test. With two names, neither side is empty."""
-    ranks = {clip: _rank(clip) for clip in clips}
+    places = {clip: clip for clip in clips}
+    while len(set(places.values())) > 1 and len({place.name for place in places.values()}) == 1:
+        places = {clip: place.parent for clip, place in places.items()}  # as in seq1/img, seq2/img
+    ranks = {clip: _rank(place) for clip, place in places.items()}
     lowest, highest = min(ranks.values()), max(ranks.values())
     chosen = []
     for clip in sorted(clips, key=lambda clip: (ranks[clip], clip)):
@@ -102,6 +105,12 @@ def _rank(clip: Path) -> float:
     """Hashes a name into [0, 1). Copies of a clip in other folders or formats share its side."""
     name = clip.stem if clip.suffix.lower() in VIDEO_ENDINGS else clip.name
     return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
+
+
+def _fingerprint(clip: Path) -> list[int]:
+    """The number of files, and the bytes of the first and the last."""
+    files = _files(clip)
+    return [len(files), files[0].stat().st_size, files[-1].stat().st_size]
 
 
 def _is_image(path: Path) -> bool:

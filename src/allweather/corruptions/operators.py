@@ -1,5 +1,6 @@
 """The registry of operators, and `corrupt`."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allweather.core.errors import check_choice, check_range
+from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.frames import check_frames, to_frames, to_tensor
 from allweather.core.seeds import derive_seed
 from allweather.core.usercode import import_object
@@ -57,7 +58,10 @@ class Operator:
 
     def definition(self) -> list[Any]:
         """What a suite's hash takes from it."""
-        return [self.name, self.variant]
+        return [
+            self.name,
+            self.formula.hash if isinstance(self.formula, UserFormula) else self.variant,
+        ]
 
 
 def _unchanged(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -95,10 +99,14 @@ OPERATORS = {operator.name: operator for operator in (*VDCS, *UNSEEN, *CAMERA)}
 def get_operator(name: str) -> Operator:
     """Looks an operator up, or imports `module:function`. An unknown name lists the nearest."""
     if isinstance(name, str) and ":" in name:
-        formula = UserFormula(import_object(name, "operator"), name)
-        return Operator(name, formula, 0.5, variant=formula.hash())
+        return _import_operator(name)
     check_choice("corruption", name, OPERATORS)
     return OPERATORS[name]
+
+
+@functools.cache
+def _import_operator(source: str) -> Operator:
+    return Operator(source, UserFormula(import_object(source, "operator"), source), 0.5)
 
 
 def corrupt(
@@ -125,6 +133,11 @@ def corrupt(
     >>> corrupt(black, "haze", severity=1.0)[21, 0].tolist()  # 200 × 0.7 × √(21/84)
     [70, 70, 70]
     """
+    if corruption in ("vdcs", "unseen", "camera") or {"@", "+"} & set(str(corruption)):
+        raise InputError(
+            f"{corruption!r} is a suite: use allweather.Stream. `corrupt` takes one operator's "
+            "name, and its strength as `severity`."
+        )
     operator = get_operator(corruption)
     severity = check_range("severity", operator.base if severity is None else severity, 0, 1)
     if corruption == "dropped_frames":

@@ -1,5 +1,7 @@
 """Users' own operators: plain NumPy functions of one frame."""
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import re
@@ -39,14 +41,21 @@ class UserFormula:
         frames = [self._one(frame, round(severity, 6), seed) for frame, severity, seed in each]
         return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).to(o.device)
 
+    @functools.cached_property
     def hash(self) -> str:
-        """Identifies the function by its source, so that results from an edited one are apart."""
-        try:
-            source = inspect.getsource(self.function)
-        except (OSError, TypeError):
-            code = getattr(self.function, "__code__", None)
-            source = code.co_code.hex() if code else type(self.function).__qualname__
-        return hashlib.sha256(source.encode()).hexdigest()[:12]
+        """Identifies the function by its source and by what it does to a test frame.
+
+        The source alone would miss a change to a value that it captures, or to what it calls.
+        """
+        digest = hashlib.sha256()
+        with contextlib.suppress(OSError, TypeError):
+            digest.update(inspect.getsource(getattr(self.function, "func", self.function)).encode())
+        frame = np.random.default_rng(0).integers(256, size=(84, 84, 3), dtype=np.uint8)
+        # A function may need another size, or have a generator of its own and never repeat.
+        with contextlib.suppress(InputError):
+            once, again = (self._one(frame.copy(), 0.7, [0]).round() for _ in range(2))
+            digest.update(once.tobytes() if np.array_equal(once, again) else b"")
+        return digest.hexdigest()[:12]
 
     def _one(self, frame: np.ndarray, severity: float, seed: list[int]) -> np.ndarray:
         if severity == 0:

@@ -133,6 +133,7 @@ class Stream:
             duration: How long the frame lasts.
         """
         result = check_frames(frame)
+        check_range("duration", duration, 0, math.inf)
         if self._backdrop:
             if "mask" not in truth:
                 raise InputError(

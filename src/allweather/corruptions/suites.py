@@ -142,8 +142,7 @@ def register_operator(name: str, function: UserFunction, base: float = 0.5) -> N
     0.2
     """
     check_new_name(name, _TAKEN)
-    formula = UserFormula(function, name)
-    operator = Operator(name, formula, check_range("base", base, 0, 1), variant=formula.hash())
+    operator = Operator(name, UserFormula(function, name), check_range("base", base, 0, 1))
     SUITES.pop(name, None)
     OPERATORS[name] = operator
 

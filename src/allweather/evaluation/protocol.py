@@ -144,6 +144,7 @@ class Protocol:
             "suite_hash": self.suite_hash(condition.suite),
             "suite_version": get_suite(condition.suite).version,
             "backgrounds": clips and clips.source,
+            "split": clips and clips.split,
             "clip": episode.info.get("clip"),
             "policy_hash": self.policy.hash,
             "adapter_hash": adapter and adapter.hash,
@@ -202,6 +203,14 @@ def plan(
     if size is None and len(own_sizes) == 1:
         (size,) = own_sizes
     frame_size = spec.size or (None if size is None else check_size(size))
+    for suite in map(get_suite, suites):
+        if suite.size and frame_size != check_size(suite.size):
+            doubts.append(
+                f"{suite.name} is defined for frames of {suite.size} px, and these are of another "
+                "size, which changes how strong it is."
+            )
+    if clips and split == "train":
+        doubts.append("These are the training clips, so the scores say nothing of unseen ones.")
     protocol = Protocol(
         task,
         loaded,

@@ -50,6 +50,9 @@ def plan_sweeps(suites: Sequence[str], severities: Sequence[float]) -> dict[str,
     if not 1 <= len(steps) <= MAX_SEVERITIES:
         raise InputError(f"A sweep has 1 to {MAX_SEVERITIES} severities above 0; got {len(steps)}.")
     modes = [mode for suite in suites for mode in get_suite(suite).modes]
+    for mode in modes:
+        if mode.operator.variant:
+            raise InputError("A sweep uses the paper's operators, so sweep vdcs, not vdcs-release.")
     operators = [mode.corruption for mode in modes if mode.corruption != "clean"]
     if not operators:
         raise InputError(
