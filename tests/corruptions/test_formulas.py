@@ -267,6 +267,9 @@ def test_a_batch_of_mixed_severities_equals_its_frames_one_by_one(walker_frames,
     batch = OPERATORS[name](o, s, StreamDraws(range(4)))
     singly = [OPERATORS[name](o[[i]], s[[i]], StreamDraws([i])) for i in range(4)]
     assert torch.equal(batch, torch.cat(singly))
+    for i in range(4):
+        frames = OPERATORS[name].on_frames(walker_frames[[i]], s[i].item(), StreamDraws([i]))
+        assert np.array_equal(frames, to_frames(singly[i]))
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "jpeg"])

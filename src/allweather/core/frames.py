@@ -53,9 +53,12 @@ def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor
     return frames.permute(0, 3, 1, 2).to(dtype)
 
 
-def to_frames(x: Tensor) -> np.ndarray:
-    """Rounds and clips a (B, C, H, W) tensor, 0 to 255, into (B, H, W, C) uint8 frames."""
-    planes = x.round().clamp_(0, 255).cpu().numpy().astype(np.uint8)
+def to_frames(x: Tensor, reuse: bool = False) -> np.ndarray:
+    """Rounds and clips a (B, C, H, W) tensor, 0 to 255, into (B, H, W, C) uint8 frames.
+
+    With `reuse` it may overwrite `x`, which saves a copy.
+    """
+    planes = (x.round_() if reuse else x.round()).clamp_(0, 255).cpu().numpy().astype(np.uint8)
     return np.stack(np.unstack(planes, axis=1), axis=-1)  # quicker than transposing
 
 

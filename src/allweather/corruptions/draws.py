@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,10 @@ class StreamDraws(Draws):
         return _stack([torch.randn(shape, generator=g) for g in self._generators])
 
     def poisson(self, rates: Tensor) -> Tensor:
-        return _stack([torch.poisson(r, g) for r, g in zip(rates, self._generators, strict=True)])
+        # NumPy's sampler is several times quicker than PyTorch's on a CPU.
+        rngs = map(np.random.default_rng, (2**24 * self.uniform(4)).long().tolist())
+        counts = [rng.poisson(rate) for rng, rate in zip(rngs, rates.numpy(), strict=True)]
+        return _stack([torch.from_numpy(count).float() for count in counts])
 
 
 class SegmentDraws(StreamDraws):

@@ -38,8 +38,8 @@ class Footage:
         self._clips = _split(clips, split)
         if not self._clips:
             raise InputError(
-                f"{folder} holds one clip, or copies of one, which is kept for testing. Add another, or use the "
-                "split 'all'."
+                f"{folder} holds one clip, or copies of one, which is kept for testing. Add "
+                "another, or use the split 'all'."
             )
         self.source, self.split = f"{self._folder.name}/", split
         # Names and sizes, so that a copy of the folder has the same hash.

@@ -19,14 +19,24 @@ _TO_YCBCR = [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688
 
 def jpeg(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """A round trip at quality round(90 − 80s), 4:2:0. Its blocks are 8 px at every size."""
-    quality = (90 - 80 * s).round()
+    quality = quality_at(s)
     return libjpeg(o, quality) if o.device.type == "cpu" else tensor_jpeg(o, quality)
+
+
+def quality_at(s: Tensor) -> Tensor:
+    """Returns libjpeg's quality for each severity."""
+    return (90 - 80 * s).round()
 
 
 def libjpeg(o: Tensor, quality: Tensor) -> Tensor:
     """Encodes and decodes each of (B, 3, H, W) frames at its (B, 1, 1, 1) quality."""
-    pairs = zip(to_frames(o), quality.flatten().tolist(), strict=True)
-    return to_tensor(np.stack([np.asarray(_encode(frame, int(q))) for frame, q in pairs]))
+    return to_tensor(round_trip(to_frames(o), quality))
+
+
+def round_trip(frames: np.ndarray, quality: Tensor) -> np.ndarray:
+    """Does the same to (B, H, W, 3) uint8 frames."""
+    pairs = zip(frames, quality.flatten().tolist(), strict=True)
+    return np.stack([np.asarray(_encode(frame, int(q))) for frame, q in pairs])
 
 
 def tensor_jpeg(o: Tensor, quality: Tensor) -> Tensor:

@@ -14,9 +14,8 @@ from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.frames import check_frames, to_frames, to_tensor
 from allweather.core.seeds import derive_seed
 from allweather.core.usercode import import_object
-from allweather.corruptions import camera, unseen, vdcs
+from allweather.corruptions import camera, jpeg, unseen, vdcs
 from allweather.corruptions.draws import Draws, StreamDraws
-from allweather.corruptions.jpeg import jpeg
 from allweather.corruptions.own import UserFormula
 
 log = logging.getLogger(__name__)
@@ -52,9 +51,25 @@ class Operator:
     ) -> Tensor:
         """Corrupts (B, 3, H, W) float frames, 0 to 255, at (B,) severities, and rounds them."""
         s = severity.view(-1, 1, 1, 1)
-        scale = None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
+        x = self.formula(o, s, draw, self._scale(o, fixed_pixels))
         # Blur and JPEG would change a frame even at 0.
-        return torch.lerp(o, self.formula(o, s, draw, scale), s.sign()).round_().clamp_(0, 255)
+        return torch.lerp(o, x, s.sign()).round_().clamp_(0, 255)
+
+    def on_frames(
+        self, frames: np.ndarray, severity: float, draw: Draws, fixed_pixels: bool = False
+    ) -> np.ndarray:
+        """Does the same to (B, H, W, 3) uint8 frames at one severity, in fewer passes."""
+        if not severity:
+            return frames.copy()
+        with torch.inference_mode():
+            s = torch.full((len(frames), 1, 1, 1), severity)
+            if self.formula is jpeg.jpeg:
+                return jpeg.round_trip(frames, jpeg.quality_at(s))
+            o = to_tensor(frames)
+            return to_frames(self.formula(o, s, draw, self._scale(o, fixed_pixels)), reuse=True)
+
+    def _scale(self, o: Tensor, fixed_pixels: bool) -> float | None:
+        return None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
 
     def definition(self) -> list[Any]:
         """What a suite's hash takes from it."""
@@ -76,7 +91,7 @@ VDCS = (
     Operator("motion_blur", vdcs.motion_blur, 0.35),
     Operator("gaussian_noise", vdcs.gaussian_noise, 0.5),
     Operator("low_light", vdcs.low_light, 0.7),
-    Operator("jpeg", jpeg, 0.7),
+    Operator("jpeg", jpeg.jpeg, 0.7),
 )
 UNSEEN = (
     Operator("defocus_blur", unseen.defocus_blur, 0.5),
@@ -150,8 +165,6 @@ def corrupt(
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
-        with torch.inference_mode():
-            o = to_tensor(flat[part])
-            s = torch.full((len(o),), severity)
-            result[part] = to_frames(operator(o, s, StreamDraws(seeds[part]), fixed_pixels))
+        draw = StreamDraws(seeds[part])
+        result[part] = operator.on_frames(flat[part], severity, draw, fixed_pixels)
     return result.reshape(frames.shape)

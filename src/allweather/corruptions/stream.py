@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-import torch
 
 from allweather.core.devices import make_fork_safe
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
-from allweather.core.frames import check_frames, to_frames, to_tensor
+from allweather.core.frames import check_frames, to_tensor
 from allweather.core.seeds import EpisodeSeeds, derive_seed
 from allweather.corruptions.backgrounds import Backdrop, make_backdrop
 from allweather.corruptions.draws import SegmentDraws
@@ -189,11 +188,7 @@ class _Stage:
 
     def _apply(self, image: np.ndarray) -> np.ndarray:
         operator, severity = self.mode
-        with torch.inference_mode():
-            s = torch.full((1,), severity)
-            return to_frames(operator(to_tensor(image[None]), s, self._draws, self._fixed_pixels))[
-                0
-            ]
+        return operator.on_frames(image[None], severity, self._draws, self._fixed_pixels)[0]
 
 
 def _join(frame: np.ndarray, truth: Truth) -> np.ndarray:
