@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_links_resolve(page):
     for target, anchor in re.findall(
         r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8")
     ):
-        path = page.parent / target if target else page
+        path = page.parent / unquote(target) if target else page
         assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)

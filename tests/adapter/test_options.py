@@ -18,7 +18,7 @@ from allweather.adapter.recipe import PRESETS
 from allweather.adapter.trainer import Trainer
 from allweather.core.files import read_rows
 from allweather.core.weights import Weights
-from allweather.rollout.episodes import write_episodes
+from allweather.rollout.episodes import EpisodeFile, write_episodes
 
 TINY = {"widths": (8, 8), "batch_size": 4, "steps": 4, "suites": ["haze"]}
 FRAMES = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uint8)
@@ -83,6 +83,19 @@ def test_fixed_tuples_are_learnt_as_they_are_and_their_modes_are_not_loaded(tmp_
     torch.testing.assert_close(batch.x, -batch.clean)
     adapter = aw.Adapter.load(aw.fit(data, tmp_path / "run", **TINY))
     assert list(adapter.provenance["validation"]["mask_iou_by_mode"]) == ["stored"]
+
+
+def test_collect_writes_fixed_tuples_of_the_same_episodes(tmp_path):
+    def collect(name, **options):
+        options |= {"frames": 8, "episode_steps": 3}
+        path = aw.collect("cartpole-swingup", "reference", tmp_path / name, **options)
+        return next(EpisodeFile(path).read())
+
+    plain, tuples = collect("plain.h5"), collect("tuples.h5", tuples="video-hard+low_light")
+    np.testing.assert_equal({name: tuples[name] for name in plain}, plain)
+    assert tuples["audit_mode"].tolist() == [b"video-hard+low_light"] * 4
+    inside = tuples["masks"]
+    assert tuples["degraded"][inside].mean() < 0.6 * tuples["frames"][inside].mean()
 
 
 def test_each_task_learns_its_own_mask(tmp_path):

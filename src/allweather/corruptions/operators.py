@@ -1,5 +1,6 @@
 """The registry of operators, and `corrupt`."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allweather.core.errors import check_choice, check_range
+from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.frames import check_frames, to_frames, to_tensor
 from allweather.core.seeds import derive_seed
 from allweather.core.usercode import import_object
-from allweather.corruptions import camera, unseen, vdcs
+from allweather.corruptions import camera, jpeg, unseen, vdcs
 from allweather.corruptions.draws import Draws, StreamDraws
-from allweather.corruptions.jpeg import jpeg
 from allweather.corruptions.own import UserFormula
 
 log = logging.getLogger(__name__)
@@ -51,13 +51,32 @@ class Operator:
     ) -> Tensor:
         """Corrupts (B, 3, H, W) float frames, 0 to 255, at (B,) severities, and rounds them."""
         s = severity.view(-1, 1, 1, 1)
-        scale = None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
+        x = self.formula(o, s, draw, self._scale(o, fixed_pixels))
         # Blur and JPEG would change a frame even at 0.
-        return torch.lerp(o, self.formula(o, s, draw, scale), s.sign()).round_().clamp_(0, 255)
+        return torch.lerp(o, x, s.sign()).round_().clamp_(0, 255)
+
+    def on_frames(
+        self, frames: np.ndarray, severity: float, draw: Draws, fixed_pixels: bool = False
+    ) -> np.ndarray:
+        """Does the same to (B, H, W, 3) uint8 frames at one severity, in fewer passes."""
+        if not severity:
+            return frames.copy()
+        with torch.inference_mode():
+            s = torch.full((len(frames), 1, 1, 1), severity)
+            if self.formula is jpeg.jpeg:
+                return jpeg.round_trip(frames, jpeg.quality_at(s))
+            o = to_tensor(frames)
+            return to_frames(self.formula(o, s, draw, self._scale(o, fixed_pixels)), reuse=True)
+
+    def _scale(self, o: Tensor, fixed_pixels: bool) -> float | None:
+        return None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
 
     def definition(self) -> list[Any]:
         """What a suite's hash takes from it."""
-        return [self.name, self.variant]
+        return [
+            self.name,
+            self.formula.hash if isinstance(self.formula, UserFormula) else self.variant,
+        ]
 
 
 def _unchanged(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -72,7 +91,7 @@ VDCS = (
     Operator("motion_blur", vdcs.motion_blur, 0.35),
     Operator("gaussian_noise", vdcs.gaussian_noise, 0.5),
     Operator("low_light", vdcs.low_light, 0.7),
-    Operator("jpeg", jpeg, 0.7),
+    Operator("jpeg", jpeg.jpeg, 0.7),
 )
 UNSEEN = (
     Operator("defocus_blur", unseen.defocus_blur, 0.5),
@@ -95,10 +114,14 @@ OPERATORS = {operator.name: operator for operator in (*VDCS, *UNSEEN, *CAMERA)}
 def get_operator(name: str) -> Operator:
     """Looks an operator up, or imports `module:function`. An unknown name lists the nearest."""
     if isinstance(name, str) and ":" in name:
-        formula = UserFormula(import_object(name, "operator"), name)
-        return Operator(name, formula, 0.5, variant=formula.hash())
+        return _import_operator(name)
     check_choice("corruption", name, OPERATORS)
     return OPERATORS[name]
+
+
+@functools.cache
+def _import_operator(source: str) -> Operator:
+    return Operator(source, UserFormula(import_object(source, "operator"), source), 0.5)
 
 
 def corrupt(
@@ -125,6 +148,11 @@ def corrupt(
     >>> corrupt(black, "haze", severity=1.0)[21, 0].tolist()  # 200 × 0.7 × √(21/84)
     [70, 70, 70]
     """
+    if corruption in ("vdcs", "unseen", "camera") or {"@", "+"} & set(str(corruption)):
+        raise InputError(
+            f"{corruption!r} is a suite: use allweather.Stream. `corrupt` takes one operator's "
+            "name, and its strength as `severity`."
+        )
     operator = get_operator(corruption)
     severity = check_range("severity", operator.base if severity is None else severity, 0, 1)
     if corruption == "dropped_frames":
@@ -137,8 +165,6 @@ def corrupt(
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
-        with torch.inference_mode():
-            o = to_tensor(flat[part])
-            s = torch.full((len(o),), severity)
-            result[part] = to_frames(operator(o, s, StreamDraws(seeds[part]), fixed_pixels))
+        draw = StreamDraws(seeds[part])
+        result[part] = operator.on_frames(flat[part], severity, draw, fixed_pixels)
     return result.reshape(frames.shape)

@@ -173,6 +173,7 @@ class Protocol:
             "suite_hash": self.suite_hash(condition.suite),
             "suite_version": get_suite(condition.suite).version,
             "backgrounds": clips and clips.source,
+            "split": clips and clips.split,
             "clip": episode.info.get("clip"),
             "policy_hash": self.policy.hash,
             "adapter_hash": adapter and adapter.hash,
@@ -258,6 +259,14 @@ def plan(
                 f"{name} declares no time limit, so episodes are cut off after {own.max_steps} "
                 "steps. Choose another limit with --max-steps."
             )
+    for suite in map(get_suite, suites):
+        if suite.size and frame_size != check_size(suite.size):
+            doubts.append(
+                f"{suite.name} is defined for frames of {suite.size} px, and these are of another "
+                "size, which changes how strong it is."
+            )
+    if clips and split == "train":
+        doubts.append("These are the training clips, so the scores say nothing of unseen ones.")
     protocol = Protocol(
         name,
         loaded,

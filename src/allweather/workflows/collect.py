@@ -47,6 +47,7 @@ def collect(
     seed: int = 0,
     max_minutes: float | None = None,
     overwrite: bool = False,
+    tuples: str | None = None,
     vecnormalize: StrPath | None = None,
     **env_options: Any,
 ) -> Path:
@@ -64,6 +65,8 @@ def collect(
         seed: Fixes the episodes. They are never those of an evaluation, whatever its seed.
         max_minutes: Stops early, at the end of a batch of episodes, after this long.
         overwrite: Replaces the file if it exists.
+        tuples: A suite. Also stores each frame as that suite shows it, which makes the paper's
+            fixed dataset. Only for the built-in tasks.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
 
@@ -80,6 +83,8 @@ def collect(
         check_int("episode_steps", episode_steps, 1)
     check_int("seed", seed, 0)
     check_replaceable(path, overwrite)
+    if tuples is not None and isinstance(task, OwnTask):
+        raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
     driver = load_policy(policy, task, vecnormalize=vecnormalize)
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):
@@ -98,12 +103,23 @@ def collect(
             name, sides, repeat = name_of(task), spec.size or size, spec.action_repeat
             count, steps = 4 if driver.batched else 1, episode_steps or EPISODE_STEPS
             envs = [
-                make(name, "clean", "full", sides, repeat, render, True, state=True)
+                make(
+                    name,
+                    tuples or "clean",
+                    "full",
+                    sides,
+                    repeat,
+                    render,
+                    True,
+                    split="train",
+                    state=True,
+                )
                 for _ in range(count)
             ]
             header |= {
                 "action_repeat": envs[0].get_wrapper_attr("action_repeat"),
                 "render": render,
+                "tuples": tuples,
                 "provenance": provenance(cpu_name(), seed=seed, **describe_rendering(envs[0])),
             }
         driver.check_spaces(envs[0].observation_space, envs[0].action_space)
@@ -116,7 +132,7 @@ def collect(
         add = closing.enter_context(write_episodes(path, header))
         bar = closing.enter_context(progress("Collecting frames", frames))
         try:
-            for episode in _noisy_episodes(envs, driver, seed, steps, own):
+            for episode in _noisy_episodes(envs, driver, seed, steps, own, bool(tuples)):
                 for columns in _by_camera(episode.columns()) if own else [episode.columns()]:
                     add(columns)
                     if own:
@@ -138,13 +154,18 @@ def collect(
 
 
 def _noisy_episodes(
-    envs: Sequence[gym.Env], policy: Policy, seed: int, steps: int, own: OwnTask | None
+    envs: Sequence[gym.Env],
+    policy: Policy,
+    seed: int,
+    steps: int,
+    own: OwnTask | None,
+    tuples: bool,
 ) -> Iterator[Episode]:
     def see(obs: Any, infos: Sequence[Info]) -> Any:
-        wants_foreground = policy.spec.scene == "foreground" and not own
-        return np.stack([info["foreground"] for info in infos]) if wants_foreground else obs
+        scene = "foreground" if policy.spec.scene == "foreground" else "clean"
+        return obs if own else np.stack([info[scene] for info in infos])
 
-    record = _record_cameras(own) if own else _record_truth
+    record = _record_cameras(own) if own else _record_tuples if tuples else _record_truth
     for first in itertools.count(step=len(envs)):
         numbers = range(first, first + len(envs))
         strengths = [NOISE_STRENGTHS[number % len(NOISE_STRENGTHS)] for number in numbers]
@@ -155,7 +176,16 @@ def _noisy_episodes(
 
 def _record_truth(obs: np.ndarray, info: Info) -> dict[str, Any]:
     kept = {"foreground": info["foreground"], "masks": info["mask"], "states": info["state"]}
-    return {"frames": obs, **kept}
+    return {"frames": info["clean"], **kept}
+
+
+def _record_tuples(obs: np.ndarray, info: Info) -> dict[str, Any]:
+    """The mode is for audit: `fit` never reads it."""
+    audit = {
+        "audit_mode": np.bytes_(info["corruption"].encode()),
+        "audit_severity": info["severity"],
+    }
+    return _record_truth(obs, info) | {"degraded": obs, **audit}
 
 
 def _record_cameras(own: OwnTask) -> Record:
