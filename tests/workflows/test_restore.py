@@ -43,26 +43,12 @@ def test_tiles_that_disagree_are_blended():
     assert (row[0], row[-1], np.diff(row).min(), np.diff(row).max()) == (0, 128, 0, 4)
 
 
-def test_a_scaled_pass_keeps_the_detail():
+@pytest.mark.parametrize(("scale", "width"), [(None, 24), (0.5, 48), (1, 96)])
+def test_the_detail_stays_at_any_scale(scale, width):
     frame = noise(64, 96)
-    pixels, width = Restorer(Adapter(Stub(lambda frames: frames + 20), "stub"), scale=0.5)(frame)
-    np.testing.assert_array_equal(pixels, frame + 20)
-    assert width == 48
-
-
-def test_a_large_frame_takes_its_detail_from_one_pass_and_its_tone_from_the_other():
-    def repair(frames):  # right about the tone only at its working size, and removes all noise
-        return np.full_like(frames, 120 if frames.shape[1] == 16 else 30)
-
-    pixels, width = Restorer(Adapter(Stub(repair), "stub"))(noise(64, 96))
-    assert (np.unique(pixels).tolist(), width) == ([120], 24)
-
-
-def test_a_restorer_of_a_fixed_size_does_not_blur_a_large_frame():
-    stub, frame = Stub(None), noise(64, 96)
-    stub.traits = Traits(size=(16, 16))
-    stub.run = lambda frames, *_: {"restored": frames if frames.shape[1] == 16 else 0 * frames}
-    np.testing.assert_array_equal(Restorer(Adapter(stub, "stub"))(frame).pixels, frame)
+    result = Restorer(Adapter(Stub(lambda frames: frames + 20), "stub"), scale)(frame)
+    np.testing.assert_array_equal(result.pixels, frame + 20)
+    assert result.confidence == width
 
 
 def test_a_video_comes_back_frame_for_frame_beside_its_input(tmp_path):

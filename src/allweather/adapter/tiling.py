@@ -1,10 +1,9 @@
-"""Restoring a frame of any size, in tiles and in two bands of detail.
+"""Restoring a frame of any size, in tiles, without losing its detail.
 
-Rain, haze and blur grow with the frame, so an adapter knows them only at its working size. Noise
-and JPEG blocks are a few pixels wide at any size, and vanish from a frame that is scaled down. So
-a large frame x takes its coarse content from the one, and its detail from the other:
+Rain, haze and blur grow with the frame, so an adapter knows them only at its working size. A larger
+frame x is repaired there, and takes the enlarged correction:
 
-    fine = adapter(x)        result = fine + up(adapter(down(x)) − down(fine))
+    result = x + up(adapter(down(x)) − down(x))
 """
 
 import itertools
@@ -14,7 +13,7 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.core.errors import check_int, check_range
-from allweather.core.frames import MAX_SIDE, MIN_SIDE, Size, resize, to_frames, to_tensor
+from allweather.core.frames import MAX_SIDE, MIN_SIDE, resize, to_frames, to_tensor
 from allweather.core.recordings import shrunk
 
 TILE = 768
@@ -33,8 +32,8 @@ class Restorer:
 
     Args:
         adapter: Its `restored` output is used.
-        scale: Runs it once, on the frame scaled by this, and adds the enlarged correction to the
-            frame. The default is both bands, or 1 for a frame no larger than the working size.
+        scale: It runs on the frame scaled by this. The default brings the short side down to its
+            working size, and is 1 if it has none.
         tile: The side of a tile, without its margin.
     """
 
@@ -43,22 +42,19 @@ class Restorer:
         self.tile = check_int("tile", tile, BLEND, MAX_SIDE)
         self._side = min(adapter.size) if adapter.size else None
         self._adapter = adapter.native()
-        # Others' restorers that name a size take no other, so their fine pass would only blur.
-        self._coarse_only = scale is not None or (adapter.size is not None and adapter.stride == 1)
 
     def __call__(self, frame: np.ndarray) -> Restored:
-        """Restores a frame. The confidence is that of the coarsest pass."""
+        """Restores a frame."""
         size = frame.shape[0], frame.shape[1]
         side = max(round(self.scale * min(size)), MIN_SIDE) if self.scale else self._side
         small = shrunk(size, side)
         if small == size:
             return self._tiled(frame)
-        reduced = _shrink(frame, small)
-        coarse = self._tiled(reduced)
-        fine = frame if self._coarse_only else self._tiled(frame).pixels
-        known = reduced if self._coarse_only else _shrink(fine, small)
-        correction = resize(to_tensor(coarse.pixels[None]) - to_tensor(known[None]), size)
-        return Restored(to_frames(correction.add_(to_tensor(fine[None])))[0], coarse.confidence)
+        x = to_tensor(frame[None])
+        reduced = to_frames(resize(x, small))
+        pixels, confidence = self._tiled(reduced[0])
+        correction = resize(to_tensor(pixels[None]) - to_tensor(reduced), size)
+        return Restored(to_frames(x.add_(correction))[0], confidence)
 
     def _tiled(self, frame: np.ndarray) -> Restored:
         """Equals one pass over the frame, unless the router chooses differently among tiles."""
@@ -99,7 +95,3 @@ def _windows(length: int, tile: int, stride: int, reach: int) -> list[tuple[slic
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def _shrink(frame: np.ndarray, size: Size) -> np.ndarray:
-    return to_frames(resize(to_tensor(frame[None]), size))[0]

@@ -147,7 +147,7 @@ def _cells(row: Row) -> list[str]:
     return [
         row["corruption"],
         *(pair("psnr", 1), pair("ssim", 3), pair("moving_psnr", 1)),
-        "-" if change is None else f"{change:+.1f}",
+        "-" if change is None else f"{change:+z.1f}",
         *(pair("moving_ssim", 3), pair("flicker", 1)),
     ]
 

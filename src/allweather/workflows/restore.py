@@ -34,9 +34,8 @@ def restore(
         out: A file for a file, a folder for a folder. The ending picks the format. Each output
             gets a record beside it, with .jsonl added to its name.
         adapter: A run folder, a file, a shipped adapter's name or module:callable.
-        scale: Runs the adapter once, on frames scaled by this (at most 1), and adds its enlarged
-            correction to each frame: quicker, but fine noise stays. By default it runs both at
-            the frame's size and at its working size.
+        scale: The adapter runs on frames scaled by this, and its enlarged correction is added to
+            each frame. 1 is their own resolution. The default is the adapter's working size.
         tile: The side of the tiles in which a large frame is done. Smaller ones need less memory.
         side_by_side: Writes each input frame on the left of its repair.
         fps: Treats the images in each folder as one sequence at this frame rate. The output may
