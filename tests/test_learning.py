@@ -10,10 +10,20 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(("task", "least"), [("cartpole-swingup", 830), ("walker-walk", 880)])
 def test_the_shipped_weights(task, least, tmp_path):
-    result = aw.evaluate(task, "reference", "dmc", episodes=50, seed=2026, out=tmp_path)
+    floors = {
+        "clean": 0.97,
+        "vdcs": 0.96,
+        "motion_blur": 0.85,
+        "color-hard": 0.93,
+        "video-hard": 0.93,
+    }
+    result = aw.evaluate(
+        task, "reference", "dmc", suites=list(floors), episodes=50, seed=2026, out=tmp_path
+    )
     assert result.score("clean").mean.value >= least
     assert result.score("vdcs").recovery.value < 0.6
-    assert result.score("vdcs", adapted=True).recovery.value >= 0.96
+    for suite, floor in floors.items():
+        assert result.score(suite, adapted=True).recovery.value >= floor, suite
 
 
 def test_harden_in_five_minutes(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 
 import allweather as aw
 from allweather.core import files
-from allweather.evaluation.protocol import plan
+from allweather.evaluation.planning import plan
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 

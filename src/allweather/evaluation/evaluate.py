@@ -21,7 +21,8 @@ from allweather.corruptions.suites import suite_names
 from allweather.envs.own import TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.speed import describe_rendering
-from allweather.evaluation.protocol import BASELINE, FORMAT, Condition, Protocol, plan
+from allweather.evaluation.planning import plan
+from allweather.evaluation.protocol import BASELINE, FORMAT, Condition, Protocol
 from allweather.evaluation.report import write_report
 from allweather.evaluation.statistics import Metric, Score, summarise
 from allweather.evaluation.sweeps import Sweep, plan_sweeps, read_sweeps

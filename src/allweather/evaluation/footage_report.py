@@ -1,13 +1,11 @@
 """The scores of footage, as `scores.jsonl`, a verdict, a table and `report.html`."""
 
-import base64
 import dataclasses
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
@@ -16,6 +14,7 @@ from allweather.core.files import check_format, read_rows, write_rows, write_tex
 from allweather.core.recordings import Span, shrunk
 from allweather.evaluation.footage import FORMAT, RUN, Trial
 from allweather.evaluation.footage_metrics import MAX_PSNR
+from allweather.evaluation.pages import data_uri, render
 
 SCORES, REPORT = OUTPUTS = ("scores.jsonl", "report.html")
 COLUMNS = ("Corruption", "PSNR", "SSIM", "Moving PSNR", "Gain", "Moving SSIM", "Flicker")
@@ -55,15 +54,9 @@ def write_scores(
     rows, pictures = trial.run()
     write_rows(folder / SCORES, rows)
     result = FootageScores(rows, verdict(rows), folder / REPORT)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("allweather.evaluation", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     sizes = [(span.recording.size, shrunk(span.recording.size, trial.side)) for span in trial.spans]
-    page = templates.get_template("footage.html.jinja").render(
+    page = render(
+        "footage.html.jinja",
         trial=trial,
         rows=rows,
         facts=facts,
@@ -166,4 +159,4 @@ def _embed(pictures: Sequence[np.ndarray]) -> str:
     """Returns a slow loop as a data URI, at a quality that keeps the noise."""
     buffer, (first, *rest) = io.BytesIO(), map(Image.fromarray, pictures)
     first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=300, quality=92)
-    return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_uri("image/webp", buffer.getvalue())

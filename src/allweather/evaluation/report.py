@@ -1,6 +1,5 @@
 """`report.html`: one file that needs no other."""
 
-import base64
 import math
 import tempfile
 from collections import deque
@@ -8,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from allweather.core.files import write_text
@@ -19,6 +17,7 @@ from allweather.corruptions.operators import UNSEEN
 from allweather.corruptions.suites import get_suite
 from allweather.evaluation.chart import confidence_chart, returns_chart, sweep_chart
 from allweather.evaluation.clips import Comparison, Footage, film
+from allweather.evaluation.pages import data_uri, render
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Score
 from allweather.evaluation.sweeps import Sweep, worst_episode
@@ -58,20 +57,14 @@ def write_report(
             worst = worst_episode(sweeps)
             clean = film(protocol, protocol.condition("clean"), most_steps, worst.episode)
             swept = {
-                "chart": _data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
+                "chart": data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
                 "table": sweep_table(sweeps),
                 "worst": worst,
                 "score": format(worst.total_reward, number_style(scores)),
                 "clip": _clip(protocol, worst.suite, clean, most_steps, video),
             }
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("allweather.evaluation", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("report.html.jinja").render(
+    page = render(
+        "report.html.jinja",
         protocol=protocol,
         facts=facts,
         episodes=len(scores[0].returns),
@@ -81,7 +74,7 @@ def write_report(
         clean=scores[0],
         measure=measure(scores[0]),
         table=table(scores),
-        chart=_data_uri("image/svg+xml", returns_chart(scores)),
+        chart=data_uri("image/svg+xml", returns_chart(scores)),
         clips=clips,
         swept=swept,
         suites=suites,
@@ -98,7 +91,7 @@ def _clip(
     if comparison.outputs is not None and comparison.outputs.confidence is not None:
         corruptions = comparison.behind["corruptions"].tolist()
         chart = confidence_chart(comparison.outputs.confidence, corruptions)
-        clip["confidence"] = _data_uri("image/svg+xml", chart)
+        clip["confidence"] = data_uri("image/svg+xml", chart)
 
     def pictures() -> Iterator[np.ndarray]:
         for step, picture in enumerate(comparison):
@@ -109,11 +102,11 @@ def _clip(
         still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
         if video:
             write_clip(movie, pictures(), clean.fps)
-            clip["video"] = _data_uri("video/mp4", movie.read_bytes())
+            clip["video"] = data_uri("video/mp4", movie.read_bytes())
         else:
             deque(pictures(), maxlen=0)
         write_picture(still, clip["still"])
-        return clip | {"still": _data_uri("image/png", still.read_bytes())}
+        return clip | {"still": data_uri("image/png", still.read_bytes())}
 
 
 def _notes(protocol: Protocol, suites: Sequence[str]) -> list[str]:
@@ -130,7 +123,3 @@ def _notes(protocol: Protocol, suites: Sequence[str]) -> list[str]:
             "their scores do not compare with the paper's."
         )
     return notes
-
-
-def _data_uri(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -24,7 +24,7 @@ from allweather.corruptions.suites import suite_names
 from allweather.envs.own import ENV_OPTIONS, TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
-from allweather.evaluation.protocol import output_for, plan
+from allweather.evaluation.planning import output_for, plan
 from allweather.evaluation.statistics import Metric
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect

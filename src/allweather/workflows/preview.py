@@ -18,7 +18,8 @@ from allweather.corruptions.suites import suite_names
 from allweather.envs.own import TaskSource, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.evaluation.clips import Comparison, film
-from allweather.evaluation.protocol import Protocol, plan
+from allweather.evaluation.planning import plan
+from allweather.evaluation.protocol import Protocol
 from allweather.policies.load import PolicySource
 from allweather.workflows.gallery import all_suites, write_gallery
 
