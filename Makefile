@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/allweather evaluate --task walker-walk --policy reference --adapter dmc --episodes 10
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -m slow

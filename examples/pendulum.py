@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--quick", action="store_true", help="check the pipeline in seconds")
     args = parser.parse_args()
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame needs no window here
     logging.basicConfig(format="%(message)s")
     logging.getLogger("allweather").setLevel(logging.INFO)
 

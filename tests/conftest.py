@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 
 # Tests import dm_control to compare with it, and it fixes its backend when imported.
 gl.backend()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers share the cores
 
 
 def pytest_runtest_setup(item):

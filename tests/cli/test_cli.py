@@ -1,3 +1,4 @@
+import functools
 import signal
 import subprocess
 import sys
@@ -81,7 +82,9 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
     line = "-m allweather evaluate --task cartpole-swingup --policy reference --episodes 999"
     command = [sys.executable, *line.split(), "--batch", "1", "--out", str(tmp_path)]
     rows = tmp_path / "episodes.jsonl"
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A background job starts with SIGINT ignored, which its children would inherit.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while process.poll() is None and not (rows.exists() and rows.stat().st_size):
             time.sleep(0.05)
         process.send_signal(sent)

@@ -95,14 +95,19 @@ def test_diverged_weights_leave_the_last_checkpoint(tmp_path):
     assert net.bias.isfinite().all()
 
 
-def test_muon_on_a_kernel_equals_muon_on_its_matrix():
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(True, 0), (False, 2e-3)])
+def test_muon_on_a_kernel_equals_muon_on_its_matrix(monkeypatch, bfloat16, tolerance):
+    monkeypatch.setattr("allweather.core.optim.has_bfloat16", lambda device: bfloat16)
+    torch.manual_seed(0)
     conv = torch.nn.Conv2d(4, 16, 3).to(memory_format=torch.channels_last)
     conv(torch.randn(2, 4, 8, 8)).square().sum().backward()
     matrix = conv.weight.detach().permute(0, 2, 3, 1).flatten(1).clone()
     matrix.grad = conv.weight.grad.permute(0, 2, 3, 1).flatten(1).clone()
     torch.optim.Muon([matrix], 0.05, 0.01, adjust_lr_fn="match_rms_adamw").step()
     ConvOptimizer(conv, 0.1, 0.01, muon=True).step(0.5)
-    assert torch.equal(conv.weight.permute(0, 2, 3, 1).flatten(1), matrix)
+    error = (conv.weight.permute(0, 2, 3, 1).flatten(1) - matrix).abs().max()
+    assert error <= tolerance  # a step moves each weight by about 0.01
+    assert (error == 0) == bfloat16
 
 
 def test_warmup_decay():

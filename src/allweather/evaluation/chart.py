@@ -45,9 +45,6 @@ def returns_chart(scores: Sequence[Score]) -> bytes:
     axes.set_yticks(range(len(suites)), suites, parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel(measure(scores[0]).capitalize())
-    if scores[0].baseline is not None:
-        axes.use_sticky_edges = False
-        axes.axvline(scores[0].baseline, color=_INK, linestyle=":", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     if paired:
         figure.legend(bars.values(), bars, loc="outside upper center", ncols=2, frameon=False)
