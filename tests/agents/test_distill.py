@@ -8,7 +8,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import allweather as aw
 from allweather.agents.base import Setup
 from allweather.agents.distill.settings import Settings
-from allweather.agents.distill.student import Student, StudentPolicy
+from allweather.agents.distill.student import Student, StudentPolicy, jitter
 from allweather.agents.distill.teacher import Actor, Teacher, n_step
 from allweather.core.weights import Weights
 
@@ -80,3 +80,15 @@ def test_acting_stacks_frames_as_the_replay_does():
         for value in episode:
             policy.act(np.full((16, 16, 3), value, np.uint8))
     assert torch.stack(seen).tolist() == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [9, 9, 9]]
+
+
+def test_jitter_keeps_black_black_and_sometimes_trims_the_sides():
+    torch.manual_seed(0)
+    frames = torch.zeros(64, 3, 32, 32, 3, dtype=torch.uint8)
+    frames[:, :, 10:20] = 100
+    x = jitter(frames, 0.5)
+    assert x[:, :, :9].max() == x[:, :, 21:].max() == 0
+    assert x[:, :, 12:18, 4:28].mean() == pytest.approx(100, abs=2)
+    assert 5 < x[:, :, 12:18, 4:28].std() < 15
+    assert (x[:, 0, 15, 0, 0] == 0).float().mean() == pytest.approx(0.75, abs=0.15)
+    assert torch.equal(jitter(frames, 0), frames.float())

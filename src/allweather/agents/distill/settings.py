@@ -22,6 +22,8 @@ class Settings:
         teacher_batch: Transitions in an update.
         teacher_updates_per_step: Updates for each agent step.
         stack: Frames that the student looks at.
+        jitter: How much the student's frames are shifted (in pixels), tinted and speckled in
+            training, so that it bears small errors in them.
         student_rate: The student's peak learning rate.
         student_batch: Stacks in an update.
         student_updates_per_step: Updates for each agent step.
@@ -40,6 +42,7 @@ class Settings:
     teacher_batch: int = 256
     teacher_updates_per_step: float = 0.5
     stack: int = 3
+    jitter: float = 0.0
     student_rate: float = 3e-3
     student_batch: int = 128
     student_updates_per_step: float = 0.06

@@ -53,12 +53,33 @@ class StudentNet(nn.Module):
         self.state = nn.Linear(192, state_size)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps (B, T, H, W, 3) uint8, oldest first, to (B, A) actions and (B, D) states."""
+        """Maps (B, T, H, W, 3), 0 to 255 and oldest first, to (B, A) actions and (B, D) states."""
         # The input is the largest tensor here, so it goes straight to the precision in use.
         dtype = torch.bfloat16 if torch.is_autocast_enabled(frames.device.type) else torch.float32
         x = channels_first(torch.cat(frames.unbind(1), dim=-1), dtype).div_(255)
         features = self.trunk(self.encoder(x).flatten(1))
         return self.action(features).float().tanh(), self.state(features).float()
+
+
+def jitter(frames: Tensor, strength: float) -> Tensor:
+    """Softens, tints, speckles and trims each of (B, T, H, W, 3) uint8 frames a little.
+
+    A student that has seen only exact renders relies on single pixels, such as the last sliver of
+    an object that leaves the frame, and fails on any frame that is slightly off. Black stays
+    black. Returns floats, 0 to 255.
+    """
+    x = frames.float()
+    each = (*x.shape[:2], 1, 1, 1)
+    amount = strength * torch.rand(each, device=x.device)
+    for axis in (2, 3):  # a shift by a fraction of a pixel
+        way = 1 if torch.rand(()) < 0.5 else -1
+        x.lerp_(x.roll(way, axis), amount * torch.rand(each, device=x.device))
+    columns = torch.arange(x.shape[3], device=x.device)[:, None]
+    margin = 8 * strength * torch.rand(len(x), 1, 1, 1, 1, device=x.device)
+    x.mul_(torch.minimum(columns, columns.flip(0)) + 1 > margin)
+    tint = torch.randn(*each[:-1], 3, device=x.device) + torch.randn(each, device=x.device)
+    grain = torch.randn(x.shape[1:], device=x.device)
+    return x.mul_(torch.addcmul(1 + 0.25 * amount * tint, 0.4 * amount, grain)).clamp_(0, 255)
 
 
 class StudentPolicy(Policy):
@@ -108,7 +129,7 @@ class Student(Learner):
         self.teacher = teacher.to(self.device).requires_grad_(False)
         self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
         self.optimizers = self.optimizer.parts
-        self._teacher_drives = True
+        self._teacher_drives, self._jitter = True, settings.jitter
 
     def explorer(self, progress: float, episodes: int) -> Policy:
         """The teacher drives at first, then the student. Noise shows both how to recover."""
@@ -130,8 +151,9 @@ class Student(Learner):
     def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
         true_state = batch["states"][:, -1]
         label = self.teacher(true_state)[0].tanh()
+        frames = jitter(batch["frames"], self._jitter) if self._jitter else batch["frames"]
         with autocast(self.device):
-            action, state = self.net.train()(batch["frames"])
+            action, state = self.net.train()(frames)
         action_loss = F.smooth_l1_loss(action, label, beta=0.2)
         # Symlog brings velocities to the scale of angles.
         state_loss = F.smooth_l1_loss(state, true_state.sign() * true_state.abs().log1p(), beta=0.2)
