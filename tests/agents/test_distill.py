@@ -10,7 +10,7 @@ from allweather.agents.base import Setup
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.student import Student, StudentPolicy, jitter
 from allweather.agents.distill.teacher import Actor, Teacher, n_step
-from allweather.core.weights import Weights
+from allweather.core.weights import SHIPPED, Weights
 
 SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), "clean", torch.device("cpu"), Path())
 
@@ -92,3 +92,18 @@ def test_jitter_keeps_black_black_and_sometimes_trims_the_sides():
     assert 5 < x[:, :, 12:18, 4:28].std() < 15
     assert (x[:, 0, 15, 0, 0] == 0).float().mean() == pytest.approx(0.75, abs=0.15)
     assert torch.equal(jitter(frames, 0), frames.float())
+
+
+def test_a_student_rehearses_from_its_own_weights(tmp_path):
+    shipped = SHIPPED / "policies" / "walker-walk.safetensors"
+    options = {"preset": "debug", "teacher": shipped, "rehearse": True, "jitter": 0.5}
+    options |= {"env_steps": 1, "student_rate": 1e-5}
+    run = aw.train("distill", "walker-walk", tmp_path / "a", scene="foreground", **options)
+    before, after = (Weights.load(p, "policy") for p in (shipped, run / "policy.safetensors"))
+    assert after.hash != before.hash
+    assert torch.allclose(
+        after.tensors["action.weight"], before.tensors["action.weight"], atol=1e-3
+    )
+    assert after.provenance["teacher"] == before.provenance
+    with pytest.raises(aw.InputError, match="has the scene foreground"):
+        aw.train("distill", "walker-walk", tmp_path / "b", **options)

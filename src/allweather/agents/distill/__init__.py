@@ -5,7 +5,7 @@ from pathlib import Path
 
 from allweather.agents.base import Agent, Setup, Stage
 from allweather.agents.distill.settings import PRESETS, Settings
-from allweather.agents.distill.student import Student, StudentPolicy
+from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
 from allweather.core.errors import InputError, check_int
 from allweather.core.weights import Weights
@@ -22,8 +22,9 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     simulator = make_state_env(task).simulator
     state = simulator.state()
     teacher_folder = Path(settings.teacher or setup.folder)
+    load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)
     if settings.teacher:
-        load_teacher(teacher_folder, spec)
+        load(teacher_folder, spec)
     teacher_steps = (
         0 if settings.teacher else math.ceil(settings.teacher_share * settings.env_steps)
     )
@@ -41,7 +42,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     )
     student = Stage(
         "policy",
-        lambda: Student(settings, setup, load_teacher(teacher_folder, spec)),
+        lambda: learner(settings, setup, load(teacher_folder, spec)),
         lambda: make(task, setup.suite, scene, size, spec.action_repeat, split="train", state=True),
         settings.env_steps - teacher_steps,
         episodes_per_round=8,
@@ -63,6 +64,16 @@ def load_teacher(path: Path, spec: PolicySpec) -> Weights:
             f"The teacher in {path} is for {task} with action repeat {repeat}, not {spec.task} "
             f"with {spec.action_repeat}. Name another, or leave it out to train one."
         )
+    return weights
+
+
+def load_student(path: Path, spec: PolicySpec) -> Weights:
+    """Reads a student from its file or its run folder, and checks that it was made for `spec`."""
+    weights = Weights.load(path / "policy.safetensors" if path.is_dir() else path, "policy")
+    own = weights.config["spec"] | {"size": tuple(weights.config["spec"]["size"])}
+    for key in ("task", "scene", "size", "action_repeat"):
+        if own[key] != getattr(spec, key):
+            raise InputError(f"The policy in {path} has the {key} {own[key]}. Use the same.")
     return weights
 
 

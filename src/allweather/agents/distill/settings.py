@@ -13,6 +13,7 @@ class Settings:
         env_steps: The budget of teacher and student together.
         teacher: A teacher to reuse, as a run folder or its file. The student then has the whole
             budget.
+        rehearse: The teacher is a trained student, which goes on to copy itself under `jitter`.
         teacher_share: The teacher's share of the budget. At 1 no student is trained.
         teacher_width: Units in each hidden layer of the actor and the critics.
         teacher_rate: The teacher's learning rate.
@@ -33,6 +34,7 @@ class Settings:
 
     env_steps: int = 600_000
     teacher: str | None = None
+    rehearse: bool = False
     teacher_share: float = 0.6
     teacher_width: int = 256
     teacher_rate: float = 1e-3
@@ -54,10 +56,12 @@ class Settings:
             object.__setattr__(self, "teacher", str(self.teacher))
         for name, value in vars(self).items():
             default = getattr(Settings, name)
-            if isinstance(default, int):
+            if type(default) is int:
                 check_int(name, value, 2 if name.endswith("batch") else 1)
             elif isinstance(default, float):
                 check_range(name, value, 0, 16 if name.endswith("per_step") else 1)
+        if self.rehearse and not (self.teacher and self.jitter):
+            raise InputError("To rehearse, name a trained student as the teacher, and set jitter.")
         if self.teacher is None and self.teacher_share == 0:
             raise InputError("With teacher_share 0, name a teacher to reuse.")
 

@@ -118,27 +118,33 @@ class StudentPolicy(Policy):
 class Student(Learner):
     def __init__(self, settings: Settings, setup: Setup, taught: Weights) -> None:
         super().__init__()
-        teacher = Actor(**taught.config["actor"])
-        taught.fill(teacher)
         self._provenance = {"teacher": taught.provenance}
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
-        assert self.spec.size is not None
-        self.device, self.window = setup.device, (settings.stack - 1, 0)
-        sizes = teacher.shape["action_size"], teacher.shape["state_size"]
-        self.net = channels_last(StudentNet(self.spec.size, settings.stack, *sizes), self.device)
+        self.device = setup.device
+        net, teacher = self._begin(taught)
+        self.net, self.window = channels_last(net, self.device), (self.spec.stack - 1, 0)
         self.teacher = teacher.to(self.device).requires_grad_(False)
         self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
         self.optimizers = self.optimizer.parts
         self._teacher_drives, self._jitter = True, settings.jitter
 
+    def _begin(self, taught: Weights) -> tuple[StudentNet, nn.Module]:
+        """Returns the network to train, and the teacher's."""
+        teacher = Actor(**taught.config["actor"])
+        taught.fill(teacher)
+        assert self.spec.size is not None
+        sizes = teacher.shape["action_size"], teacher.shape["state_size"]
+        return StudentNet(self.spec.size, self.spec.stack, *sizes), teacher
+
+    def _label(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.teacher(batch["states"][:, -1])[0].tanh()
+
     def explorer(self, progress: float, episodes: int) -> Policy:
         """The teacher drives at first, then the student. Noise shows both how to recover."""
-        self._teacher_drives = progress < TEACHER_DRIVES_UNTIL
-        driver = (
-            TeacherPolicy(self.teacher, explore=False)
-            if self._teacher_drives
-            else StudentPolicy(self.net.eval(), self.spec)
-        )
+        driver: Policy = StudentPolicy(self.net.eval(), self.spec)
+        if isinstance(self.teacher, Actor) and progress < TEACHER_DRIVES_UNTIL:
+            driver = TeacherPolicy(self.teacher, explore=False)
+        self._teacher_drives = isinstance(driver, TeacherPolicy)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
         return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
 
@@ -150,7 +156,7 @@ class Student(Learner):
 
     def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
         true_state = batch["states"][:, -1]
-        label = self.teacher(true_state)[0].tanh()
+        label = self._label(batch)
         frames = jitter(batch["frames"], self._jitter) if self._jitter else batch["frames"]
         with autocast(self.device):
             action, state = self.net.train()(frames)
@@ -165,3 +171,15 @@ class Student(Learner):
     def export(self) -> Weights:
         config = {"agent": "distill", "spec": dataclasses.asdict(self.spec), "net": self.net.shape}
         return Weights("policy", self.net.state_dict(), config, self._provenance)
+
+
+class Rehearsal(Student):
+    """A trained student that goes on to copy its earlier self, which sees the frames unjittered."""
+
+    def _begin(self, taught: Weights) -> tuple[StudentNet, nn.Module]:
+        earlier = StudentPolicy.load(taught, self.device)
+        self.spec = earlier.spec
+        return StudentPolicy.load(taught, self.device).net, earlier.net
+
+    def _label(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.teacher(batch["frames"])[0]
