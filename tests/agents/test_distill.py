@@ -89,7 +89,8 @@ def test_jitter_keeps_black_black_and_sometimes_trims_the_sides():
     x = jitter(frames, 0.5)
     assert x[:, :, :9].max() == x[:, :, 21:].max() == 0
     assert x[:, :, 12:18, 4:28].mean() == pytest.approx(100, abs=2)
-    assert 5 < x[:, :, 12:18, 4:28].std() < 15
+    # 100 × √(0.25² × 2 + 0.4²) × 0.5 / √3
+    assert x[:, :, 12:18, 4:28].std() == pytest.approx(15.4, rel=0.1)
     assert (x[:, 0, 15, 0, 0] == 0).float().mean() == pytest.approx(0.75, abs=0.15)
     assert torch.equal(jitter(frames, 0), frames.float())
 
