@@ -6,7 +6,7 @@ BIN := .venv/bin
 install: .venv/installed gl
 
 demo: install
-	$(BIN)/allweather evaluate --task walker-walk --policy reference --adapter dmc --episodes 10
+	$(BIN)/allweather evaluate --task walker-walk --policy reference --adapter dmc --episodes 5
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
