@@ -42,7 +42,7 @@ def teach_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count
             bar.advance()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(trainer.seed, "monitor"))
-        monitor = Monitor(trainer.recipe.widths[-1])
+        monitor = Monitor(trainer.net.shape.widths[-1])
     monitor.learn(torch.cat(features).cpu(), torch.cat(targets).cpu())
     return monitor
 

@@ -17,6 +17,7 @@ from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME, Output
 from allweather.adapter.scenery import split_stills
+from allweather.adapter.sources import find_file
 from allweather.adapter.trainer import Trainer
 from allweather.adapter.validation import Validation, routing_picture
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
@@ -46,13 +47,13 @@ def fit_adapter(
     data: StrPath | Sequence[StrPath],
     out: StrPath,
     *,
-    minutes: float | None = None,
-    suites: Sequence[str] = ("vdcs",),
-    backgrounds: StrPath | None = None,
-    preset: str = "compact",
-    output: Output | None = None,
-    seed: int = 0,
-    device: str = "auto",
+    minutes: float | None,
+    suites: Sequence[str],
+    backgrounds: StrPath | None,
+    preset: str,
+    output: Output,
+    seed: int,
+    device: str,
     **settings: Any,
 ) -> Path:
     """Does the work of `allweather.fit`, which describes the arguments, on episode files."""
@@ -67,7 +68,6 @@ def fit_adapter(
     files = open_files([Path(path) for path in paths])
     where, size, tasks = pick_device(device), files[0].shapes["frames"][:2], task_names(files)
     has_masks = "masks" in files[0].shapes
-    output = output or ("foreground" if has_masks else "restored")
     check_choice("output", output, get_args(Output) if has_masks else ["restored"])
     if "degraded" in files[0].shapes:
         log.info("These files hold their own corrupted frames, so no suite is applied.")
@@ -90,6 +90,9 @@ def fit_adapter(
     }
     sources = [file.header.get("provenance") for file in files]
     facts = provenance(describe_device(where), seed=seed, data=sources)
+    if recipe.init:
+        start = Weights.load(find_file(recipe.init), "adapter")
+        config["init"], facts["init"] = start.hash, start.provenance
     with open_run(out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as run:
         result = run.path / FILE_NAME
         if result.exists():
@@ -113,7 +116,7 @@ def fit_adapter(
         if "experts_by_mode" in last:
             write_picture(run.path / "experts.png", routing_picture(last["experts_by_mode"]))
         described = {
-            "architecture": dataclasses.asdict(recipe.architecture),
+            "architecture": dataclasses.asdict(net.shape),
             "size": size,
             "output": output,
             "tasks": tasks,

@@ -190,18 +190,19 @@ def repair_loss(
     foreground: Tensor,
     mask: Tensor,
     weight: Tensor | float = 1.0,
-    terms: Sequence[bool] = (True, True, True),
+    terms: Sequence[float] = (1.0, 1.0, 1.0),
 ) -> Tensor:
     """Returns weight·L1(ô, clean) + CE(ℓ, mask) + L1(x̃, foreground) for each frame, (B,).
 
-    `terms` says which of the three count.
+    `terms` says how much each of the three counts.
     """
     errors = (
         weight * (repair.restored - clean).abs(),
         F.binary_cross_entropy_with_logits(repair.mask_logit, mask, reduction="none"),
         (repair.foreground - foreground).abs(),
     )
-    return torch.stack([e.mean((1, 2, 3)) for e in itertools.compress(errors, terms)]).sum(0)
+    counted = [k * error.mean((1, 2, 3)) for k, error in zip(terms, errors, strict=True) if k]
+    return torch.stack(counted).sum(0)
 
 
 def to_unit(x: Tensor) -> Tensor:

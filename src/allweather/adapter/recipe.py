@@ -32,6 +32,9 @@ class Recipe(Architecture):
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         crop: Frames with over twice the pixels of a square of this side are corrupted whole and
             then cropped to it. None keeps them whole.
+        foreground_weight: How much the losses on the mask and on the foreground count, beside that
+            on the restored frame. Raise it where the foreground is small.
+        init: A trained adapter to go on from, such as dmc. Its shape replaces the preset's.
         task_heads: Gives each task its own last layer for the mask.
         specialist: A trained adapter with one expert, whose repair becomes the first expert's and
             stays frozen.
@@ -56,6 +59,8 @@ class Recipe(Architecture):
     specialist: str | None = None
     monitor: bool = True
     ablation: Ablation = "none"
+    foreground_weight: float = 1.0
+    init: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "widths", tuple(self.widths))
@@ -71,8 +76,15 @@ class Recipe(Architecture):
             raise InputError("There is one expert already. Use the preset paper, or set experts.")
         if self.crop is not None:
             check_int("crop", self.crop, 16)
-        if self.specialist is not None:
-            object.__setattr__(self, "specialist", str(self.specialist))
+        for name in ("specialist", "init"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
+        if self.init and (self.specialist or self.task_heads or self.ablation == "single-expert"):
+            raise InputError(
+                "init fixes the shape, so it cannot go with a specialist, task heads or the "
+                "single-expert ablation. Drop one of them."
+            )
+        check_range("foreground_weight", self.foreground_weight, 0.01, 100)
         check_int("steps", self.steps, 1)
         if self.batch_size is not None:
             check_int("batch_size", self.batch_size, 2)

@@ -56,14 +56,15 @@ class Trainer(nn.Module):
             torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
             specialist = _load_specialist(recipe.specialist) if recipe.specialist else None
             net = AcoMoe(recipe.architecture, tasks if recipe.task_heads else 1, specialist)
+            net = _load_plain(recipe.init) if recipe.init else net
         self.net = channels_last(net, device)
         if not has_masks and (recipe.ablation.endswith("only") or any(x.scene for x in lessons)):
             raise InputError(
                 "Colour and video suites, and ablations of the loss, need masks, and these frames "
                 "have none. Give masks, or keep to suites of operators, such as vdcs."
             )
-        ablation = recipe.ablation
-        self._terms = ablation != "mask-only", has_masks and ablation != "rgb-only", has_masks
+        ablation, masked = recipe.ablation, has_masks * recipe.foreground_weight
+        self._terms = ablation != "mask-only", masked * (ablation != "rgb-only"), masked
         self.optimizer = ConvOptimizer(self.net, recipe.rate, recipe.weight_decay, recipe.muon)
         self.register_buffer("shares", torch.ones(len(lessons)))
         # Each lesson's sum of losses and number of frames, since the shares were last set.
@@ -137,12 +138,22 @@ class Trainer(nn.Module):
             )
 
 
-def _load_specialist(source: str) -> AcoMoe:
+def _load_plain(source: str) -> AcoMoe:
+    """Loads a trained network to build on. Its monitor would not suit the result."""
     net = load_net(Weights.load(find_file(source), "adapter"))
-    if len(net.experts) > 1 or net.mask_heads > 1 or net.specialist:
+    if net.mask_heads > 1 or net.specialist:
         raise InputError(
-            f"The specialist {source} must have one expert, one mask head and no specialist of "
-            "its own. Fit it with the preset compact."
+            f"{source} has task heads or a specialist, so it cannot be built on. Name an adapter "
+            "that has neither."
         )
     net.monitor = None
+    return net
+
+
+def _load_specialist(source: str) -> AcoMoe:
+    net = _load_plain(source)
+    if len(net.experts) > 1:
+        raise InputError(
+            f"The specialist {source} must have one expert. Fit it with the preset compact."
+        )
     return net
