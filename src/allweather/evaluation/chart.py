@@ -48,7 +48,7 @@ def returns_chart(scores: Sequence[Score]) -> bytes:
     axes.spines[["top", "right"]].set_visible(False)
     if paired:
         figure.legend(bars.values(), bars, loc="outside upper center", ncols=2, frameon=False)
-    return _svg(figure)
+    return to_svg(figure)
 
 
 def sweep_chart(sweeps: Sequence[Sweep], clean: float) -> bytes:
@@ -84,7 +84,7 @@ def sweep_chart(sweeps: Sequence[Sweep], clean: float) -> bytes:
     figure.supylabel(measure(first).capitalize(), fontsize=10)
     if len(lines) > 1:
         figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
-    return _svg(figure)
+    return to_svg(figure)
 
 
 def confidence_chart(confidence: np.ndarray, corruptions: Sequence[str]) -> bytes:
@@ -110,10 +110,10 @@ def confidence_chart(confidence: np.ndarray, corruptions: Sequence[str]) -> byte
     if bands:
         legend = {"ncols": min(len(bands), 7), "frameon": False, "fontsize": 8}
         figure.legend(bands.values(), bands, loc="outside upper center", **legend)
-    return _svg(figure)
+    return to_svg(figure)
 
 
-def _svg(figure: "Figure") -> bytes:
+def to_svg(figure: "Figure") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
