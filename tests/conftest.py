@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import torch
 from hypothesis import settings
 
 import allweather as aw
+from allweather.agents.registry import AGENTS
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
 from allweather.envs import gl
 from allweather.envs.dmc import DmControl
+from allweather.envs.tasks import TASKS
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,7 +34,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_cache_and_registries(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
-    with mock.patch.dict(OPERATORS), mock.patch.dict(SUITES):
+    with contextlib.ExitStack() as stack:
+        for registry in (OPERATORS, SUITES, TASKS, AGENTS):
+            stack.enter_context(mock.patch.dict(registry))
         yield
 
 

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from allweather.adapter.adapt import Adapt
     from allweather.adapter.export import export
     from allweather.adapter.runtime import Adapter
+    from allweather.agents.registry import register_agent
     from allweather.corruptions.operators import corrupt
     from allweather.corruptions.stream import Stream
     from allweather.corruptions.suites import register_operator, register_suite
     from allweather.envs.corrupt import Corrupt
-    from allweather.envs.tasks import make
+    from allweather.envs.tasks import make, register_task
     from allweather.evaluation.evaluate import evaluate
     from allweather.policies.load import load_policy
     from allweather.rollout.policy import Policy, PolicySpec
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
     from allweather.workflows.corrupt_files import corrupt_files
     from allweather.workflows.fit import fit
     from allweather.workflows.harden import harden
+    from allweather.workflows.imagine import imagine
     from allweather.workflows.preview import preview
+    from allweather.workflows.report import report
     from allweather.workflows.restore import restore
     from allweather.workflows.score import score
 
@@ -45,11 +48,15 @@ _HOMES = {
     "fit": "workflows.fit",
     "export": "adapter.export",
     "harden": "workflows.harden",
+    "imagine": "workflows.imagine",
     "load_policy": "policies.load",
     "make": "envs.tasks",
     "preview": "workflows.preview",
+    "register_agent": "agents.registry",
+    "register_task": "envs.tasks",
     "register_operator": "corruptions.suites",
     "register_suite": "corruptions.suites",
+    "report": "workflows.report",
     "restore": "workflows.restore",
     "score": "workflows.score",
     "train": "training.train",
@@ -72,11 +79,15 @@ __all__ = [
     "export",
     "fit",
     "harden",
+    "imagine",
     "load_policy",
     "make",
     "preview",
+    "register_agent",
     "register_operator",
     "register_suite",
+    "register_task",
+    "report",
     "restore",
     "score",
     "train",

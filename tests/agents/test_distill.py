@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -9,25 +7,17 @@ import allweather as aw
 from allweather.agents.base import Setup
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.student import Student, StudentPolicy, jitter
-from allweather.agents.distill.teacher import Actor, Teacher, n_step
+from allweather.agents.distill.teacher import Actor, Teacher
 from allweather.core.weights import SHIPPED, Weights
+from allweather.rollout.interface import Actions
 
-SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), "clean", torch.device("cpu"), Path())
+SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), Actions(1), 10, None)
 
 
 def student_of(actor):
     return Student(
         Settings(), SETUP, Weights("teacher", actor.state_dict(), {"actor": actor.shape})
     )
-
-
-def test_n_step_targets_bootstrap_through_truncation_only():
-    rewards = torch.tensor([[1.0, 2, 4]] * 3)
-    valid = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 0]]).bool()
-    terminated = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 1, 1]]).bool()
-    total, discount = n_step(rewards, valid, terminated, gamma=0.5)
-    assert total.tolist() == [3, 2, 2]
-    assert discount.tolist() == [0.125, 0.25, 0]
 
 
 def test_the_actors_density_is_a_squashed_gaussians():

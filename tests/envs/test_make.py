@@ -7,7 +7,8 @@ from gymnasium.utils.env_checker import check_env
 
 import allweather as aw
 from allweather.corruptions.suites import SUITES
-from allweather.envs.tasks import TASKS, task_name
+from allweather.envs.dmc import TASKS
+from allweather.envs.tasks import task_name
 
 
 def test_every_suite_task_is_registered():

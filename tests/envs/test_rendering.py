@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import allweather as aw
 from allweather.envs import gl
-from allweather.envs.tasks import TASKS
+from allweather.envs.dmc import TASKS
 
 # The four dog gaits share one heavy model.
 DISTINCT = [task for task in TASKS if task not in ("dog-stand", "dog-trot", "dog-run")]

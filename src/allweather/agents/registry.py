@@ -1,13 +1,65 @@
 """The agents by name."""
 
+import re
+from collections.abc import Mapping
+from importlib import metadata
+
 from allweather.agents.base import Agent
 from allweather.agents.distill import DISTILL
-from allweather.core.errors import check_choice
+from allweather.agents.dreamerv3 import DREAMERV3
+from allweather.agents.drqv2 import DRQV2
+from allweather.agents.pixel import PixelLearner, pixel_agent
+from allweather.agents.schedule import Schedule
+from allweather.agents.svea import SVEA
+from allweather.agents.tdmpc2 import TDMPC2
+from allweather.core.errors import InputError, unknown
+from allweather.core.usercode import blaming
 
-AGENTS: dict[str, Agent] = {"distill": DISTILL}
+ENTRY_POINTS = "allweather.agents"
+
+AGENTS: dict[str, Agent] = {
+    "distill": DISTILL,
+    "dreamerv3": DREAMERV3,
+    "drqv2": DRQV2,
+    "svea": SVEA,
+    "tdmpc2": TDMPC2,
+}
+_SHIPPED = frozenset(AGENTS)
+
+
+def register_agent(name: str, learner: type[PixelLearner], presets: Mapping[str, Schedule]) -> None:
+    """Adds an agent, which `train` and `load_policy` then know. A second call replaces it.
+
+    Args:
+        name: Lower-case letters, digits and hyphens.
+        learner: A subclass of `allweather.agents.PixelLearner`.
+        presets: Instances of `allweather.agents.Schedule` or of a subclass, with a "default".
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in _SHIPPED:
+        raise InputError(
+            f"An agent's name is lower-case letters, digits and hyphens, and none of "
+            f"{', '.join(sorted(_SHIPPED))}; got {name!r}."
+        )
+    if not (isinstance(learner, type) and issubclass(learner, PixelLearner)):
+        raise InputError(f"`learner` must be a subclass of PixelLearner; got {learner!r}.")
+    named = isinstance(presets, Mapping) and "default" in presets
+    if not named or not all(isinstance(preset, Schedule) for preset in presets.values()):
+        raise InputError('`presets` maps names to Schedules, as in {"default": Schedule()}.')
+    AGENTS[name] = pixel_agent(learner, dict(presets))
+
+
+def agent_names() -> list[str]:
+    """Lists the registered agents, and those that installed packages offer."""
+    return list(dict.fromkeys([*AGENTS, *metadata.entry_points(group=ENTRY_POINTS).names]))
 
 
 def get_agent(name: str) -> Agent:
     """Looks an agent up. An unknown name lists the nearest ones."""
-    check_choice("agent", name, AGENTS)
+    if name not in AGENTS:
+        for offered in metadata.entry_points(group=ENTRY_POINTS, name=name):
+            with blaming(f"Loading the agent {name}"):
+                offered.load()
+    if name not in AGENTS:
+        error = unknown("agent", name, agent_names())
+        raise InputError(f"{error} For one of your own, import the module that registers it.")
     return AGENTS[name]

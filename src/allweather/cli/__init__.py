@@ -18,6 +18,8 @@ COMMANDS = {
     "fit": "Train an adapter on collected frames or on clean footage",
     "export": "Write an adapter as an ONNX file",
     "train": "Train an agent",
+    "report": "Draw the learning curves of training runs over their seeds",
+    "imagine": "Draw what a world model expects beside the true frames",
     "corrupt": "Corrupt a video, an image or a folder of them",
     "restore": "Repair a video, an image or a folder of them with an adapter",
     "score": "Measure how well an adapter repairs footage",

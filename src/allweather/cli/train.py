@@ -4,18 +4,21 @@ from collections.abc import Sequence
 
 import tyro
 
-from allweather.agents.registry import AGENTS, get_agent
+from allweather.agents.registry import agent_names, get_agent
 from allweather.cli.flags import parse
 from allweather.core.errors import InputError
+from allweather.envs.own import EnvOptions
 from allweather.training.train import train
 
 
 def run(argv: Sequence[str]) -> None:
     if not argv or argv[0].startswith("-"):
-        usage = f"allweather train AGENT [OPTIONS], where AGENT is one of: {', '.join(AGENTS)}."
+        names = ", ".join(agent_names())
+        usage = f"allweather train AGENT [OPTIONS], where AGENT is one of: {names}."
         if not {"-h", "--help"} & set(argv):
             raise InputError(f"Name the agent first: {usage}")
         print(f"usage: {usage}\n`allweather train AGENT --help` lists its options.")
         return
     presets = get_agent(argv[0]).presets
-    train(**parse(train, argv, {"agent": tyro.conf.Positional[str]}, presets))
+    types = {"agent": tyro.conf.Positional[str], "task": str, "adapter": str | None}
+    train(**parse(train, argv, types, presets, env_options=EnvOptions))

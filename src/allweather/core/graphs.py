@@ -1,6 +1,7 @@
 """CUDA graphs: replaying a function's kernels without launching each from Python."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 import torch
@@ -41,13 +42,47 @@ class Graphed(Generic[Result]):
         return result
 
     def _capture(self, slots: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Result]:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        with _side_stream() as side:
             for _ in range(_WARM_UP_CALLS):
                 self._function(*slots)
-        torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=side):
             result = self._function(*slots)
         return graph, slots, result
+
+
+class GraphedUpdate(Generic[Result]):
+    """Like `Graphed`, for a function of named CUDA tensors that must run once for each call.
+
+    The first calls run eagerly, and serve as the warm-up. Shapes must stay the same.
+    """
+
+    def __init__(self, function: Callable[[Mapping[str, Tensor]], Result]) -> None:
+        self._function, self._calls = function, 0
+        self._captured: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Result:
+        self._calls += 1
+        with torch.cuda.device(next(iter(inputs.values())).device):
+            if self._calls <= _WARM_UP_CALLS:
+                with _side_stream():
+                    return self._function(inputs)
+            if self._captured is None:
+                slots = {name: tensor.clone() for name, tensor in inputs.items()}
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):  # records the kernels without running them
+                    self._captured = graph, slots, self._function(slots)
+            graph, slots, result = self._captured
+            for name, slot in slots.items():
+                slot.copy_(inputs[name])
+            graph.replay()
+        return result
+
+
+@contextlib.contextmanager
+def _side_stream() -> Iterator[torch.cuda.Stream]:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield side
+    torch.cuda.current_stream().wait_stream(side)

@@ -1,7 +1,7 @@
 """The optimiser of every convolutional network here, and checkpoints of training."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,11 @@ def _all_dense(parameters: Sequence[Tensor]) -> bool:
 
 
 def save_checkpoint(
-    path: Path, net: nn.Module, optimizers: Sequence[torch.optim.Optimizer], **counters: Any
+    path: Path,
+    net: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    extra: Mapping[str, Tensor] | None = None,
+    **counters: Any,
 ) -> None:
     """Stores all that training needs to carry on, unless the weights are no longer finite."""
     tensors = {f"net.{name}": tensor for name, tensor in net.state_dict().items()}
@@ -82,6 +86,7 @@ def save_checkpoint(
     for number, optimizer in enumerate(optimizers):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{number}.{index}.{key}": t for key, t in state.items()}
+    tensors |= {f"extra.{name}": tensor for name, tensor in (extra or {}).items()}
     Weights("checkpoint", tensors, counters).save(path)
 
 
@@ -92,16 +97,18 @@ def load_checkpoint(
     if not path.exists():
         return {}
     checkpoint = Weights.load(path, "checkpoint")
-    weights: dict[str, Tensor] = {}
-    states: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
-    for name, tensor in checkpoint.tensors.items():
-        owner, _, rest = name.partition(".")
-        if owner == "net":
-            weights[rest] = tensor
-        else:
-            number, index, key = rest.split(".")
-            states[int(number)].setdefault(int(index), {})[key] = tensor
-    Weights("checkpoint", weights, {}).fill(net)
-    for optimizer, state in zip(optimizers, states, strict=True):
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    restore_checkpoint(checkpoint, net, optimizers)
     return checkpoint.config
+
+
+def restore_checkpoint(
+    checkpoint: Weights, net: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
+    """Undoes `save_checkpoint`, but for its counters and its extra tensors."""
+    checkpoint.part("net").fill(net)
+    for number, optimizer in enumerate(optimizers):
+        state: dict[int, dict[str, Tensor]] = {}
+        for name, tensor in checkpoint.part(f"optimizer.{number}").tensors.items():
+            index, key = name.split(".")
+            state.setdefault(int(index), {})[key] = tensor
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})

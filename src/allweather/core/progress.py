@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
 import contextlib
+import datetime
 import time
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ class Progress:
         bar.update(self._task, completed=done)
         self._note = ""
         self._last_line = time.monotonic()
+        self._start = self._last_line, done
 
     def update(self, done: float, note: str | None = None) -> None:
         """Sets how much is done and, if given, the text beside the bar."""
@@ -29,8 +31,15 @@ class Progress:
             self._bar.update(self._task, completed=done, note=self._note)
         elif time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            line = f"{self._title}: {min(done / self._total, 1):.0%} {self._note}"
-            console.print(line, soft_wrap=True)
+            line = f"{self._title}: {min(done / self._total, 1):.0%} {self._note}".rstrip()
+            console.print(line + self._time_left(), soft_wrap=True)
+
+    def _time_left(self) -> str:
+        started, before = self._start
+        if not before < self._done < self._total:
+            return ""
+        seconds = (self._last_line - started) * (self._total - self._done) / (self._done - before)
+        return f" ({datetime.timedelta(seconds=round(seconds))} left)"
 
     def advance(self, amount: float = 1) -> None:
         """Adds to how much is done."""

@@ -99,6 +99,12 @@ class Weights:
                 f"({error!r}). Copy the file again, or upgrade."
             ) from None
 
+    def part(self, owner: str) -> "Weights":
+        """Returns the tensors whose names start with `owner` and a dot, without that start."""
+        start = f"{owner}."
+        named = {n.removeprefix(start): t for n, t in self.tensors.items() if n.startswith(start)}
+        return dataclasses.replace(self, tensors=named)
+
     def fill(self, module: nn.Module) -> None:
         """Copies the tensors into `module`, which must have exactly these."""
         try:

@@ -75,6 +75,10 @@ class Backdrop:
         """Moves on to the clip's next frame."""
         self._step += 1
 
+    def facts(self) -> dict[str, np.ndarray]:
+        """What is known of the background's true state, for `info`."""
+        return {}
+
     def __call__(self, frame: np.ndarray, keep: np.ndarray) -> np.ndarray:
         """Returns (H, W, 3) uint8: `frame` where `keep` is true, and the clip elsewhere."""
         size = frame.shape[0], frame.shape[1]

@@ -30,6 +30,8 @@ class Simulator(Protocol):
         max_env_steps: Where an episode is truncated.
         step_seconds: The simulated time of one env step.
         treads_floor: Whether the floor is part of the task, so that the grey video suites keep it.
+
+    It may also have `uses_gl = False`, and `backdrop(usual)` to play backgrounds of its own.
     """
 
     name: str
@@ -189,6 +191,7 @@ class PixelEnv(StateEnv):
             info |= {"corruption": self._change.name}
         elif self._change:
             info |= {"corruption": self._change.video.name, "clip": self._change.clip}
+            info |= self._change.facts() if self._state else {}
         return frame, info
 
     def _draw(self) -> np.ndarray:

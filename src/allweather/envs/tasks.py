@@ -1,12 +1,13 @@
 """The registry of tasks, and `make`."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import get_args
 
 import gymnasium as gym
 
-from allweather.core.errors import check_choice, check_int
+from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
 from allweather.core.frames import Size, check_size
 from allweather.corruptions.backgrounds import Clips, make_backdrop
@@ -14,12 +15,38 @@ from allweather.corruptions.scenes import Colours
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import dmc
 from allweather.envs.corrupt import Corrupt
+from allweather.envs.ids import register_id
 from allweather.envs.simulator import PixelEnv, RenderMode, Scene, Simulator, StateEnv
+from allweather.envs.toy import ToyDot
 
 MAX_RENDER_SIDE = 4096
 
-TASKS: dict[str, Callable[[Size | None, RenderMode], Simulator]] = {**dmc.TASKS}
+TASKS: dict[str, Callable[[Size | None, RenderMode], Simulator]] = {
+    **dmc.TASKS,
+    "toy-dot": ToyDot,
+}
+_SHIPPED = frozenset(TASKS)
 _ALIASES = {"cup-catch": "ball-in-cup-catch"}
+
+
+def register_task(name: str, build: Callable[[Size | None, RenderMode], Simulator]) -> None:
+    """Adds a task, which then has every suite, both scenes, masks and a Gymnasium id.
+
+    Args:
+        name: Lower-case words joined by hyphens. A second call replaces the task.
+        build: Takes (H, W), or None for its own size, and the render mode. It returns an object
+            that meets `allweather.envs.simulator.Simulator`.
+    """
+    plain = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9]*(-(?!v\d+$)[a-z0-9]+)*", name)
+    if not plain or name in _SHIPPED or name in _ALIASES:
+        raise InputError(
+            "A task's name is lower-case words joined by hyphens, with no version at its end, and "
+            f"is not a shipped task's; got {name!r}."
+        )
+    if not callable(build):
+        raise InputError(f"`build` must be a function of (size, render); got {build!r}.")
+    TASKS[name] = build
+    register_id(name)
 
 
 def task_name(task: str) -> str:
@@ -54,7 +81,8 @@ def make(
     `severity` among its operators; and under a video suite the background's `clip`.
 
     Args:
-        task: `domain-task` for any task of the dm_control suite, such as "walker-walk".
+        task: `domain-task` for any task of the dm_control suite, such as "walker-walk", or
+            "toy-dot".
         suite: What corrupts the frames: "clean", "vdcs", "rain@0.9", "video-hard+vdcs" and so on.
         scene: "full", or "foreground" for the agent and its task's objects on black.
         size: A side or (H, W), each from 8 to 4096. The default is 84, or 64 for vdcs-release.
@@ -77,9 +105,11 @@ def make(
     check_choice("scene", scene, get_args(Scene))
     check_choice("render mode", render, get_args(RenderMode))
     backdrop = make_backdrop(suite, backgrounds, split)
-    change = suite.scene if isinstance(suite.scene, Colours) else backdrop
     size = suite.size if size is None else size
     simulator = TASKS[name](None if size is None else check_size(size, MAX_RENDER_SIDE), render)
+    if backdrop and hasattr(simulator, "backdrop"):
+        backdrop = simulator.backdrop(backdrop)
+    change = suite.scene if isinstance(suite.scene, Colours) else backdrop
     env = PixelEnv(simulator, _repeat(simulator, action_repeat), scene, masks, state, change)
     return Corrupt(env, dataclasses.replace(suite, scene=None), fixed_pixels=fixed_pixels)
 

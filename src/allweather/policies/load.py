@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from allweather.agents.registry import AGENTS
+from allweather.agents.registry import get_agent
 from allweather.core.devices import pick_device
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
@@ -16,6 +16,7 @@ from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.tasks import make_state_env
 from allweather.policies.callables import import_policy, wrap_callable
 from allweather.policies.sb3 import load_sb3
+from allweather.rollout.interface import Interface, InterfacedPolicy
 from allweather.rollout.policy import Policy, RandomPolicy
 
 PolicySource = StrPath | Policy | Callable[..., Any]
@@ -75,7 +76,9 @@ def load_policy(
             f"There is no policy {str(source)!r}. Give reference, random, module:name, or the "
             "path of a run folder, a policy file or a Stable-Baselines3 zip."
         )
-    made_for = policy.spec.task and name_of(resolve_task(policy.spec.task))
+    made_for = policy.spec.task
+    if made_for and ":" not in made_for:  # a file must not be able to name a module to import
+        made_for = name_of(resolve_task(made_for))
     # A factory may build any task, so its name says nothing.
     named = task and not (isinstance(task, OwnTask) and task.factory) and name_of(task)
     if named and made_for and named not in (made_for, f"allweather/{made_for}-v0"):
@@ -120,7 +123,9 @@ def _policy_file(path: Path) -> Path:
 def _from_file(path: Path, name: str, device: str) -> Policy:
     weights = Weights.load(path, "policy")
     with weights.trusting_config():
-        policy = AGENTS[weights.config["agent"]].load(weights, pick_device(device))
+        policy = get_agent(weights.config["agent"]).load(weights, pick_device(device))
+        if interface := weights.config.get("interface"):
+            policy = InterfacedPolicy(policy, Interface.rebuild(interface))
     policy.name, policy.hash = name, weights.hash
     policy.training_seed = weights.provenance.get("seed")
     return policy

@@ -1,5 +1,6 @@
 """Running a batch of episodes in step, so that networks see one batch a step."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from allweather.core.seeds import derive_rng
 from allweather.rollout.batches import stack
 from allweather.rollout.policy import Policy
+from allweather.rollout.workers import RemoteEnv
 
 Info = dict[str, Any]
 Columns = dict[str, np.ndarray]
@@ -62,6 +64,7 @@ def run_episodes(
     record: Record | None = None,
     max_steps: int | None = None,
     on_step: Callable[[int], None] | None = None,
+    until: Callable[[], bool] | None = None,
 ) -> Iterator[Episode]:
     """Runs one episode for each seed, and yields each as it ends.
 
@@ -72,7 +75,8 @@ def run_episodes(
         see: Makes the policy's input from the stacked observations and their infos.
         record: Picks what to keep of each observation and its info.
         max_steps: Cuts the episodes off after so many agent steps.
-        on_step: Is told, after each step, how many episodes took it.
+        on_step: Is told how many episodes take each step. Workers step while it runs.
+        until: Cuts the episodes off once it is true.
     """
     rngs = [derive_rng(seed, "policy") for seed in seeds]
     starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=False)]
@@ -94,13 +98,21 @@ def run_episodes(
         batch = stack(obs)
         actions, state = policy.step(see(batch, infos) if see else batch, state, rngs)
         stepping, running = running, []
-        for episode in stepping:
+        results = [_begin_step(envs[e.index], actions[e.index]) for e in stepping]
+        if on_step:
+            on_step(len(stepping))
+        stop = until is not None and until()
+        for episode, result in zip(stepping, results, strict=True):
             i = episode.index
-            obs[i], reward, terminated, truncated, infos[i] = envs[i].step(actions[i])
+            obs[i], reward, terminated, truncated, infos[i] = result()
             add_row(episode, actions[i], float(reward), terminated)
-            if terminated or truncated or episode.length == max_steps:
+            if terminated or truncated or stop or episode.length == max_steps:
                 yield episode
             else:
                 running.append(episode)
-        if on_step:
-            on_step(len(stepping))
+
+
+def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:
+    if isinstance(env, RemoteEnv):
+        return env.begin_step(action)
+    return functools.partial(env.step, action)

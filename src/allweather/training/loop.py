@@ -1,131 +1,239 @@
-"""The training loop: gather a round of episodes, update on the replay, log, checkpoint."""
+"""The training loop: run a round of episodes, update on the replay, evaluate, log, checkpoint.
 
+Everything random in a round follows from the seed and the round's number, and checkpoints fall
+between rounds. So a resumed run goes on exactly as an unbroken one would have.
+"""
+
+import contextlib
 import dataclasses
 import logging
+import math
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import gymnasium as gym
 import torch
 
-from allweather.agents.base import Learner, Stage
-from allweather.core.optim import load_checkpoint, save_checkpoint
+from allweather.agents.base import Counters, Learner, Stage
+from allweather.core.optim import restore_checkpoint, save_checkpoint
 from allweather.core.progress import Progress, progress
 from allweather.core.runs import RunFolder
 from allweather.core.seeds import derive_rng, derive_seed, episode_seed
 from allweather.core.weights import Weights
-from allweather.rollout.runner import run_episodes
-from allweather.training.replay import Replay, Shards
+from allweather.rollout.runner import Columns, Episode, run_episodes
+from allweather.rollout.workers import open_envs
+from allweather.training.journal import Journal
+from allweather.training.replay import Replay
+from allweather.training.shards import Shards
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class Counters:
-    """How far a stage has come. All its randomness follows from these and the run's seed."""
-
-    rounds: int = 0
-    env_steps: int = 0
-    agent_steps: int = 0
-    updates: int = 0
-    seconds: float = 0.0
+# A log row is followed by a checkpoint unless those would take more than this share of the time.
+CHECKPOINT_SHARE = 0.05
 
 
-def replay_rows(stage: Stage) -> int:
+@dataclass(frozen=True)
+class Job:
+    """How a stage is run.
+
+    Attributes:
+        seed: Fixes the initial weights, the episodes and the batches.
+        repeat: Env steps to an agent step.
+        device: Where the learner lives.
+        replay_device: Where the replay does.
+        workers: Processes that step the environments, or 0 for none.
+        seconds: A budget beside the one in env steps.
+        tensorboard: Whether to write its files too.
+        prepare: Is given the new learner, before any checkpoint is loaded.
+        config: What the result's config holds beside the learner's own.
+        provenance: Likewise, its provenance.
+    """
+
+    seed: int
+    repeat: int
+    device: torch.device
+    replay_device: torch.device
+    workers: int
+    seconds: float
+    tensorboard: bool
+    prepare: Callable[[Learner], None] | None
+    config: Mapping[str, Any]
+    provenance: Mapping[str, Any]
+
+
+def replay_rows(stage: Stage, repeat: int) -> int:
     """The replay's capacity: at least one round, and no more than the stage can fill."""
-    round_rows = stage.episodes_per_round * (stage.episode_steps + 1)
-    return max(min(stage.replay_rows, stage.env_steps + round_rows), round_rows)
+    episode_rows = stage.episode_steps + 1
+    round_rows = stage.episodes_per_round * episode_rows
+    all_rows = math.ceil(stage.env_steps / repeat / stage.episode_steps) * episode_rows
+    return max(min(stage.replay_rows, all_rows + round_rows), round_rows)
 
 
-def run_stage(
-    stage: Stage, run: RunFolder, seed: int, device: torch.device, provenance: Mapping[str, Any]
-) -> None:
+def run_stage(stage: Stage, run: RunFolder, job: Job) -> None:
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
     result = run.path / f"{stage.name}.safetensors"
     if result.exists():
         Weights.load(result, stage.name)  # names a damaged file
         log.info("%s is finished already.", result)
         return
-    torch.manual_seed(derive_seed(seed, "init"))
-    learner = stage.make_learner()
-    checkpoint = run.path / stage.name / "checkpoint.safetensors"
-    saved = load_checkpoint(checkpoint, learner, learner.optimizers)
-    done = Counters(**saved)
-    earlier_rows = sum(row["stage"] != stage.name for row in run.logged())
-    run.rewind(earlier_rows + done.rounds)
+    trainer = _Trainer(stage, run, job)
+    count = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
+    with (
+        contextlib.closing(trainer.journal),
+        open_envs(stage.make_env, count, job.workers) as envs,
+        progress(f"Training the {stage.name}", 1.0, trainer.spent()) as bar,
+    ):
+        trainer.train(envs, bar)
 
-    envs = [stage.make_env() for _ in range(stage.episodes_per_round)]
-    repeat = envs[0].get_wrapper_attr("action_repeat")
-    replay = Replay(replay_rows(stage))
-    shards = Shards(run.path / stage.name / "replay", replay, done.rounds)
+    weights, done = trainer.learner.export(), trainer.done
+    facts = {**job.provenance, "budget": dataclasses.asdict(done), **weights.provenance}
+    config = {**job.config, **weights.config}
+    dataclasses.replace(weights, config=config, provenance=facts).save(result, half=True)
+    if not stage.online:
+        shutil.rmtree(run.path / stage.name / "replay")
+    if not done.updates:
+        log.warning("The budget ran out before the first update, so nothing was learnt.")
+    summary = f"{done.env_steps} env steps, {done.updates} updates{trainer.score}"
+    log.info("Saved %s: %s.", result, summary)
 
-    with progress(f"Training the {stage.name}", stage.env_steps, done.env_steps) as bar:
-        while done.env_steps < stage.env_steps:
-            started = time.monotonic()
-            first = done.rounds * len(envs)
-            seeds = [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))]
-            episodes = list(
-                run_episodes(
-                    envs,
-                    seeds,
-                    learner.explorer(done.env_steps / stage.env_steps, len(envs)),
-                    see=learner.see,
-                    record=learner.record,
-                    max_steps=stage.episode_steps,
-                )
+
+class _Trainer:
+    """A stage, from its last checkpoint on."""
+
+    def __init__(self, stage: Stage, run: RunFolder, job: Job) -> None:
+        self.stage, self.job, self.score = stage, job, ""
+        torch.manual_seed(derive_seed(job.seed, "init"))
+        self.learner = learner = stage.make_learner()
+        if job.prepare:
+            job.prepare(learner)
+        self.checkpoint = run.path / stage.name / "checkpoint.safetensors"
+        saved = Weights.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
+        self.done = learner.counters = Counters(**saved.config) if saved else Counters()
+        self.replay = Replay(replay_rows(stage, job.repeat), job.replay_device)
+        folder = run.path / stage.name / "replay"
+        self.shards = Shards(folder, self.replay.capacity, self.done.rounds)
+        if saved:
+            log.info("Carrying on from %d env steps.", self.done.env_steps)
+            restore_checkpoint(saved, learner, learner.optimizers)
+            for episode in self.shards.read():
+                self.replay.add(episode)
+            self.replay.restore(saved.part("extra").tensors)
+            self.shards.prune()
+        self.journal = Journal(run, stage.name, self.done, job.tensorboard)
+        self._unsaved: list[Columns] = []
+        self._started = time.monotonic() - self.done.seconds
+        self._next_checkpoint = 0.0
+
+    def spent(self, env_steps: float | None = None) -> float:
+        """The share that is gone of the budget in steps or of that in time, whichever is more."""
+        steps = (self.done.env_steps if env_steps is None else env_steps) / self.stage.env_steps
+        return min(max(steps, self.done.seconds / self.job.seconds), 1.0)
+
+    def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
+        stage, done, self._bar = self.stage, self.done, bar
+        self._started = time.monotonic() - done.seconds
+        while self.spent() < 1:
+            before = done.env_steps
+            self._round(envs[: stage.episodes_per_round])
+            over = self.spent() >= 1
+            evaluates, logs = (
+                every and (over or done.env_steps // every > before // every)
+                for every in (stage.eval_every, stage.log_every)
             )
-            columns = [episode.columns() for episode in episodes]
-            for episode_columns in columns:
-                replay.add(episode_columns)
-            steps = sum(episode.length for episode in episodes)
-            reward = sum(episode.total_reward for episode in episodes) / (steps * repeat)
-            bar.update(done.env_steps, f"reward per env step {reward:.3f}")
+            if evaluates or logs:
+                self._log(self._evaluate(envs) if evaluates else [])
+                if self.spent() >= 1 or time.monotonic() >= self._next_checkpoint:
+                    self._save()
 
-            metrics = _learn(stage, learner, replay, done, steps, repeat, seed, device, bar)
-            done.rounds += 1
-            done.agent_steps += steps
-            done.env_steps += steps * repeat
-            done.seconds += time.monotonic() - started
-            shards.add(done.rounds - 1, columns)
-            counters = dataclasses.asdict(done)
-            run.log({"stage": stage.name, **counters, "reward_per_env_step": reward, **metrics})
-            save_checkpoint(checkpoint, learner, learner.optimizers, **counters)
-            shards.prune()
+    def _round(self, envs: Sequence[gym.Env]) -> None:
+        stage, learner, done, seed = self.stage, self.learner, self.done, self.job.seed
+        self._rng = derive_rng(seed, stage.name, "replay", done.rounds)
+        torch.manual_seed(derive_seed(seed, stage.name, "updates", done.rounds))
+        first = done.rounds * len(envs)
+        for episode in run_episodes(
+            envs,
+            [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))],
+            learner.explorer(self.spent(), len(envs)),
+            see=learner.see,
+            record=learner.record,
+            max_steps=stage.episode_steps,
+            on_step=self._on_step,
+            until=self._out_of_time,
+        ):
+            self._unsaved.append(episode.columns())
+            self.replay.add(self._unsaved[-1] | learner.latents(episode))
+            if not self._out_of_time():
+                self.journal.add_episode(episode, self.job.repeat)
+        self._learn()
+        done.rounds += 1
 
-    weights = learner.export()
-    facts = {**provenance, "budget": dataclasses.asdict(done), **weights.provenance}
-    dataclasses.replace(weights, provenance=facts).save(result, half=True)
-    shutil.rmtree(run.path / stage.name / "replay")
-    log.info("Saved %s.", result)
+    def _on_step(self, episodes: int) -> None:
+        self.done.agent_steps += episodes
+        self.done.env_steps += episodes * self.job.repeat
+        self._tick()
+        if self.stage.online:
+            self._bar.update(self.spent())
+            self._learn()
 
+    def _learn(self) -> None:
+        """Makes the updates that the steps so far have earned."""
+        stage, learner, done = self.stage, self.learner, self.done
+        length = sum(learner.window) + 1
+        needed = length if learner.crosses_episodes else 1
+        if done.agent_steps < stage.warmup_steps or len(self.replay) < needed:
+            return
+        earned = round((done.agent_steps - stage.warmup_steps) * stage.updates_per_step)
+        while done.updates < stage.first_updates + earned and not self._out_of_time():
+            if learner.crosses_episodes:
+                batch = self.replay.sequences(self._rng, stage.batch_size, length)
+            else:
+                batch = self.replay.sample(self._rng, stage.batch_size, *learner.window)
+            # Updates that follow their round count as spread over it.
+            spent = self.spent(None if stage.online else done.env_steps * done.updates / earned)
+            batch = {name: column.to(self.job.device) for name, column in batch.items()}
+            metrics = dict(learner.update(batch, spent))
+            if learner.latent_columns:
+                self.replay.renew({name: metrics.pop(name) for name in learner.latent_columns})
+            self.journal.add_update(metrics)
+            done.updates += 1
+            self._tick()
+            self._bar.update(spent)
 
-def _learn(
-    stage: Stage,
-    learner: Learner,
-    replay: Replay,
-    done: Counters,
-    steps: int,
-    repeat: int,
-    seed: int,
-    device: torch.device,
-    bar: Progress,
-) -> dict[str, float]:
-    """Makes the updates that `steps` new agent steps earn, and returns their mean metrics."""
-    rng = derive_rng(seed, stage.name, "replay", done.rounds)
-    torch.manual_seed(derive_seed(seed, stage.name, "updates", done.rounds))
-    updates = round((done.agent_steps + steps) * stage.updates_per_step) - done.updates
-    metrics = defaultdict(list)
-    for env_steps in done.env_steps + np.linspace(0, steps * repeat, updates, endpoint=False):
-        windows = replay.sample(rng, stage.batch_size, *learner.window)
-        batch = {name: torch.from_numpy(array).to(device) for name, array in windows.items()}
-        for name, value in learner.update(
-            batch, min(float(env_steps) / stage.env_steps, 1)
-        ).items():
-            metrics[name].append(value)
-        bar.update(env_steps)
-    done.updates += updates
-    return {name: torch.stack(values).mean().item() for name, values in metrics.items()}
+    def _evaluate(self, envs: Sequence[gym.Env]) -> list[Episode]:
+        """Plays the same episodes each time. `evaluate` never meets their seeds."""
+        stage = self.stage
+        seeds = [episode_seed(self.job.seed, "train/check", i) for i in range(stage.eval_episodes)]
+        episodes = run_episodes(
+            envs,
+            seeds,
+            self.learner.policy(),
+            max_steps=stage.episode_steps,
+            on_step=lambda _: self._bar.update(self.spent(), "evaluating"),
+        )
+        return list(episodes)
+
+    def _log(self, evaluated: Sequence[Episode]) -> None:
+        self._tick()
+        row = self.journal.write(self.done, evaluated)
+        self.shards.add(self.done.rounds - 1, self._unsaved)
+        self._unsaved = []
+        if evaluated:
+            self.score = f", last evaluation {row['eval_return']:.1f}"
+        note = f"return {row['return']:.1f}{self.score}" if "return" in row else ""
+        self._bar.update(self.spent(), note)
+
+    def _save(self) -> None:
+        started, learner = time.monotonic(), self.learner
+        extra = self.replay.state(learner.latent_columns)
+        save_checkpoint(self.checkpoint, learner, learner.optimizers, extra, **vars(self.done))
+        self.shards.prune()
+        self._next_checkpoint = started + (time.monotonic() - started) / CHECKPOINT_SHARE
+
+    def _tick(self) -> None:
+        self.done.seconds = time.monotonic() - self._started
+
+    def _out_of_time(self) -> bool:
+        return self.done.seconds >= self.job.seconds

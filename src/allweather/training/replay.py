@@ -1,44 +1,40 @@
 """The replay: whole episodes in a ring, each row stored once, sampled as windows."""
 
 from collections import deque
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from allweather.core import files
-from allweather.rollout.episodes import EpisodeFile, write_episodes
-from allweather.rollout.runner import Columns
-
-FORMAT = 1
+Columns = dict[str, Tensor]
 
 
 class Replay:
-    """Holds the newest episodes that fit in `capacity` rows."""
+    """Holds the newest episodes that fit in `capacity` rows, on `device`.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    Rows are chosen on the host and gathered on the device, so sampling never waits for a GPU.
+    """
+
+    def __init__(self, capacity: int, device: torch.device | str = "cpu") -> None:
+        self.capacity, self.device = capacity, torch.device(device)
         self._columns: Columns = {}
         # Rows are numbered from the start of the run. Row n lies at n % capacity.
         self._bounds = np.zeros((capacity, 2), np.int64)
         self._starts: deque[int] = deque()
-        self._end = 0
+        self._end = self._served = 0
+        self._last_sequences = np.zeros((0, 0), np.int64)
 
     def __len__(self) -> int:
         return self._end - self._starts[0] if self._starts else 0
 
-    def add(self, episode: Columns) -> None:
+    def add(self, episode: Mapping[str, np.ndarray | Tensor]) -> None:
         """Stores an episode, and drops whole the old ones that it overwrites."""
-        if not self._columns:
-            self._columns = {
-                name: np.empty((self.capacity, *column.shape[1:]), column.dtype)
-                for name, column in episode.items()
-            }
         start, self._end = self._end, self._end + len(episode["rewards"])
         assert self._end - start <= self.capacity
-        slots = np.arange(start, self._end) % self.capacity
-        for name, column in episode.items():
-            self._columns[name][slots] = column
-        self._bounds[slots] = start, self._end - 1
+        rows = np.arange(start, self._end)
+        self._write(rows, {name: torch.as_tensor(column) for name, column in episode.items()})
+        self._bounds[rows % self.capacity] = start, self._end - 1
         self._starts.append(start)
         while len(self) > self.capacity:
             self._starts.popleft()
@@ -55,45 +51,60 @@ class Replay:
         first, last = self._bounds[rows % self.capacity].T
         wanted = rows[:, None] + np.arange(-before, after + 1)
         held = wanted.clip(first[:, None], last[:, None])
-        windows = {name: column[held % self.capacity] for name, column in self._columns.items()}
-        return windows | {"valid": held == wanted}
+        return self._read(held) | {"valid": self._send(held == wanted)}
 
+    def sequences(self, rng: np.random.Generator, batch: int, length: int) -> Columns:
+        """Returns (batch, length, ...) runs of rows, with the columns `first` and `last`.
 
-class Shards:
-    """The replay on disk: an episode file for each round, and a manifest of their rows."""
+        They may cross episodes. Runs that have never been served come first, each starting on the
+        last row of the one before; the rest are drawn uniformly.
+        """
+        starts = rng.integers(self._starts[0], self._end - length + 1, batch)
+        self._served = max(self._served, self._starts[0])
+        fresh = np.arange(self._served, self._end - length + 1, length - 1)[:batch]
+        starts[: len(fresh)] = fresh
+        self._served += len(fresh) * (length - 1)
+        rows = self._last_sequences = starts[:, None] + np.arange(length)
+        ends = self._send(self._bounds[rows % self.capacity] == rows[..., None])
+        return self._read(rows) | {"first": ends[..., 0], "last": ends[..., 1]}
 
-    def __init__(self, folder: Path, replay: Replay, rounds: int) -> None:
-        """Fills `replay` with the first `rounds` rounds. Later ones are past the checkpoint."""
-        self._folder, self._capacity = folder, replay.capacity
-        self._manifest = folder / "manifest.json"
-        self._rows: dict[int, int] = {}
-        if rounds:
-            manifest = files.read_json(self._manifest)
-            files.check_format(self._manifest, manifest.get("format"), FORMAT)
-            self._rows = {int(n): rows for n, rows in manifest["rows"].items() if int(n) < rounds}
-        for number in self._rows:
-            for episode in EpisodeFile(self._path(number)).read():
-                replay.add(episode)
+    def renew(self, columns: Columns) -> None:
+        """Overwrites all rows but the first of the last `sequences`."""
+        # Where sequences overlap, which value is written would otherwise be a race.
+        rows, places = np.unique(self._last_sequences[:, 1:], return_index=True)
+        chosen = self._send(places)
+        flat = {name: column.flatten(0, 1).to(self.device) for name, column in columns.items()}
+        self._write(rows, {name: column[chosen] for name, column in flat.items()})
 
-    def add(self, number: int, episodes: list[Columns]) -> None:
-        """Stores the episodes of one round."""
-        with write_episodes(self._path(number), {"round": number}) as add:
-            for episode in episodes:
-                add(episode)
-        self._rows[number] = sum(len(episode["rewards"]) for episode in episodes)
-        self._write_manifest()
+    def state(self, renewed: Sequence[str]) -> Columns:
+        """Returns what the stored episodes do not tell: the renewed columns, and what is fresh."""
+        slots = self._send(np.arange(self._end - len(self), self._end) % self.capacity)
+        columns = {name: self._columns[name][slots] for name in renewed}
+        return columns | {"unserved": torch.tensor(min(self._end - self._served, len(self)))}
 
-    def prune(self) -> None:
-        """Deletes the shards that have left the replay. Call it right after a checkpoint."""
-        for number in list(self._rows):
-            if sum(self._rows.values()) - self._rows[number] < self._capacity:
-                break
-            del self._rows[number]
-            self._write_manifest()
-            self._path(number).unlink()
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Undoes `state`, once the same episodes have been added."""
+        columns = dict(state)
+        self._served = self._end - int(columns.pop("unserved", 0))
+        self._write(np.arange(self._end - len(self), self._end), columns)
 
-    def _write_manifest(self) -> None:
-        files.write_json(self._manifest, {"format": FORMAT, "rows": self._rows})
+    def _read(self, rows: np.ndarray) -> Columns:
+        slots = self._send(rows.ravel() % self.capacity)
+        return {
+            name: column.index_select(0, slots).unflatten(0, rows.shape)
+            for name, column in self._columns.items()
+        }
 
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number:06d}.h5"
+    def _write(self, rows: np.ndarray, columns: Columns) -> None:
+        slots = self._send(rows % self.capacity)
+        for name, column in columns.items():
+            if name not in self._columns:
+                shape = self.capacity, *column.shape[1:]
+                self._columns[name] = torch.empty(shape, dtype=column.dtype, device=self.device)
+            self._columns[name].index_copy_(0, slots, column.to(self.device))
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor

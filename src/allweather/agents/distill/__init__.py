@@ -1,5 +1,6 @@
 """`distill`: the quick way to a competent pixel policy. It trains on privileged state."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -9,14 +10,19 @@ from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
 from allweather.core.errors import InputError, check_int
 from allweather.core.weights import Weights
-from allweather.envs.tasks import make, make_state_env
+from allweather.envs.tasks import make_state_env
 from allweather.rollout.policy import PolicySpec
 
 
 def stages(settings: Settings, setup: Setup) -> list[Stage]:
     """Lists the teacher's stage, unless one is reused, and then the student's."""
-    spec, task, scene, size = setup.spec, setup.spec.task, setup.spec.scene, setup.spec.size
-    assert task and scene and size
+    spec, task, size = setup.spec, setup.spec.task, setup.spec.size
+    if setup.own:
+        raise InputError(
+            "distill needs the simulator's true state, which only allweather's own tasks give. "
+            "Use an agent that learns from pixels, such as drqv2."
+        )
+    assert task and size
     # Below 16 px the student's last convolution has one cell, where oneDNN's gradients are wrong.
     check_int("For distill, the side of a frame", min(size), 16)
     simulator = make_state_env(task).simulator
@@ -31,7 +37,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     teacher = Stage(
         "teacher",
         lambda: Teacher(settings, setup, len(state), simulator.action_size),
-        lambda: make_state_env(task, spec.action_repeat),
+        functools.partial(make_state_env, task, spec.action_repeat),
         teacher_steps,
         episodes_per_round=4,
         episode_steps=settings.episode_steps,
@@ -39,11 +45,12 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
         batch_size=settings.teacher_batch,
         replay_rows=1_000_000,
         row_bytes=state.nbytes,
+        eval_every=settings.eval_every,
     )
     student = Stage(
         "policy",
         lambda: learner(settings, setup, load(teacher_folder, spec)),
-        lambda: make(task, setup.suite, scene, size, spec.action_repeat, split="train", state=True),
+        functools.partial(setup.make_env, state=True),
         settings.env_steps - teacher_steps,
         episodes_per_round=8,
         episode_steps=settings.episode_steps,
@@ -51,6 +58,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
         batch_size=settings.student_batch,
         replay_rows=settings.student_replay,
         row_bytes=state.nbytes + 3 * math.prod(size),
+        eval_every=settings.eval_every,
     )
     return [stage for stage in (teacher, student) if stage.env_steps]
 

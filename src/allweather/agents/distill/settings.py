@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from allweather.agents.base import AgentSettings
 from allweather.core.errors import InputError, check_int, check_range
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(AgentSettings):
     """A teacher that sees the true state, then a student that copies it from pixels.
 
     Attributes:
@@ -30,6 +31,7 @@ class Settings:
         student_updates_per_step: Updates for each agent step.
         student_replay: Frames that the student's replay holds, at 21 kB each for 84 px.
         episode_steps: Where training episodes are cut off, in agent steps.
+        eval_every: Env steps between evaluations on 10 such episodes, or 0 for none.
     """
 
     env_steps: int = 600_000
@@ -50,6 +52,7 @@ class Settings:
     student_updates_per_step: float = 0.06
     student_replay: int = 80_000
     episode_steps: int = 250
+    eval_every: int = 0
 
     def __post_init__(self) -> None:
         if self.teacher is not None:
@@ -57,7 +60,7 @@ class Settings:
         for name, value in vars(self).items():
             default = getattr(Settings, name)
             if type(default) is int:
-                check_int(name, value, 2 if name.endswith("batch") else 1)
+                check_int(name, value, 2 if name.endswith("batch") else min(default, 1))
             elif isinstance(default, float):
                 check_range(name, value, 0, 16 if name.endswith("per_step") else 1)
         if self.rehearse and not (self.teacher and self.jitter):

@@ -141,12 +141,18 @@ class Student(Learner):
 
     def explorer(self, progress: float, episodes: int) -> Policy:
         """The teacher drives at first, then the student. Noise shows both how to recover."""
-        driver: Policy = StudentPolicy(self.net.eval(), self.spec)
+        driver = self.policy()
         if isinstance(self.teacher, Actor) and progress < TEACHER_DRIVES_UNTIL:
             driver = TeacherPolicy(self.teacher, explore=False)
         self._teacher_drives = isinstance(driver, TeacherPolicy)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
         return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
+
+    def policy(self) -> Policy:
+        return StudentPolicy(self.net.eval(), self.spec)
+
+    def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
+        super().start_from(policy, None)  # the checkpoint holds the earlier teacher too
 
     def see(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
         return np.stack([info["state"] for info in infos]) if self._teacher_drives else obs
@@ -169,7 +175,7 @@ class Student(Learner):
         return {"action_loss": action_loss.detach(), "state_loss": state_loss.detach()}
 
     def export(self) -> Weights:
-        config = {"agent": "distill", "spec": dataclasses.asdict(self.spec), "net": self.net.shape}
+        config = {"spec": dataclasses.asdict(self.spec), "net": self.net.shape}
         return Weights("policy", self.net.state_dict(), config, self._provenance)
 
 

@@ -6,7 +6,6 @@ minimum, and learns on a slightly noisy state, so that it does not lean on detai
 cannot see in pixels.
 """
 
-import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from allweather.agents.base import Learner, Setup
+from allweather.agents.blocks.layers import follow, frozen_copy, squashed_sample
+from allweather.agents.blocks.returns import n_step
 from allweather.agents.distill.settings import Settings
 from allweather.core.devices import autocast
 from allweather.core.weights import Weights
@@ -52,12 +52,7 @@ class Actor(nn.Module):
 
     def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns actions, (B, A), and their log densities, (B,)."""
-        mean, log_std = self(state)
-        noise = torch.randn_like(mean)
-        u = mean + log_std.exp() * noise
-        log_gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
-        log_tanh_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))
-        return u.tanh(), (log_gaussian - log_tanh_slope).sum(-1)
+        return squashed_sample(*self(state))
 
 
 class Critic(nn.Module):
@@ -77,17 +72,6 @@ class Critic(nn.Module):
             return torch.stack(
                 [head(f)[:, 0] for head, f in zip(self.heads, features, strict=True)]
             )
-
-
-def n_step(
-    rewards: Tensor, valid: Tensor, terminated: Tensor, gamma: float
-) -> tuple[Tensor, Tensor]:
-    """Returns the discounted sum of (B, n) rewards, and the weight of the value that follows it.
-
-    A window that runs off its episode is shorter. It bootstraps unless the episode terminated.
-    """
-    discounts = gamma ** torch.arange(rewards.shape[1], device=rewards.device)
-    return (rewards * valid * discounts).sum(1), gamma ** valid.sum(1) * ~terminated[:, -1]
 
 
 class TeacherPolicy(Policy):
@@ -112,7 +96,7 @@ class Teacher(Learner):
         self.window = (0, settings.teacher_n_step)
         self.actor = Actor(state_size, action_size, settings.teacher_width)
         self.critic = Critic(state_size, action_size, settings.teacher_width)
-        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.target = frozen_copy(self.critic)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
         self.target_entropy = -action_size / 2
         self.to(setup.device)
@@ -131,6 +115,9 @@ class Teacher(Learner):
     def explorer(self, progress: float, episodes: int) -> Policy:
         return TeacherPolicy(self.actor, explore=True)
 
+    def policy(self) -> Policy:
+        return TeacherPolicy(self.actor, explore=False)
+
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"states": obs}
 
@@ -144,10 +131,7 @@ class Teacher(Learner):
         self.updates += 1
         if self.updates % 2 == 0:
             metrics |= self._update_actor(batch["states"][:, 0])
-            with torch.no_grad():
-                targets, sources = list(self.target.parameters()), list(self.critic.parameters())
-                for target, source in zip(targets, sources, strict=True):
-                    target.lerp_(source, TARGET_RATE)
+            follow(self.target, self.critic, TARGET_RATE)
         return metrics
 
     def _update_critic(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,0 +1,119 @@
+"""The part of a pixel agent that acts, and the policy that runs it."""
+
+import abc
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allweather.core.errors import InputError
+from allweather.core.frames import Size, check_frames
+from allweather.core.tuning import Tuning
+from allweather.rollout.interface import Actions
+from allweather.rollout.policy import Policy, PolicySpec, Rngs
+
+State = tuple[Tensor, ...]
+
+
+class Controller(nn.Module, abc.ABC):
+    """The networks that a trained agent keeps. Frames are (B, H, W, 3) uint8.
+
+    Attributes:
+        settings: The agent's.
+        actions: What it gives.
+        stack: How many frames it looks at. By default they are its state, (B, stack, H, W, 3).
+        agent_steps: How many training has taken, as a tensor, for schedules.
+    """
+
+    stack = 1
+    agent_steps: Tensor
+
+    def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
+        super().__init__()
+        self.settings, self.size, self.actions = settings, size, actions
+        self.register_buffer("agent_steps", torch.zeros(()), persistent=False)
+
+    def begin(self, frame: Tensor) -> State:
+        """Returns the state before an episode's first frame."""
+        return (frame[:, None].repeat(1, self.stack, 1, 1, 1),)
+
+    @abc.abstractmethod
+    def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
+        """Returns (B, A) actions in [−1, 1], or (B,) discrete ones, and the next state.
+
+        It may draw from PyTorch's generator, and must not read tensors on the host.
+        """
+
+    def cells(self) -> Iterable[nn.Module]:
+        """The modules that are worth compiling."""
+        return ()
+
+
+class WorldModel(Controller):
+    """A controller that can draw what it expects to see."""
+
+    @abc.abstractmethod
+    def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
+        """Watches (B, K, H, W, 3) frames, then imagines on. Returns (B, T, H, W, 3) in [0, 1].
+
+        `actions` has T rows, each with the action that led to that row's frame.
+        """
+
+
+def push(stack: Tensor, frame: Tensor) -> Tensor:
+    """Drops the oldest of (B, T, H, W, 3) frames, and adds the newest."""
+    return torch.cat([stack[:, 1:], frame[:, None]], dim=1)
+
+
+class ControllerPolicy(Policy):
+    """Runs a controller on a whole batch, with PyTorch's generator, as training does."""
+
+    def __init__(
+        self, net: Controller, spec: PolicySpec, tuning: Tuning, explore: bool = False
+    ) -> None:
+        self.net, self.spec, self._tuning = net, spec, tuning
+        self._run = tuning.graph(functools.partial(self._act, explore))
+
+    def _act(self, explore: bool, frame: Tensor, *state: Tensor) -> State:
+        with torch.no_grad(), self._tuning.computing(frame.device):
+            action, state = self.net.act(frame, state, explore)
+        return action, *state
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        frame = torch.from_numpy(obs.copy()).to(self.net.agent_steps.device)
+        action, *state = self._run(frame, *state or self.net.begin(frame))
+        action = action if self.net.actions.discrete else action.float().clamp(-1, 1)
+        # A CUDA graph overwrites what it returned.
+        return action.cpu().numpy(), [part.clone() for part in state]
+
+
+class TrainedPolicy(ControllerPolicy):
+    """Runs episodes one by one, each on its own stream, so that no return depends on its batch."""
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        if check_frames(obs).shape[1:-1] != self.spec.size:
+            raise InputError(
+                f"This policy takes one frame of size {self.spec.size} a step; got shape "
+                f"{obs.shape[1:]}. Make the environment with that size."
+            )
+        device, steps = self.net.agent_steps.device, []
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        before = generator.get_state()
+        for frame, own, stream in zip(obs, state or [None] * len(obs), rng, strict=False):
+            generator.manual_seed(int(stream.integers(2**63)))
+            steps.append(super().step(frame[None], own, [stream]))
+        generator.set_state(before)
+        return np.concatenate([action for action, _ in steps]), [own for _, own in steps]
+
+    def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
+        if actions.shape != self.net.actions.space.shape:
+            raise InputError(
+                f"The policy {self.name} gives actions in {self.net.actions.space}, and this "
+                f"environment takes {actions}. Use the environment that it was trained on."
+            )

@@ -1,0 +1,152 @@
+"""DreamerV3 (Hafner et al. 2025): a world model, and an actor-critic that learns inside it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.blocks.layers import follow, frozen_copy
+from allweather.agents.blocks.returns import lambda_returns, percentile_range
+from allweather.agents.dreamerv3.laprop import LaProp
+from allweather.agents.dreamerv3.layers import Mlp
+from allweather.agents.dreamerv3.model import BINS, Net
+from allweather.agents.dreamerv3.rssm import free_kl, one_hot
+from allweather.agents.dreamerv3.settings import PRESETS, Settings
+from allweather.agents.pixel import PixelLearner, pixel_agent
+from allweather.rollout.policy import Policy, Rngs
+from allweather.rollout.runner import Episode
+
+WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
+SLOW_RATE, SPREAD_RATE = 0.02, 0.01
+
+
+class DreamerV3(PixelLearner):
+    Net = Net
+    takes_discrete = True
+    starts_random = False
+    crosses_episodes = True
+    latent_columns = ("h", "z")
+    percentiles: Tensor
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        # The leading row supplies the state that a sequence starts from.
+        self.window = (1, settings.length - 1)
+        self.critic = Mlp(sum(self.net.sizes), settings.width, settings.layers, BINS, scale=0)
+        self.slow_critic = frozen_copy(self.critic)
+        self.register_buffer("percentiles", torch.zeros(2))
+        parameters = [*self.net.parameters(), *self.critic.parameters()]
+        self.optimizers = [LaProp(parameters, settings.rate, settings.rate_warmup)]
+
+    def learn(self, batch: Batch, phase: int) -> Metrics:
+        net = self.net
+        h, z = batch["h"][:, 0].float(), one_hot(batch["z"][:, 0], net.settings.classes).flatten(1)
+        rows = {name: column[:, 1:] for name, column in batch.items()}
+        actions = net.vectors(rows["actions"])
+        h, z, posterior = net.observe(h, z, rows["frames"], actions, rows["first"])
+        s = torch.cat([h, z], dim=-1)
+
+        losses = self.model_losses(rows, s, posterior, net.prior(h))
+        imagined, returns, metrics = self.imagination_losses(s.detach().flatten(0, 1))
+        losses |= imagined
+        losses["replay_critic_loss"] = self.replay_critic_loss(rows, s, returns.view(s.shape[:2]))
+        means = {name: loss.mean() for name, loss in losses.items()}
+        total = torch.stack([WEIGHTS.get(name, 1) * mean for name, mean in means.items()]).sum()
+        self.descend(self.optimizers[0], total)
+        follow(self.slow_critic, self.critic, SLOW_RATE)
+        return {name: x.detach() for name, x in (means | metrics | self._pack(h, z)).items()}
+
+    def model_losses(self, rows: Batch, s: Tensor, posterior: Tensor, prior: Tensor) -> Metrics:
+        """Returns each term for each step, (B, T)."""
+        net, free = self.net, self.settings.free_nats
+        goes_on = self.settings.discount * ~rows["terminated"]
+        return {
+            "image_loss": (net.decode(s) - rows["frames"] / 255).square().sum((2, 3, 4)),
+            "reward_loss": net.twohot.loss(net.reward(s), rows["rewards"]),
+            "continue_loss": F.binary_cross_entropy_with_logits(
+                net.proceed(s)[..., 0], goes_on, reduction="none"
+            ),
+            "dynamics_loss": free_kl(posterior.detach(), prior, free),
+            "representation_loss": free_kl(posterior, prior.detach(), free),
+        }
+
+    def imagination_losses(self, start: Tensor) -> tuple[Metrics, Tensor, Metrics]:
+        """Returns the actor's and the critic's losses, each start's return, and metrics."""
+        net, settings = self.net, self.settings
+        with torch.no_grad():
+            states, actions = [start], []
+            for _ in range(settings.horizon):
+                actions.append(net.policy(states[-1]).sample())
+                states.append(net.predict(states[-1], actions[-1]))
+            s, action = torch.stack(states, dim=1), torch.stack(actions, dim=1)
+            reward = net.twohot.mean(net.reward(s))
+            goes_on = net.proceed(s)[..., 0].sigmoid()  # it has learnt the discount too
+            weight = goes_on.cumprod(1)[:, :-1]
+        logits = self.critic(s)
+        value = net.twohot.mean(logits.detach())
+        returns = lambda_returns(reward, goes_on, value, settings.trace_decay)
+
+        self.percentiles.lerp_(torch.stack(percentile_range(returns)), SPREAD_RATE)
+        spread = (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+        policy = net.policy(s[:, :-1])
+        advantage, entropy = (returns - value[:, :-1]) / spread, policy.entropy()
+        gain = policy.log_prob(action) * advantage + settings.entropy_weight * entropy
+        losses = {
+            "actor_loss": -weight * gain,
+            "critic_loss": weight * self._critic_loss(logits[:, :-1], s[:, :-1], returns),
+        }
+        return losses, returns[:, 0], {"entropy": entropy.mean(), "value": value.mean()}
+
+    def replay_critic_loss(self, rows: Batch, s: Tensor, imagined: Tensor) -> Tensor:
+        """The critic's loss on real rewards, which bootstrap from the imagined returns."""
+        discount = self.settings.discount * ~rows["terminated"]
+        decay = self.settings.trace_decay * ~rows["last"]
+        returns = lambda_returns(rows["rewards"], discount, imagined, decay)
+        return ~rows["last"][:, :-1] * self._critic_loss(self.critic(s[:, :-1]), s[:, :-1], returns)
+
+    def _critic_loss(self, logits: Tensor, s: Tensor, returns: Tensor) -> Tensor:
+        twohot = self.net.twohot
+        with torch.no_grad():
+            slow = twohot.mean(self.slow_critic(s))
+        return twohot.loss(logits, returns) + twohot.loss(logits, slow)
+
+    def _pack(self, h: Tensor, z: Tensor) -> dict[str, Tensor]:
+        classes = z.unflatten(-1, (-1, self.settings.classes)).argmax(-1)
+        return {"h": h.half(), "z": classes.short()}
+
+    def explorer(self, progress: float, episodes: int) -> Policy:
+        self._trace = _Tracing(super().explorer(progress, episodes))
+        return self._trace
+
+    def latents(self, episode: Episode) -> dict[str, Tensor]:
+        states = self._trace.states[: episode.length]
+        # The last row was never acted on. What follows it starts afresh, so any state will do.
+        h, z = (torch.stack([s[i][episode.index] for s in (*states, states[-1])]) for i in (0, 1))
+        return self._pack(h, z)
+
+    def cells(self) -> Iterable[nn.Module]:
+        return [*self.net.cells(), self.net.reward, self.critic, self.slow_critic]
+
+    @classmethod
+    def row_bytes(cls, settings: Settings, setup: Setup) -> int:
+        return super().row_bytes(settings, setup) + 2 * (settings.deter + settings.latents)
+
+
+class _Tracing(Policy):
+    """Keeps the states that a policy goes through."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.states: list[Any] = []
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        actions, state = self._policy.step(obs, state, rng)
+        self.states.append(state)
+        return actions, state
+
+
+DREAMERV3 = pixel_agent(DreamerV3, PRESETS)

@@ -1,0 +1,132 @@
+"""The settings of DreamerV3."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from allweather.agents.base import Setup
+from allweather.agents.schedule import DEBUG, Schedule
+from allweather.core.errors import InputError, check_int
+
+BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Settings(Schedule):
+    """DreamerV3. Its train ratio is updates_per_step × batch_size × length.
+
+    Attributes:
+        length: Steps in each sequence of a batch.
+        deter: The size of h, a multiple of 8.
+        latents: Categorical variables in z.
+        classes: Classes of each.
+        width: Units in each hidden layer.
+        channels: Channels of each stage of the encoder. The last is a multiple of 8.
+        strided: Stages are 4×4 convolutions of stride 2, which cost far less than the published
+            5×5 ones with pooling.
+        layers: Hidden layers of the actor and of the critic.
+        horizon: Steps that are imagined.
+        rate: The learning rate.
+        rate_warmup: Updates over which it rises from 0.
+        discount: For each agent step.
+        trace_decay: The λ of the returns.
+        entropy_weight: The actor's bonus.
+        free_nats: The KL of a step that costs nothing.
+    """
+
+    env_steps: int | None = 1_100_000
+    batch_size: int | None = 16
+    replay_rows: int | None = 5_000_000
+    warmup_steps: int | None = None
+    updates_per_step: float = 0.5
+    length: int = 64
+    deter: int = 2048
+    latents: int = 32
+    classes: int = 16
+    width: int = 256
+    channels: tuple[int, ...] = (32, 48, 64, 64)
+    strided: bool = False
+    layers: int = 3
+    horizon: int = 15
+    rate: float = 4e-5
+    rate_warmup: int = 1000
+    discount: float = 1 - 1 / 333
+    trace_decay: float = 0.95
+    entropy_weight: float = 3e-4
+    free_nats: float = 1.0
+
+    may_be_zero = (*Schedule.may_be_zero, "rate_warmup")
+    fractions = (*Schedule.fractions, "trace_decay")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("length", self.length, 2)
+        if self.replay_rows is not None:
+            check_int("replay_rows", self.replay_rows, 2 * self.length + 2)
+        if self.deter % BLOCKS or self.channels[-1] % BLOCKS:
+            raise InputError(
+                f"deter and the last of channels must be multiples of {BLOCKS}; got {self.deter} "
+                f"and {self.channels[-1]}."
+            )
+
+    @property
+    def least_side(self) -> int:
+        return 2 ** len(self.channels) + 1
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        return {"batch_size": 16, "warmup_steps": (self.batch_size or 16) * self.length}
+
+
+@dataclass(frozen=True)
+class _At84(Settings):
+    side = 84
+
+
+def _sized(depth: int, deter: int) -> Settings:
+    channels = tuple(depth * factor for factor in (2, 3, 4, 4))
+    return Settings(deter=deter, classes=depth, width=16 * depth, channels=channels)
+
+
+PRESETS = {
+    "default": Settings(),
+    "1m": _sized(4, 512),
+    "12m": _sized(16, 2048),
+    "25m": _sized(24, 3072),
+    "50m": _sized(32, 4096),
+    "100m": _sized(48, 6144),
+    "200m": _sized(64, 8192),
+    "400m": _sized(96, 12288),
+    "aco-moe": replace(_At84(**vars(_sized(32, 1024))), env_steps=1_000_000),
+    "small": Settings(
+        env_steps=20_000,
+        envs=4,
+        batch_size=16,
+        warmup_steps=1000,
+        updates_per_step=0.1,
+        eval_every=2000,
+        length=12,
+        deter=128,
+        latents=8,
+        classes=16,
+        width=96,
+        channels=(8, 16, 32),
+        strided=True,
+        layers=2,
+        horizon=8,
+        rate=1.5e-3,
+        rate_warmup=50,
+        discount=0.93,
+        entropy_weight=1e-3,
+    ),
+    "debug": Settings(
+        **DEBUG,
+        length=6,
+        deter=16,
+        latents=4,
+        classes=4,
+        width=16,
+        channels=(4, 4, 8),
+        layers=1,
+        horizon=3,
+        rate_warmup=2,
+    ),
+}

@@ -1,0 +1,179 @@
+"""The base of the agents that learn from pixels and rewards alone."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allweather.agents.base import Agent, Batch, Learner, Metrics, Setup, Stage
+from allweather.agents.controller import Controller, ControllerPolicy, TrainedPolicy
+from allweather.agents.schedule import Schedule
+from allweather.core.errors import InputError
+from allweather.core.tuning import Tuning
+from allweather.core.weights import Weights
+from allweather.rollout.interface import Actions
+from allweather.rollout.policy import Policy, PolicySpec, RandomPolicy, Rngs
+from allweather.rollout.runner import Info
+
+
+class PixelLearner(Learner):
+    """A controller, `net`, with what trains it. A subclass sets `optimizers` and writes `learn`.
+
+    Build everything on the CPU: the trainer moves it. All that changes in training must be a
+    parameter, a buffer or an optimiser's state, so that a checkpoint holds it.
+
+    Attributes:
+        Net: The controller's class.
+        takes_discrete: Whether it can learn discrete actions too.
+        starts_random: Whether the warm-up's actions are uniform.
+        phases: Updates take so many forms in turn.
+    """
+
+    Net: ClassVar[type[Controller]]
+    takes_discrete: ClassVar[bool] = False
+    starts_random = True
+    phases = 1
+
+    def __init__(self, settings: Any, setup: Setup) -> None:
+        super().__init__()
+        assert setup.spec.size
+        self.settings, self.setup, self.optimizers = settings, setup, []
+        self.net: Any = self.Net(settings, setup.spec.size, setup.actions).eval()
+        self.spec = dataclasses.replace(setup.spec, stack=self.net.stack)
+        self.window = (self.net.stack - 1, 1)
+        self._updates: dict[int, Callable[[Batch], Metrics]] = {}
+        self._explorer = _Explorer(self)
+        self._policy = ControllerPolicy(self.net, self.spec, setup.tuning)
+
+    @abc.abstractmethod
+    def learn(self, batch: Batch, phase: int) -> Metrics:
+        """Makes one update from (B, T, ...) windows, and returns detached scalar metrics.
+
+        Row t holds `frames`, and the `actions`, `rewards` and `terminated` that led to them. On a
+        GPU this runs in a CUDA graph, so it must not read tensors on the host.
+        """
+
+    def adam(self, parameters: Iterable[Any], rate: float, **options: Any) -> torch.optim.Adam:
+        """Makes an Adam that a CUDA graph can hold, and adds it to `optimizers`."""
+        graphs = self.setup.tuning.graphs
+        adam = torch.optim.Adam(parameters, rate, fused=True, capturable=graphs, **options)
+        self.optimizers = [*self.optimizers, adam]
+        return adam
+
+    @staticmethod
+    def descend(optimizer: torch.optim.Optimizer, loss: Tensor, clip: float | None = None) -> None:
+        """Takes a step. Gradients reach only this optimiser's parameters."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        with torch.autocast(loss.device.type, enabled=False):
+            optimizer.zero_grad()
+            loss.backward(inputs=parameters)
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+            optimizer.step()
+
+    def cells(self) -> Iterable[nn.Module]:
+        """The modules that are worth compiling."""
+        return self.net.cells()
+
+    def update(self, batch: Batch, progress: float) -> Metrics:
+        self.net.agent_steps.fill_(self.counters.agent_steps)
+        phase = self.counters.updates % self.phases
+        if phase not in self._updates:
+            learn = functools.partial(self._learn, phase)
+            self._updates[phase] = self.setup.tuning.graph_update(learn)
+        return self._updates[phase](batch)
+
+    def _learn(self, phase: int, batch: Batch) -> Metrics:
+        with self.setup.tuning.computing(self.setup.device):
+            return self.learn(batch, phase)
+
+    def explorer(self, progress: float, episodes: int) -> Policy:
+        return self._explorer
+
+    def policy(self) -> Policy:
+        return self._policy
+
+    def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
+        return {"frames": obs}
+
+    def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
+        super().start_from(policy, checkpoint)
+        self.starts_random = False
+
+    def export(self) -> Weights:
+        config = {
+            "spec": dataclasses.asdict(self.spec),
+            "actions": dataclasses.asdict(self.setup.actions),
+            "settings": dataclasses.asdict(self.settings),
+        }
+        return Weights("policy", self.net.state_dict(), config)
+
+    @classmethod
+    def build(cls, settings: Any, setup: Setup) -> "PixelLearner":
+        """Returns the learner on its device, tuned."""
+        learner = cls(settings, setup).to(setup.device)
+        setup.tuning.compile(learner.cells())
+        return learner
+
+    @classmethod
+    def row_bytes(cls, settings: Any, setup: Setup) -> int:
+        """The size of a row of the replay."""
+        assert setup.spec.size
+        return 3 * math.prod(setup.spec.size) + 4 * setup.actions.size + 21
+
+
+class _Explorer(Policy):
+    def __init__(self, learner: PixelLearner) -> None:
+        self._learner, setup = learner, learner.setup
+        self._random = RandomPolicy(setup.actions.space)
+        self._own = ControllerPolicy(learner.net, learner.spec, setup.tuning, explore=True)
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        learner = self._learner
+        steps = learner.counters.agent_steps
+        if learner.starts_random and steps < learner.settings.warmup_steps:
+            return self._random.step(obs, None, rng)
+        learner.net.agent_steps.fill_(steps)
+        return self._own.step(obs, state, rng)
+
+
+def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) -> Agent:
+    """Makes the registry's entry for a learner."""
+
+    def stages(settings: Any, setup: Setup) -> list[Stage]:
+        if setup.actions.discrete and not learner.takes_discrete:
+            raise InputError(
+                "This agent needs continuous actions, and the environment's are discrete. "
+                "dreamerv3 takes both."
+            )
+        shared = {name: getattr(settings, name) for name in vars(Schedule())}
+        stage = Stage(
+            "policy",
+            functools.partial(learner.build, settings, setup),
+            setup.make_env,
+            episodes_per_round=shared.pop("envs"),
+            row_bytes=learner.row_bytes(settings, setup),
+            online=True,
+            **shared,
+        )
+        return [stage]
+
+    def load(weights: Weights, device: torch.device) -> Policy:
+        config = weights.config
+        size = config["spec"]["size"][0], config["spec"]["size"][1]
+        settings = dataclasses.replace(presets["default"], **config["settings"])
+        with torch.random.fork_rng(devices=[]):
+            net = learner.Net(settings, size, Actions(**config["actions"]))
+        weights.fill(net)
+        # Compiling would take longer than most evaluations do.
+        tuning = dataclasses.replace(Tuning.choose(device), compiler=None)
+        spec = PolicySpec(**config["spec"] | {"size": size})
+        return TrainedPolicy(net.to(device).eval(), spec, tuning)
+
+    return Agent(presets, stages, load)

@@ -1,0 +1,110 @@
+"""The settings that all agents which learn from pixels share."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from allweather.agents.base import AgentSettings, Setup
+from allweather.core.errors import InputError, check_int, check_range
+
+MAX_ENVS = 64
+
+DEBUG: dict[str, Any] = {
+    "env_steps": 240,
+    "episode_steps": 20,
+    "batch_size": 4,
+    "warmup_steps": 40,
+    "first_updates": 2,
+    "updates_per_step": 0.2,
+    "log_every": 40,
+    "eval_every": 120,
+    "eval_episodes": 2,
+}
+"""What the `debug` presets share."""
+
+
+@dataclass(frozen=True)
+class Schedule(AgentSettings):
+    """When an agent acts, learns and is evaluated.
+
+    Attributes:
+        env_steps: The budget. None means the published one for the task.
+        envs: Episodes that run at once, up to 64.
+        episode_steps: Where episodes are cut off, in agent steps. None means the task's limit.
+        batch_size: Windows of the replay in an update. None means the published number.
+        replay_rows: Steps that the replay holds. None means the published number.
+        warmup_steps: Agent steps before the first update. None means the published number.
+        first_updates: Updates that are made at once after those. None means as many as they.
+        updates_per_step: Updates for each agent step after those.
+        log_every: Env steps between rows of metrics.jsonl, which fall at the ends of episodes.
+        eval_every: Env steps between evaluations, or 0 for none.
+        eval_episodes: Episodes in each.
+    """
+
+    env_steps: int | None = 1_000_000
+    envs: int = 1
+    episode_steps: int | None = None
+    batch_size: int | None = 256
+    replay_rows: int | None = 1_000_000
+    warmup_steps: int | None = 1000
+    first_updates: int | None = 0
+    updates_per_step: float = 1.0
+    log_every: int = 1000
+    eval_every: int = 10_000
+    eval_episodes: int = 10
+
+    # The published side of a frame.
+    side: ClassVar[int] = 64
+    # The whole numbers that may be 0, and the numbers that lie in [0, 1]. No number is negative.
+    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup_steps", "first_updates", "eval_every")
+    fractions: ClassVar[tuple[str, ...]] = ("rate", "discount")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value, kind = field.name, getattr(self, field.name), field.type
+            if value is None and kind in (int | None, float | None):
+                continue
+            if kind in (int, int | None):
+                check_int(name, value, 0 if name in self.may_be_zero else 1)
+            elif kind in (float, float | None):
+                check_range(name, value, 0, 1 if name.endswith(self.fractions) else 1e9)
+            elif kind == tuple[int, ...]:
+                if not isinstance(value, tuple | list) or not value:
+                    raise InputError(f"{name} must be one or more whole numbers; got {value!r}.")
+                numbers = tuple(check_int(f"Each of {name}", number, 1) for number in value)
+                object.__setattr__(self, name, numbers)
+        for name in ("envs", "eval_episodes"):
+            check_int(name, getattr(self, name), 1, MAX_ENVS)
+
+    @property
+    def least_side(self) -> int:
+        """The smallest side that the networks can take."""
+        return 8
+
+    def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
+        """The published size, or the task's own where that is smaller and will do."""
+        fits = self.least_side <= min(usual) and max(usual) <= self.side
+        return usual if fits else (max(self.side, self.least_side),) * 2
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        """The values that depend on the task, for the settings that are None."""
+        return {}
+
+    def for_task(self, setup: Setup) -> Self:
+        assert setup.spec.size
+        if min(setup.spec.size) < self.least_side:
+            raise InputError(
+                f"These networks need frames of at least {self.least_side} px a side; got "
+                f"{setup.spec.size}. Raise --size, or use the preset small."
+            )
+        limit = min(self.episode_steps or math.inf, setup.episode_steps)
+        cut = dataclasses.replace(setup, episode_steps=int(limit))
+        usual = vars(Schedule()) | self.published(cut)
+        values: dict[str, Any] = {
+            k: usual.get(k) if v is None else v for k, v in vars(self).items()
+        }
+        if self.first_updates is None:
+            values["first_updates"] = values["warmup_steps"]
+        values["episode_steps"] = cut.episode_steps
+        return dataclasses.replace(self, **values)

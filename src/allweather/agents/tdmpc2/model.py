@@ -1,0 +1,156 @@
+"""TD-MPC2's world model, which has no decoder, and acting by planning in it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from allweather.agents.blocks.layers import Output, gaussian_sample
+from allweather.agents.blocks.pixels import ConvStack, to_channels
+from allweather.agents.blocks.twohot import TwoHot
+from allweather.agents.controller import Controller, State, push
+from allweather.agents.tdmpc2.planner import mppi
+from allweather.agents.tdmpc2.settings import GROUP
+from allweather.core.frames import Size
+from allweather.rollout.interface import Actions
+
+BINS = 101
+DROPOUT = 0.01
+INIT_STD = 0.02
+
+
+def simnorm(x: Tensor) -> Tensor:
+    """A softmax within each group of 8."""
+    return x.float().unflatten(-1, (-1, GROUP)).softmax(-1).flatten(-2)
+
+
+class Mlp(nn.Module):
+    """Two hidden layers of Linear, LayerNorm and Mish. Its inputs are joined."""
+
+    def __init__(self, inputs: int, width: int, *last: nn.Module) -> None:
+        super().__init__()
+        hidden = [(nn.Linear(n, width), nn.LayerNorm(width), nn.Mish()) for n in (inputs, width)]
+        self.layers = nn.Sequential(*hidden[0], *hidden[1], *last)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layers(torch.cat(inputs, dim=-1))
+
+
+class Critics(nn.Module):
+    """An ensemble of Q networks like `Mlp`, computed together."""
+
+    def __init__(self, count: int, inputs: int, width: int) -> None:
+        super().__init__()
+        shapes = (inputs, width), (width, width), (width, BINS)
+        weights = [nn.init.trunc_normal_(torch.empty(count, *s), std=INIT_STD) for s in shapes]
+        weights[-1].zero_()
+        self.count, self.weights = count, nn.ParameterList(weights)
+        self.biases = nn.ParameterList(torch.zeros(count, 1, s[1]) for s in shapes)
+        self.gains = nn.ParameterList(torch.ones(count, 1, width) for _ in range(2))
+        self.shifts = nn.ParameterList(torch.zeros(count, 1, width) for _ in range(2))
+
+    def forward(
+        self, z: Tensor, action: Tensor, members: Tensor | None = None, dropout: bool = False
+    ) -> Tensor:
+        """Returns the logits of all members or of some, (members, ..., bins)."""
+
+        def of(parameter: Tensor) -> Tensor:
+            return parameter if members is None else parameter.index_select(0, members)
+
+        x = torch.cat([z, action], dim=-1).flatten(0, -2)
+        x = x.expand(self.count if members is None else len(members), -1, -1)
+        for i in range(2):
+            x = torch.baddbmm(of(self.biases[i]), x, of(self.weights[i]))
+            x = F.layer_norm(F.dropout(x, DROPOUT, dropout and i == 0), x.shape[-1:])
+            x = F.mish(torch.addcmul(of(self.shifts[i]), x, of(self.gains[i])))
+        logits = torch.baddbmm(of(self.biases[2]), x, of(self.weights[2]))
+        return logits.unflatten(1, z.shape[:-1])
+
+
+class Net(Controller):
+    """The encoder, the dynamics, the reward, the critics and the policy."""
+
+    def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
+        super().__init__(settings, size, actions)
+        self.stack, latent, width = settings.stack, settings.latent, settings.width
+        both = latent + actions.size
+        self.convs = ConvStack(settings, size, last_relu=False)
+        # At the published 64 px the convolutions give z as it is.
+        self.projection: nn.Module = nn.Identity()
+        if self.convs.features != latent:
+            linear = nn.Linear(self.convs.features, latent)
+            self.projection = nn.Sequential(linear, nn.LayerNorm(latent))
+        self.dynamics = Mlp(both, width, nn.Linear(width, latent), nn.LayerNorm(latent))
+        last = nn.Linear(width, BINS)
+        self.reward = Mlp(both, width, last)
+        self.termination = Mlp(latent, width, Output(width, 1)) if settings.termination else None
+        self.policy = Mlp(latent, width, Output(width, 2 * actions.size))
+        self.critics = Critics(settings.critics, both, width)
+        self.twohot = TwoHot(BINS, 10, raw=False)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.trunc_normal_(module.weight, std=INIT_STD)
+                nn.init.zeros_(module.bias)
+        nn.init.zeros_(last.weight)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        """Maps (B, stack, H, W, 3) frames to z. They are shifted at random, in acting too."""
+        x = to_channels(frames, self.settings.shift) - 0.5
+        return simnorm(self.projection(self.convs(x)))
+
+    def next(self, z: Tensor, action: Tensor) -> Tensor:
+        return simnorm(self.dynamics(z, action))
+
+    def sample(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the policy's actions, and their log densities before the tanh."""
+        mean, raw = self.policy(z).chunk(2, dim=-1)
+        u, log_density = gaussian_sample(mean, -10 + 6 * (raw.tanh() + 1))
+        return u.tanh(), log_density
+
+    def two_values(
+        self, critics: Critics, z: Tensor, action: Tensor, dropout: bool = False
+    ) -> Tensor:
+        """Returns the values of two random members, (2, ...)."""
+        members = torch.rand(critics.count, device=z.device).topk(2).indices
+        return self.twohot.mean(critics(z, action, members, dropout))
+
+    def score(self, z: Tensor, actions: Tensor) -> Tensor:
+        """Returns the (B, N) returns of (B, N, horizon, A) sequences from (B, D) latents."""
+        z = z[:, None].expand(-1, actions.shape[1], -1)
+        total, weight = torch.zeros_like(z[..., 0]), torch.ones_like(z[..., 0])
+        for action in actions.unbind(2):
+            total = total + weight * self.twohot.mean(self.reward(z, action))
+            z, weight = self.next(z, action), weight * self.settings.discount
+            if self.termination:
+                weight = weight * (self.termination(z)[..., 0] <= 0)
+        return total + weight * self.two_values(self.critics, z, self.sample(z)[0]).mean(0)
+
+    def begin(self, frame: Tensor) -> State:
+        shape = len(frame), self.settings.horizon, self.actions.size
+        return *super().begin(frame), torch.zeros(shape, device=frame.device)
+
+    def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
+        settings, frames = self.settings, push(state[0], frame)
+        z = self.encode(frames)
+        imagined = z[:, None].expand(-1, settings.policy_samples, -1)
+        proposals = [self.sample(imagined)[0]]
+        for _ in range(settings.horizon - 1):
+            imagined = self.next(imagined, proposals[-1])
+            proposals.append(self.sample(imagined)[0])
+        action, mean, std = mppi(
+            functools.partial(self.score, z),
+            F.pad(state[1][:, 1:], (0, 0, 0, 1)),
+            torch.stack(proposals, dim=2),
+            settings.iterations,
+            settings.samples,
+            settings.elites,
+        )
+        if explore:
+            action = action + std[:, 0] * torch.randn_like(action)
+        return action.clamp(-1, 1), (frames, mean)
+
+    def cells(self) -> Iterable[nn.Module]:
+        return [self.convs, self.dynamics, self.reward, self.policy, self.critics]

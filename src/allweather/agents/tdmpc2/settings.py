@@ -1,0 +1,110 @@
+"""The settings of TD-MPC2."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from allweather.agents.base import Setup
+from allweather.agents.blocks.pixels import StackSettings
+from allweather.agents.schedule import DEBUG
+from allweather.core.errors import InputError, check_int
+
+GROUP = 8
+
+
+@dataclass(frozen=True)
+class Settings(StackSettings):
+    """TD-MPC2. None means the published value for the task.
+
+    Attributes:
+        latent: The size of z, a multiple of 8.
+        width: Units in each hidden layer.
+        critics: Q networks, of which two at random give each value.
+        horizon: Steps that are learnt from and planned over.
+        rate: The learning rate.
+        encoder_rate: The encoder's.
+        discount: For each agent step.
+        target_rate: How far the target critics follow in each update.
+        termination: Whether to learn where episodes end, and plan for it. None means only in
+            your own environment.
+        iterations: Rounds of MPPI.
+        samples: Sequences of actions that each round scores.
+        policy_samples: Those among them that come from the policy.
+        elites: The best ones, to which the next round's distribution is fitted.
+    """
+
+    warmup_steps: int | None = None
+    first_updates: int | None = None
+    shift: int = 3
+    kernels: tuple[int, ...] = (7, 5, 3, 3)
+    strides: tuple[int, ...] = (2, 2, 2, 1)
+    latent: int = 512
+    width: int = 512
+    critics: int = 5
+    horizon: int = 3
+    rate: float = 3e-4
+    encoder_rate: float = 9e-5
+    discount: float | None = None
+    target_rate: float = 0.01
+    termination: bool | None = None
+    iterations: int | None = None
+    samples: int = 512
+    policy_samples: int = 24
+    elites: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.latent % GROUP:
+            raise InputError(f"latent must be a multiple of {GROUP}; got {self.latent}.")
+        check_int("critics", self.critics, 2)
+        check_int("policy_samples", self.policy_samples, 1, self.samples - 1)
+        check_int("elites", self.elites, 1, self.samples)
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        return {
+            "warmup_steps": max(1000, 5 * setup.episode_steps),
+            "discount": min(max(1 - 5 / setup.episode_steps, 0.95), 0.995),
+            "termination": setup.own,
+            "iterations": 8 if setup.actions.size >= 20 else 6,
+        }
+
+
+PRESETS = {
+    "default": Settings(),
+    "small": Settings(
+        env_steps=10_000,
+        envs=4,
+        batch_size=48,
+        warmup_steps=1000,
+        first_updates=500,
+        updates_per_step=0.4,
+        eval_every=2000,
+        shift=1,
+        channels=16,
+        kernels=(4, 3, 3),
+        strides=(2, 2, 1),
+        latent=64,
+        width=96,
+        critics=2,
+        rate=1e-3,
+        encoder_rate=1e-3,
+        discount=0.9,
+        target_rate=0.02,
+        iterations=3,
+        samples=64,
+        policy_samples=8,
+        elites=8,
+    ),
+    "debug": Settings(
+        **DEBUG,
+        channels=4,
+        kernels=(4, 3),
+        strides=(4, 2),
+        latent=16,
+        width=16,
+        critics=3,
+        iterations=2,
+        samples=12,
+        policy_samples=2,
+        elites=4,
+    ),
+}

@@ -1,0 +1,157 @@
+"""Between a user's environment and an agent, which sees one frame and acts in [−1, 1]."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from allweather.core.errors import InputError
+from allweather.core.frames import Size, resize, to_frames, to_tensor
+from allweather.envs.cameras import Camera
+from allweather.envs.layout import Layout
+from allweather.rollout.batches import unstack
+from allweather.rollout.policy import Policy, Rngs
+
+Repair = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Actions:
+    """An agent's actions: `size` numbers in [−1, 1] or, if `discrete`, one of `size` choices."""
+
+    size: int
+    discrete: bool = False
+
+    @property
+    def space(self) -> gym.Space:
+        """The same, as Gymnasium says it."""
+        if self.discrete:
+            return gym.spaces.Discrete(self.size)
+        return gym.spaces.Box(-1.0, 1.0, (self.size,), np.float32)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How an environment's observations become frames, and an agent's actions the environment's.
+
+    Attributes:
+        camera: Where the frame is. Of a stack, the newest is taken.
+        size: (H, W) that it is scaled to.
+        low: The lowest actions, as a nested list, or the first of a discrete space.
+        high: Likewise, the highest.
+        discrete: Whether the action is one whole number.
+    """
+
+    camera: Camera
+    size: Size
+    low: Any
+    high: Any
+    discrete: bool
+
+    @classmethod
+    def of(cls, name: str, cameras: Sequence[Camera], space: gym.Space, size: Size) -> "Interface":
+        """Describes an environment, or refuses one that no agent can take."""
+        if len(cameras) > 1:
+            names = ", ".join(camera.name for camera in cameras)
+            raise InputError(
+                f"Agents learn from one camera, and {name} has {names}. Choose with --cameras."
+            )
+        if not (bounds := _bounds(space)):
+            raise InputError(
+                f"Agents need actions in a bounded Box of floats, or Discrete ones, and {name} has "
+                f"{space}. Convert them in a wrapper, and pass a factory that applies it."
+            )
+        return cls(cameras[0], size, *bounds)
+
+    @property
+    def actions(self) -> Actions:
+        """What the agent gives."""
+        size = self.high - self.low + 1 if self.discrete else math.prod(np.shape(self.low))
+        return Actions(size, self.discrete)
+
+    def frame(self, obs: Any, repair: Repair | None = None) -> np.ndarray:
+        """Returns one observation's frame, (H, W, 3) uint8."""
+        frames = self.camera.read(obs)[-1:]
+        frames = repair(frames) if repair else frames
+        if frames.shape[1:3] != self.size:
+            frames = to_frames(resize(to_tensor(frames), self.size))
+        return frames[0].copy()
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        """Returns the environment's form of one action."""
+        if self.discrete:
+            return np.array(self.low + int(action))
+        low, high = np.array(self.low), np.array(self.high)
+        return (low + (high - low) * (action.reshape(low.shape) + 1) / 2).astype(np.float32)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what `rebuild` takes, for JSON."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def rebuild(cls, saved: Mapping[str, Any]) -> "Interface":
+        """Undoes `describe`."""
+        camera = saved["camera"]
+        layout: dict[str, Any] = {
+            key: value if key == "axes" else tuple(value) for key, value in camera["layout"].items()
+        }
+        camera = Camera(camera["name"], tuple(camera["keys"]), Layout(**layout))
+        return cls(**{**saved, "camera": camera, "size": tuple(saved["size"])})
+
+
+def _bounds(space: gym.Space) -> tuple[Any, Any, bool] | None:
+    if isinstance(space, gym.spaces.Discrete):
+        return int(space.start), int(space.start + space.n - 1), True
+    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f" and space.is_bounded():
+        return space.low.tolist(), space.high.tolist(), False
+    return None
+
+
+class AgentView(gym.Wrapper):
+    """A user's environment as an agent sees it in training, behind `repair` if there is one."""
+
+    def __init__(self, env: gym.Env, interface: Interface, repair: Repair | None = None) -> None:
+        super().__init__(env)
+        self._interface, self._repair = interface, repair
+        self.observation_space = gym.spaces.Box(0, 255, (*interface.size, 3), np.uint8)
+        self.action_space = interface.actions.space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._interface.frame(self.env.reset(seed=seed)[0], self._repair), {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(self._interface.action(action))
+        # The rest of `info` may hold anything, and could not leave a worker process.
+        kept: dict[str, Any] = {key: info[key] for key in ("is_success", "success") if key in info}
+        return self._interface.frame(obs, self._repair), reward, terminated, truncated, kept
+
+
+class InterfacedPolicy(Policy):
+    """An agent's policy, as the user's environment needs it."""
+
+    def __init__(self, policy: Policy, interface: Interface) -> None:
+        self.inner, self.interface, self.spec = policy, interface, policy.spec
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        frames = np.stack([self.interface.frame(member) for member in unstack(obs)])
+        actions, state = self.inner.step(frames, state, rng)
+        return np.stack([self.interface.action(action) for action in actions]), state
+
+    def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
+        camera, known = self.interface.camera, self.interface
+        try:
+            shape = camera.get(observations).shape
+        except (KeyError, IndexError, TypeError):
+            shape = None
+        same_actions = _bounds(actions) == (known.low, known.high, known.discrete)
+        if shape != camera.layout.shape or not same_actions:
+            raise InputError(
+                f"The policy {self.name} was trained on images of shape {camera.layout.shape}"
+                f"{f' under {camera.name!r}' if camera.name else ''} and actions from {known.low} "
+                f"to {known.high}. This environment has {observations} and {actions}. Use the "
+                "environment that it was trained on."
+            )

@@ -1,0 +1,136 @@
+"""`imagine`: true frames beside those that a world model expects."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from allweather.adapter.runtime import Adapter
+from allweather.agents.controller import ControllerPolicy, WorldModel
+from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.files import StrPath, check_replaceable
+from allweather.core.media import PICTURES, write_picture
+from allweather.core.pictures import banner, grid, panel
+from allweather.core.seeds import derive_seed
+from allweather.envs.own import TaskSource, resolve_task
+from allweather.evaluation.planning import plan
+from allweather.evaluation.protocol import Condition, Protocol
+from allweather.policies.load import load_policy
+from allweather.rollout.interface import InterfacedPolicy
+from allweather.rollout.policy import Policy, Rngs
+
+log = logging.getLogger(__name__)
+
+MAX_STEPS = 1000
+SEEN_COLUMNS, IMAGINED_COLUMNS, WIDTH = 2, 7, 112
+
+
+def imagine(
+    run: StrPath,
+    out: StrPath = "imagined.png",
+    *,
+    suite: str = "vdcs",
+    adapter: StrPath | Adapter | None = None,
+    context: int = 5,
+    horizon: int = 14,
+    seed: int = 0,
+    task: TaskSource | None = None,
+    overwrite: bool = False,
+    **env_options: Any,
+) -> Path:
+    """Draws what a world model expects beside what came: clean, corrupted, and with an adapter.
+
+    The model watches the first frames of an episode, and is then told only the actions. Those are
+    the ones that its policy takes on clean input, so all rows show the same motion.
+
+    Args:
+        run: A run folder or a policy file of an agent with a decoder, such as dreamerv3.
+        out: A .png or .jpg file.
+        suite: What corrupts the frames.
+        adapter: Adds the rows for the corrupted frames behind this adapter.
+        context: Frames that the model watches.
+        horizon: Steps that it then imagines.
+        seed: Fixes the episode and its corruption.
+        task: The default is the one that it was trained on. A factory must be named again.
+        overwrite: Replaces `out` if it exists.
+        **env_options: For your own environment, the fields of `EnvOptions`.
+
+    Returns:
+        The picture's file.
+    """
+    path = Path(out)
+    check_choice("picture format", path.suffix.lower(), PICTURES)
+    check_replaceable(path, overwrite)
+    steps = check_int("context", context, 1, MAX_STEPS) + check_int(
+        "horizon", horizon, 1, MAX_STEPS
+    )
+    loaded = load_policy(run)
+    inner = loaded.inner if isinstance(loaded, InterfacedPolicy) else loaded
+    if not (isinstance(inner, ControllerPolicy) and isinstance(inner.net, WorldModel)):
+        raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3.")
+    if not (task := task or loaded.spec.task):
+        raise InputError(f"{run} was trained on a factory's environment. Name it with --task.")
+    settings: dict[str, Any] = {"scene": None, "size": None, "render": "fast", "device": "cpu"}
+    seed = check_int("seed", seed, 0)
+    protocol = plan(
+        resolve_task(task, env_options), run, adapter, seed=seed, suites=[suite], **settings
+    )
+
+    conditions = [protocol.condition("clean"), protocol.condition(suite)]
+    conditions += [protocol.condition(suite, adapted=True)] if adapter else []
+    actions: list[np.ndarray] = []
+    rows: list[list[np.ndarray]] = []
+    for condition in dict.fromkeys(conditions):
+        frames = _watch(protocol, condition, _Witness(inner, actions), steps)
+        if len(frames) <= context:
+            raise InputError(f"The episode ends after {len(frames)} steps. Lower --context.")
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(derive_seed(seed, "imagine"))
+            led_to = torch.from_numpy(np.stack([0 * actions[0], *actions[: len(frames) - 1]], 1))
+            drawn = inner.net.open_loop(torch.from_numpy(frames[None, :context]), led_to)[0]
+        rows += _rows(condition, frames, (255 * drawn).round().byte().numpy(), context)
+    write_picture(path, grid(rows))
+    log.info("Saved %s.", path)
+    return path
+
+
+class _Witness(Policy):
+    """Keeps the frames that an agent is shown. It repeats `actions`, and adds to them after."""
+
+    def __init__(self, policy: Policy, actions: list[np.ndarray]) -> None:
+        self._policy, self._actions, self.spec = policy, actions, policy.spec
+        self.frames: list[np.ndarray] = []
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        self.frames.append(obs[0])
+        if len(self.frames) > len(self._actions):
+            action, state = self._policy.step(obs, state, rng)
+            self._actions.append(action)
+        return self._actions[len(self.frames) - 1], state
+
+
+def _watch(protocol: Protocol, condition: Condition, witness: _Witness, steps: int) -> np.ndarray:
+    policy: Policy = witness
+    if isinstance(protocol.policy, InterfacedPolicy):
+        policy = InterfacedPolicy(witness, protocol.policy.interface)
+    list(dataclasses.replace(protocol, policy=policy).run(condition, [0], max_steps=steps))
+    return np.stack(witness.frames)
+
+
+def _rows(
+    condition: Condition, frames: np.ndarray, drawn: np.ndarray, context: int
+) -> list[list[np.ndarray]]:
+    seen = np.linspace(0, context - 1, SEEN_COLUMNS)
+    later = np.linspace(context - 1, len(frames) - 1, IMAGINED_COLUMNS + 1)[1:]
+    shown = np.unique(np.ceil([*seen, *later]).astype(int))
+    error = np.abs(drawn[context:].astype(float) - frames[context:]).mean()
+    title = condition.suite + ", with the adapter" * condition.adapted
+    title += f": the imagined frames are off by {error:.1f} grey levels on average"
+    return [
+        [banner(title, max(WIDTH * len(shown), 560))],
+        [panel(frames[t], f"step {t}", WIDTH) for t in shown],
+        [panel(drawn[t], "rebuilt" if t < context else "imagined", WIDTH) for t in shown],
+    ]
