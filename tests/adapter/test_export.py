@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import allweather as aw
 from allweather.adapter import export
 from allweather.adapter.model import AcoMoe, Architecture
-from allweather.adapter.sources import find_file
+from allweather.adapter.sources import find_file, load_weights
 from allweather.cli import main
 from allweather.core.weights import Weights
 
@@ -161,3 +161,28 @@ def test_weights_come_from_the_hubs_cache(tmp_path, monkeypatch):
         aw.Adapter.load("hf:someone/snow")
     with pytest.raises(aw.InputError, match="hf:owner/name"):
         aw.Adapter.load("hf:rain")
+
+
+def test_loading_opens_one_session(exported, tmp_path, monkeypatch):
+    opened, original = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda path, *a: opened.append(path) or original(path, *a)
+    )
+    paths = [str(exported), str(negative(tmp_path / "n.onnx", "uint8", ["b", "h", "w", 3]))]
+    for path in paths:
+        aw.Adapter.load(path, device="cpu")
+    assert opened == paths
+
+
+def test_only_our_own_exports_can_be_built_on(exported, tmp_path):
+    assert load_weights(exported).hash == load_weights("dmc").hash
+    with pytest.raises(aw.InputError, match="someone else's restorer"):
+        load_weights(negative(tmp_path / "n.onnx", "uint8", ["b", "h", "w", 3]))
+
+
+def test_a_function_that_returns_0_to_1_is_flagged_once(caplog):
+    adapter = aw.Adapter.load(lambda frame: frame / 255)
+    adapter(FRAMES // 16)
+    assert not caplog.records
+    adapter(FRAMES), adapter(FRAMES)
+    assert caplog.text.count("must return 0 to 255") == 1

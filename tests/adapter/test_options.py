@@ -15,8 +15,11 @@ from allweather.adapter.lessons import CLEAN
 from allweather.adapter.model import AcoMoe, Architecture
 from allweather.adapter.network import load_net
 from allweather.adapter.recipe import PRESETS
+from allweather.adapter.sources import load_weights
+from allweather.adapter.start import resolve_recipe
 from allweather.adapter.trainer import Trainer
-from allweather.core.files import read_rows
+from allweather.cli import main
+from allweather.core.files import read_json, read_rows
 from allweather.core.weights import Weights
 from allweather.rollout.episodes import EpisodeFile, write_episodes
 
@@ -44,6 +47,8 @@ def test_without_masks_only_the_repair_is_learnt(tmp_path):
         adapter.with_output("foreground")
     with pytest.raises(aw.InputError, match="need masks"):
         aw.fit(data, tmp_path / "other", suites=["video-hard"])
+    with pytest.raises(aw.InputError, match="foreground_weight, need masks"):
+        aw.fit(data, tmp_path / "other", foreground_weight=3)
 
 
 @pytest.mark.parametrize("masks", [MASKS[:5], MASKS[:, :8]])
@@ -110,6 +115,13 @@ def test_each_task_learns_its_own_mask(tmp_path):
     with pytest.raises(aw.InputError, match="a mask head for each of a, b"):
         aw.Adapter.load(path)
 
+    exported = aw.export(path, tmp_path / "a.onnx", task="a").path
+    for task, truth in ((None, MASKS), ("b", ~MASKS)):
+        mask = aw.Adapter.load(exported, task=task).outputs(FRAMES).mask
+        assert ((mask > 0.5) == truth).mean() > 0.9
+    Image.fromarray(FRAMES[0]).save(tmp_path / "in.png")
+    assert aw.restore(tmp_path / "in.png", tmp_path / "out.png", path, task="b").frames == 1
+
 
 def test_a_specialist_stays_frozen_and_gives_the_first_experts_repair(tmp_path):
     data = write(tmp_path / "e.h5", masks=MASKS)
@@ -129,8 +141,14 @@ def test_a_specialist_stays_frozen_and_gives_the_first_experts_repair(tmp_path):
         {"clean": 1, "haze@0.6": 1}
     )
     assert Image.open(tmp_path / "run" / "experts.png").width > 300
-    with pytest.raises(aw.InputError, match="must have one expert"):
+    with pytest.raises(aw.InputError, match="cannot be built on"):
         aw.fit(data, tmp_path / "other", specialist=path, **TINY)
+
+
+def test_a_specialist_has_one_expert(trained, tmp_path):
+    data, first = trained
+    with pytest.raises(aw.InputError, match="must have one expert"):
+        aw.fit(data, tmp_path / "run", specialist=first, **TINY)
 
 
 def test_the_single_expert_has_the_parameters_of_all_nine():
@@ -139,9 +157,9 @@ def test_the_single_expert_has_the_parameters_of_all_nine():
     assert (shape.experts, count) == (1, pytest.approx(4_890_379, rel=0.01))
 
 
-def test_each_loss_ablation_drops_its_own_term():
-    def loss(ablation):
-        recipe = dataclasses.replace(PRESETS["compact"], widths=(4, 4), ablation=ablation)
+def test_ablations_and_the_foreground_weight_set_the_terms_of_the_loss():
+    def loss(ablation, **settings):
+        recipe = resolve_recipe("compact", {"widths": (4, 4), "ablation": ablation, **settings})
         trainer = Trainer(recipe, [CLEAN], 0, torch.device("cpu"))
         head = trainer.net.experts[0].decoders[0].head.requires_grad_(False)
         head.weight.zero_(), head.bias.zero_()  # ô = x and m = ½
@@ -153,6 +171,8 @@ def test_each_loss_ablation_drops_its_own_term():
     assert loss("none") == pytest.approx(restored + mask + foreground)
     assert loss("mask-only") == pytest.approx(mask + foreground)
     assert loss("rgb-only") == pytest.approx(restored + foreground)
+    assert loss("none", foreground_weight=3) == pytest.approx(restored + 3 * (mask + foreground))
+    assert loss("rgb-only", foreground_weight=3) == pytest.approx(restored + 3 * foreground)
 
 
 def test_the_masked_output_is_the_input_under_the_mask(walker_frames):
@@ -169,3 +189,51 @@ def test_no_pixel_is_felt_beyond_the_reach(preset):
     felt = x.grad.abs().sum((0, 1, 2)).nonzero()
     assert shape.reach / 2 < 256 - felt.min() <= shape.reach
     assert felt.max() - (255 + shape.stride) <= shape.reach
+
+
+@pytest.fixture
+def trained(tmp_path):
+    """Episodes, and an adapter whose shape is no preset's."""
+    data = write(tmp_path / "e.h5", masks=MASKS)
+    return data, aw.fit(data, tmp_path / "first", experts=2, **TINY)
+
+
+def test_init_brings_its_weights_and_its_shape(trained, tmp_path, capsys):
+    data, first = trained
+    flags = f"--data {data} --init {first} --steps 2 --batch-size 4 --suites haze --rate 0"
+    assert main(["fit", *flags.split(), "--out", str(tmp_path / "run")]) == 0
+    assert "widths=(8, 8), experts=2" in capsys.readouterr().err
+    old, new = (load_weights(path) for path in (first, tmp_path / "run"))
+    config = read_json(tmp_path / "run" / "config.json")["config"]
+    assert config.items() >= {"init": old.hash, **old.config["architecture"]}.items()
+    assert new.config["architecture"] == old.config["architecture"]
+    assert new.provenance["init"] == old.provenance
+    before, after = (dict(load_net(w).experts.named_parameters()) for w in (old, new))
+    torch.testing.assert_close(after, before)
+    with pytest.raises(aw.InputError, match="init was"):
+        aw.fit(data, tmp_path / "run", init=tmp_path / "run", rate=0, **TINY | {"steps": 2})
+
+
+def test_settings_that_conflict_with_init_are_refused(trained, tmp_path, capsys):
+    (data, first), out = trained, tmp_path / "run"
+    assert resolve_recipe("paper", {"init": first, "widths": [8, 8]}).experts == 2
+    for settings, message in [
+        ({"experts": 1}, "has experts=2, and init keeps its shape; got experts=1"),
+        ({"ablation": "single-expert"}, "init fixes the shape"),
+        ({"task_heads": True}, "init fixes the shape"),
+    ]:
+        with pytest.raises(aw.InputError, match=message):
+            aw.fit(data, out, init=first, **settings)
+    assert main(f"fit --data {data} --init {first} --widths 4 4 --out {out}".split()) == 2
+    assert "has widths=(8, 8)" in capsys.readouterr().err
+    assert not out.exists()
+
+
+def test_the_monitor_learns_on_whole_frames(tmp_path, monkeypatch):
+    sizes, explain = set(), Frozen.explain
+    monkeypatch.setattr(
+        Frozen, "explain", lambda self, x, task: sizes.add(x.shape[2:]) or explain(self, x, task)
+    )
+    data = write(tmp_path / "e.h5", frames=FRAMES.repeat(2, 1).repeat(2, 2))
+    aw.fit(data, tmp_path / "run", crop=16, **TINY)
+    assert sizes == {(32, 32)}

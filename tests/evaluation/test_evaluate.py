@@ -32,7 +32,7 @@ def test_all_four_conditions_are_run_each_on_its_scene(tmp_path):
 
 
 def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch():
-    protocol = plan("walker-walk", "reference", "dmc", "foreground", None, "fast", 5, "cpu")
+    protocol = plan("walker-walk", "reference", "dmc", scene="foreground", seed=5, device="cpu")
 
     def film(adapted, numbers):
         condition = protocol.condition("vdcs", adapted)

@@ -213,6 +213,7 @@ def test_harden_without_masks(mine, monkeypatch):
     ((confidence, corruptions),) = plotted
     assert corruptions == ["rain"] * len(confidence) == ["rain"] * (result.rows[0]["length"] + 1)
     assert "no safety guarantee" in result.report.read_text()
+    assert "through the adapter. The camera is" in result.report.read_text()
     assert mine.Chase.alive == 0
 
 
@@ -227,6 +228,8 @@ def test_harden_without_masks(mine, monkeypatch):
         ({"masks": "mine:red", "env_kwargs": {"robot": True}}, "mine:red raised"),
         ({"masks": "mujoco"}, "no MuJoCo model"),
         ({"masks": "none", "suites": ["video-hard"]}, "has no masks"),
+        ({"masks": "none", "ablation": "mask-only"}, "need masks"),
+        ({"init": "dmc", "experts": 3}, "init keeps its shape"),
         ({"policy": lambda obs: 0.5}, r"are Discrete\(2\); the policy gave 0.5"),
         ({"policy": "reference"}, "No reference policy"),
         ({"size": 32}, "has images in its observations"),

@@ -226,3 +226,14 @@ def test_any_function_can_be_mapped_and_frames_are_not_held():
     map_files("in/a.mkv", "b.mkv", lambda name: invert, {})
     assert np.array_equal(video("b.mkv"), 255 - FRAMES)
     assert max(row["alive"] for row in read_rows(Path("b.mkv.jsonl"))) <= 5
+
+
+def test_a_single_image_has_no_frame_to_drop(sequence, caplog):
+    aw.corrupt_files("in/a.mkv", "a.mkv", "dropped_frames")
+    aw.corrupt_files("frames", "sequence", "dropped_frames", fps=10)
+    aw.corrupt_files("in/sub/c.png", "rain.png", "rain")
+    assert "changed nothing" not in caplog.text
+    aw.corrupt_files("in/sub/c.png", "c.png", "dropped_frames@0.9")
+    aw.corrupt_files("frames", "each", "dropped_frames")
+    assert "changed nothing in in/sub/c.png" in caplog.text
+    assert "changed nothing in 12 files" in caplog.text

@@ -146,6 +146,8 @@ def test_motion_needs_a_fixed_camera_and_leaves_the_folder_free():
         ("--videos short", "needs 10 frames, and has 2"),
         ("--videos in --suites video-hard", "video-hard needs masks"),
         ("--videos in --output foreground", "foreground output needs masks"),
+        ("--videos in --foreground-weight 2", "foreground_weight, need masks"),
+        ("--videos in --init nothing", "no adapter 'nothing'"),
         ("--videos in --data a.h5", "either --data"),
         ("--data a.h5 --masks motion", "are for --videos"),
         ("--videos in --out in/run", "is within the footage"),

@@ -1,12 +1,13 @@
 """Teaching the monitor, once the adapter's own training is over."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from allweather.adapter.batches import allot, make_batch
+from allweather.adapter.batches import allot, cropping, make_batch
 from allweather.adapter.data import Frames
 from allweather.adapter.frozen import Frozen
 from allweather.adapter.lessons import Lesson
@@ -19,14 +20,23 @@ from allweather.corruptions.schedule import Chain, even_transitions
 
 MAX_FRAMES = 8192
 BATCH = 32
+# The most pixels that the monitor sees, for each that as many training crops would have.
+MAX_PIXEL_RATIO = 6
+_PIXELS_PER_PASS = BATCH * 256 * 256
 
 
 def teach_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count: int) -> Monitor:
-    """Runs the adapter on about `count` frames, many too hard for it, and learns which it fails."""
+    """Runs the adapter on about `count` frames, many too hard for it, and learns which it fails.
+
+    The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
+    """
     lessons = _overdone(trainer.lessons)
     frozen, features, targets = Frozen(trainer.net), [], []
-    batches = max(min(count, MAX_FRAMES) // BATCH, 1)
-    recipe = dataclasses.replace(trainer.recipe, flips=False)
+    size = frames.full.shape[1:3]
+    pixels, cropped = math.prod(size), math.prod(cropping(size, trainer.recipe)[0])
+    count = min(count, MAX_FRAMES, MAX_PIXEL_RATIO * count * cropped // pixels)
+    batches, per_pass = max(count // BATCH, 1), max(_PIXELS_PER_PASS // pixels, 1)
+    recipe = dataclasses.replace(trainer.recipe, flips=False, crop=None)
     with progress("Teaching the monitor", batches) as bar:
         for number in range(batches):
             rng = derive_rng(trainer.seed, "monitor", number)
@@ -34,11 +44,12 @@ def teach_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count
             rows = torch.from_numpy(rng.integers(len(frames.full), size=BATCH))
             counts = dict(zip(lessons, allot([1] * len(lessons), BATCH, rng), strict=True))
             batch = make_batch(frames.take(rows), counts, recipe, generator, stills)
-            repair, seen = frozen.explain(batch.x, batch.task)
-            overlap = mask_iou(repair.mask_logit > 0, batch.mask > 0)
-            quality = psnr(repair.restored, batch.clean)
-            features.append(seen)
-            targets.append(goodness(None if frames.masks is None else overlap, quality))
+            columns = batch.x, batch.clean, batch.mask, batch.task
+            for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
+                repair, seen = frozen.explain(x, task)
+                iou = None if frames.masks is None else mask_iou(repair.mask_logit > 0, mask > 0)
+                features.append(seen)
+                targets.append(goodness(iou, psnr(repair.restored, clean)))
             bar.advance()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(trainer.seed, "monitor"))

@@ -18,11 +18,10 @@ from allweather.adapter.model import from_unit, to_unit
 from allweather.adapter.network import Network, load_net, read_off
 from allweather.adapter.onnx_files import INPUT, WEIGHTS_KEY, need, open_session
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.sources import find_file
+from allweather.adapter.sources import load_weights
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath, check_replaceable, replacing
 from allweather.core.frames import Size
-from allweather.core.weights import Weights
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import VDCS, corrupt
 
@@ -73,7 +72,7 @@ def export(
     check_replaceable(path, overwrite)
     onnx = need("onnx", "Exporting")
     need("onnxruntime", "Checking an export")
-    weights = Weights.load(find_file(adapter), "adapter")
+    weights = load_weights(adapter)
     network = Network(weights, "cpu", task)
     reference = Adapter(network, str(adapter), output)
     names = [reference.output] + ["confidence"] * reference.has_monitor

@@ -11,13 +11,15 @@ from typing import Any, get_args
 
 import torch
 
+from allweather.adapter.batches import cropping
 from allweather.adapter.calibration import MAX_FRAMES, teach_monitor
 from allweather.adapter.data import Frames, load_split, open_files, task_names
 from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME, Output
 from allweather.adapter.scenery import split_stills
-from allweather.adapter.sources import find_file
+from allweather.adapter.sources import load_weights
+from allweather.adapter.start import describe_recipe, resolve_recipe
 from allweather.adapter.trainer import Trainer
 from allweather.adapter.validation import Validation, routing_picture
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
@@ -25,7 +27,6 @@ from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.files import StrPath, file_hash
 from allweather.core.media import write_picture
 from allweather.core.optim import load_checkpoint, save_checkpoint
-from allweather.core.presets import resolve_preset
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import RunFolder, open_run
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 VALIDATIONS = 8
 SECONDS_BETWEEN_CHECKPOINTS = 20
 MAX_MINUTES = 100_000
-# The monitor learns on this share of the frames that the adapter did. Each costs about half.
+# The monitor learns on this share of the frames that the adapter did.
 MONITOR_SHARE = 0.06
 MAX_CLIPS = 1024
 
@@ -58,7 +59,7 @@ def fit_adapter(
 ) -> Path:
     """Does the work of `allweather.fit`, which describes the arguments, on episode files."""
     started = time.monotonic()
-    recipe = resolve_preset(PRESETS, preset, settings)
+    recipe = resolve_recipe(preset, settings)
     if minutes is not None:
         check_range("minutes", minutes, 0.001, MAX_MINUTES)
         if recipe.steps != PRESETS[preset].steps:
@@ -85,14 +86,13 @@ def fit_adapter(
         "minutes": minutes,
         "output": output,
         "seed": seed,
-        **dataclasses.asdict(recipe),
+        **describe_recipe(recipe),
         "batch_size": trainer.batch_size,
     }
     sources = [file.header.get("provenance") for file in files]
     facts = provenance(describe_device(where), seed=seed, data=sources)
     if recipe.init:
-        start = Weights.load(find_file(recipe.init), "adapter")
-        config["init"], facts["init"] = start.hash, start.provenance
+        facts["init"] = load_weights(recipe.init).provenance
     with open_run(out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as run:
         result = run.path / FILE_NAME
         if result.exists():
@@ -164,6 +164,9 @@ def _train(
     started -= done.seconds
     last_checkpoint = time.monotonic()
     losses: list[torch.Tensor] = []
+    # What a frame costs the monitor, beside its cost in training, where it may be a crop.
+    size = frames.full.shape[1:3]
+    cost = 0.6 if cropping(size, trainer.recipe)[0] == size else 2.0
 
     def share_spent() -> float:
         done.seconds = time.monotonic() - started
@@ -172,7 +175,7 @@ def _train(
         # The last validation, the monitor and the saving are inside the budget too.
         watched = min(MONITOR_SHARE, MAX_FRAMES / (done.updates * trainer.batch_size + 1))
         reserve = (
-            2 * done.validation_seconds + 0.6 * watched * done.seconds * trainer.recipe.monitor
+            2 * done.validation_seconds + cost * watched * done.seconds * trainer.recipe.monitor
         )
         usable = 60 * minutes - min(reserve, 12 * minutes)
         return min(done.seconds / usable, 1.0) if done.updates else 0.0

@@ -36,6 +36,9 @@ class Architecture:
     decoder_convs: int = 2
     decoder_gain: float = 1.0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "widths", tuple(self.widths))  # JSON gives a list
+
     @property
     def stride(self) -> int:
         """The side, in pixels, of one cell of the bottleneck."""

@@ -68,7 +68,7 @@ class Network:
         if net.mask_heads > 1 and task not in self.traits.tasks:
             raise InputError(
                 f"This adapter has a mask head for each of {', '.join(self.traits.tasks)}. "
-                f"Load it with one of those as the task; got {task!r}."
+                f"Name one of those as the task; got {task!r}."
             )
         self.head = self.traits.tasks.index(task) if net.mask_heads > 1 else 0
         self._frozen = Frozen(net.to(self.device), gather=self.device.type == "cuda")

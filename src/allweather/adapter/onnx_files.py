@@ -46,10 +46,18 @@ def open_session(path: Path) -> Any:
         raise _unreadable(path, error) from None
 
 
-def embedded_weights(path: Path) -> Weights | None:
-    """Returns the weight file inside an ONNX file, or None if `export` did not write it."""
-    if importlib.util.find_spec("onnxruntime"):
-        metadata = open_session(path).get_modelmeta().custom_metadata_map
+def try_session(path: Path) -> Any:
+    """Returns what `open_session` does, or None if ONNX Runtime is not installed."""
+    return open_session(path) if importlib.util.find_spec("onnxruntime") else None
+
+
+def embedded_weights(path: Path, session: Any) -> Weights | None:
+    """Returns the weight file inside an ONNX file, or None if `export` did not write it.
+
+    `session` is the file's, from `try_session`.
+    """
+    if session is not None:
+        metadata = session.get_modelmeta().custom_metadata_map
     else:
         onnx = need("onnx", f"Reading {path.name}")
         try:
@@ -76,11 +84,11 @@ class Exported:
     The graph gives one output at one size. PyTorch serves whatever else is asked for.
     """
 
-    def __init__(self, path: Path, network: Network) -> None:
+    def __init__(self, path: Path, network: Network, session: Any = None) -> None:
         self._path, self._network, self.traits = path.resolve(), network, network.traits
         self._session, self._pid = None, os.getpid()
-        if network.device.type == "cpu" and importlib.util.find_spec("onnxruntime"):
-            self._session = session = open_session(path)
+        if network.device.type == "cpu" and (session := session or try_session(path)):
+            self._session = session
             self._names = {output.name for output in session.get_outputs()}
             frame, names = np.zeros((1, *network.size, 3), np.uint8), list(self._names)
             theirs = seconds_per_call(lambda: session.run(names, {INPUT: frame}), 0.1)

@@ -63,7 +63,7 @@ class Recipe(Architecture):
     init: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "widths", tuple(self.widths))
+        super().__post_init__()
         check_int("The number of widths", len(self.widths), 2, 8)
         for width in self.widths:
             check_int("Each of widths", width, 1, 1024)
@@ -72,8 +72,6 @@ class Recipe(Architecture):
         check_int("decoder_convs", self.decoder_convs, 1, 8)
         check_range("decoder_gain", self.decoder_gain, 0.1, 16)
         check_choice("ablation", self.ablation, get_args(Ablation))
-        if self.ablation == "single-expert" and self.experts == 1:
-            raise InputError("There is one expert already. Use the preset paper, or set experts.")
         if self.crop is not None:
             check_int("crop", self.crop, 16)
         for name in ("specialist", "init"):
@@ -84,12 +82,22 @@ class Recipe(Architecture):
                 "init fixes the shape, so it cannot go with a specialist, task heads or the "
                 "single-expert ablation. Drop one of them."
             )
+        if self.ablation == "single-expert" and self.experts == 1:
+            raise InputError("There is one expert already. Use the preset paper, or set experts.")
         check_range("foreground_weight", self.foreground_weight, 0.01, 100)
         check_int("steps", self.steps, 1)
         if self.batch_size is not None:
             check_int("batch_size", self.batch_size, 2)
         for name in ("rate", "weight_decay", "foreground_share", "severity_spread"):
             check_range(name, getattr(self, name), 0, 1)
+
+    def check_without_masks(self) -> None:
+        """Refuses the settings that mean nothing for frames with no masks."""
+        if self.ablation.endswith("only") or self.foreground_weight != 1:
+            raise InputError(
+                "Ablations of the loss, and foreground_weight, need masks, and these frames have "
+                "none. Give masks, or drop the setting."
+            )
 
     @property
     def architecture(self) -> Architecture:

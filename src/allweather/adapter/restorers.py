@@ -1,5 +1,6 @@
 """Other people's restorers as engines: a Python callable, or an ONNX file."""
 
+import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ from allweather.core.errors import InputError
 from allweather.core.files import file_hash
 from allweather.core.frames import resize, to_frames, to_tensor
 from allweather.core.usercode import blaming
+
+log = logging.getLogger(__name__)
+
+_DARK = 32  # a restorer may rightly make a frame black if none of it is brighter than this
 
 
 class CallableRestorer:
@@ -30,7 +35,7 @@ class CallableRestorer:
         if not callable(target):
             raise InputError(f"{name} is not callable. Give a function from a frame to a frame.")
         self._target = target.eval() if isinstance(target, torch.nn.Module) else target
-        self._name = name
+        self._name, self._told_of_range = name, False
 
     def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
         with blaming(f"The restorer {self._name}"), torch.no_grad():
@@ -40,7 +45,16 @@ class CallableRestorer:
                 result = 255 * y.float().movedim(1, -1).cpu().numpy()
             else:
                 result = np.stack([np.asarray(self._target(frame.copy())) for frame in frames])
-        return {"restored": _checked(result, frames, self._name)}
+        restored = _checked(result, frames, self._name)
+        unscaled = result.dtype.kind == "f" and 0 < result.max() <= 1 and frames.max() > _DARK
+        if unscaled and not self._told_of_range:
+            self._told_of_range = True
+            log.warning(
+                "The restorer %s turns frames black: its values are at most 1 of 255. A function "
+                "must return 0 to 255, and a PyTorch module 0 to 1.",
+                self._name,
+            )
+        return {"restored": restored}
 
 
 class OnnxRestorer:
@@ -50,8 +64,8 @@ class OnnxRestorer:
     kept to, and frames are scaled to a fixed frame size and back.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._session = path, open_session(path)
+    def __init__(self, path: Path, session: Any = None) -> None:
+        self._path, self._session = path, session or open_session(path)
         inputs = self._session.get_inputs()
         shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
         dtypes = {

@@ -9,7 +9,7 @@ import torch
 
 from allweather.adapter.engine import Engine
 from allweather.adapter.network import Network
-from allweather.adapter.onnx_files import Exported, embedded_weights
+from allweather.adapter.onnx_files import Exported, embedded_weights, try_session
 from allweather.adapter.restorers import CallableRestorer, OnnxRestorer
 from allweather.core import hub
 from allweather.core.errors import InputError
@@ -31,10 +31,25 @@ def open_engine(source: Source, device: str | torch.device, task: str | None) ->
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
         return Network(Weights.load(path, "adapter"), device, task)
-    if weights := embedded_weights(path):
-        # The graph holds the mask head of the task that it was exported for.
-        return Exported(path, Network(weights, device, weights.config.get("exported_task")))
-    return OnnxRestorer(path)
+    session = try_session(path)
+    weights = embedded_weights(path, session)
+    if weights is None:
+        return OnnxRestorer(path, session)
+    # The graph holds only the mask head of the task that it was exported for.
+    exported = weights.config.get("exported_task")
+    if weights.config.get("task_heads") and task not in (None, exported):
+        return Network(weights, device, task)
+    return Exported(path, Network(weights, device, exported), session)
+
+
+def load_weights(source: StrPath) -> Weights:
+    """Reads the weights of one of our adapters, from an exported file too."""
+    path = find_file(source)
+    if path.suffix.lower() != ".onnx":
+        return Weights.load(path, "adapter")
+    if weights := embedded_weights(path, try_session(path)):
+        return weights
+    raise InputError(f"{path} is someone else's restorer. Give an adapter that allweather fitted.")
 
 
 def source_name(source: Source) -> str:

@@ -9,16 +9,14 @@ from allweather.adapter.batches import Batch, allot, cropping, make_batch
 from allweather.adapter.data import Frames
 from allweather.adapter.lessons import Lesson
 from allweather.adapter.model import AcoMoe, repair_loss
-from allweather.adapter.network import load_net
 from allweather.adapter.recipe import Recipe
-from allweather.adapter.sources import find_file
+from allweather.adapter.start import load_plain, load_specialist
 from allweather.core.devices import autocast, channels_last
 from allweather.core.errors import InputError
 from allweather.core.graphs import Graphed
 from allweather.core.memory import memory_limit
 from allweather.core.optim import ConvOptimizer, warmup_decay
 from allweather.core.seeds import derive_rng, derive_seed
-from allweather.core.weights import Weights
 
 STEPS_BETWEEN_SHARES = 50
 
@@ -54,15 +52,19 @@ class Trainer(nn.Module):
         self.batch_size = recipe.batch_size or (256 if device.type == "cuda" else 16)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
-            specialist = _load_specialist(recipe.specialist) if recipe.specialist else None
-            net = AcoMoe(recipe.architecture, tasks if recipe.task_heads else 1, specialist)
-            net = _load_plain(recipe.init) if recipe.init else net
+            specialist = load_specialist(recipe.specialist) if recipe.specialist else None
+            if recipe.init:
+                net = load_plain(recipe.init)
+            else:
+                net = AcoMoe(recipe.architecture, tasks if recipe.task_heads else 1, specialist)
         self.net = channels_last(net, device)
-        if not has_masks and (recipe.ablation.endswith("only") or any(x.scene for x in lessons)):
-            raise InputError(
-                "Colour and video suites, and ablations of the loss, need masks, and these frames "
-                "have none. Give masks, or keep to suites of operators, such as vdcs."
-            )
+        if not has_masks:
+            recipe.check_without_masks()
+            if any(lesson.scene for lesson in lessons):
+                raise InputError(
+                    "Colour and video suites need masks, and these frames have none. Give masks, "
+                    "or keep to suites of operators, such as vdcs."
+                )
         ablation, masked = recipe.ablation, has_masks * recipe.foreground_weight
         self._terms = ablation != "mask-only", masked * (ablation != "rgb-only"), masked
         self.optimizer = ConvOptimizer(self.net, recipe.rate, recipe.weight_decay, recipe.muon)
@@ -136,24 +138,3 @@ class Trainer(nn.Module):
                 f"{self.batch_size * frame_bytes / 2**30:.0f} GiB, and this device has "
                 f"{limit / 2**30:.0f}. Set --batch-size to {int(limit / frame_bytes / 2)} or less."
             )
-
-
-def _load_plain(source: str) -> AcoMoe:
-    """Loads a trained network to build on. Its monitor would not suit the result."""
-    net = load_net(Weights.load(find_file(source), "adapter"))
-    if net.mask_heads > 1 or net.specialist:
-        raise InputError(
-            f"{source} has task heads or a specialist, so it cannot be built on. Name an adapter "
-            "that has neither."
-        )
-    net.monitor = None
-    return net
-
-
-def _load_specialist(source: str) -> AcoMoe:
-    net = _load_plain(source)
-    if len(net.experts) > 1:
-        raise InputError(
-            f"The specialist {source} must have one expert. Fit it with the preset compact."
-        )
-    return net

@@ -1,5 +1,6 @@
 """`corrupt_files`: stress-test copies of recordings. No simulator is involved."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import get_suite
 from allweather.workflows.map_files import FrameMap, Outcome, map_files
+
+log = logging.getLogger(__name__)
 
 
 def corrupt_files(
@@ -61,13 +64,21 @@ def corrupt_files(
             "on a task with `allweather preview`."
         )
 
+    # The sequences that have had just one frame, and that under dropped_frames.
+    lone: set[str] = set()
+
     def begin(name: str) -> FrameMap:
         # 48 bits, because many readers of JSON round longer integers.
         own = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48 if name else seed
         stream = Stream(suite, own, fixed_pixels=fixed_pixels, mean_stay=stay_seconds)
 
         def corrupt(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
+            is_first = not stream.modes
             result = stream(frame, duration=seconds)
+            if is_first and any(mode.corruption == "dropped_frames" for mode in stream.modes):
+                lone.add(name)
+            else:
+                lone.discard(name)
             return result, {
                 "corruption": stream.corruption,
                 "severity": stream.severity,
@@ -83,7 +94,7 @@ def corrupt_files(
         "seed": seed,
         "stay_seconds": stay_seconds,
     }
-    return map_files(
+    outcome = map_files(
         source,
         out,
         begin,
@@ -94,3 +105,10 @@ def corrupt_files(
         compact=compact,
         overwrite=overwrite,
     )
+    if lone:
+        log.warning(
+            "dropped_frames changed nothing in %s: a single image has no earlier frame to repeat. "
+            "Give a video, or a folder of frames with --fps.",
+            f"{len(lone)} files" if len(lone) > 1 else lone.pop() or source,
+        )
+    return outcome

@@ -7,14 +7,13 @@ from typing import Any, get_args
 
 from allweather.adapter import recordings as footage
 from allweather.adapter.fit import MAX_MINUTES, fit_adapter
-from allweather.adapter.recipe import PRESETS
 from allweather.adapter.recordings_masks import MOTION, ImportedMasks, Masks, MotionMasks
 from allweather.adapter.runtime import FILE_NAME, Adapter, Output
+from allweather.adapter.start import resolve_recipe
 from allweather.core.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_choice, check_int, check_range
 from allweather.core.files import StrPath
 from allweather.core.frames import MAX_SIDE, MIN_SIDE
-from allweather.core.presets import resolve_preset
 from allweather.core.provenance import provenance
 from allweather.core.recordings import digest, find_recordings
 from allweather.core.runs import open_run
@@ -106,7 +105,9 @@ def _fit_footage(
     """Samples the footage into `frames.h5`, fits on that, and scores the held-out part."""
     side = check_int("size", side, MIN_SIDE, MAX_SIDE)
     max_frames, seed = check_int("max_frames", max_frames, 2), check_int("seed", options["seed"], 0)
-    recipe = resolve_preset(PRESETS, options["preset"], settings, quiet=True)
+    recipe = resolve_recipe(options["preset"], settings, quiet=True)
+    if source is None:
+        recipe.check_without_masks()
     plain = _check_options(options, has_masks=source is not None)
     facts = provenance(describe_device(pick_device(options["device"])), seed=seed)
     imported = None if source is None or source == MOTION else Path(source)

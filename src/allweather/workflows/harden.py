@@ -1,6 +1,5 @@
 """`harden`: collect, fit and evaluate in one call."""
 
-import dataclasses
 import logging
 import math
 import time
@@ -11,12 +10,12 @@ from allweather.adapter.fit import MAX_MINUTES
 from allweather.adapter.lessons import list_lessons
 from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
+from allweather.adapter.start import describe_recipe, resolve_recipe
 from allweather.adapter.trainer import Trainer
 from allweather.core.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, copy_file
 from allweather.core.media import check_video_support
-from allweather.core.presets import resolve_preset
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import clips_for
@@ -58,7 +57,7 @@ def harden(
     vecnormalize: StrPath | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Collects frames, fits an adapter from untrained weights, and evaluates it.
+    """Collects frames, fits an adapter, and evaluates it.
 
     The same call carries on after an interruption. The output folder serves as the adapter.
 
@@ -96,14 +95,12 @@ def harden(
         task,
         policy,
         None,
-        None,
-        size,
-        render,
-        seed,
-        device,
-        False,
-        suites,
-        backgrounds,
+        size=size,
+        render=render,
+        seed=seed,
+        device=device,
+        suites=suites,
+        backgrounds=backgrounds,
         vecnormalize=vecnormalize,
         metric=metric,
     )
@@ -118,10 +115,11 @@ def harden(
         frame_size, described = simulator.size, {}
         collect_size = size or (None if protocol.policy.spec.size else frame_size[0])
     clips = clips_for(suites, backgrounds, "train")
-    recipe, where = resolve_preset(PRESETS, preset, settings, quiet=True), pick_device(device)
+    recipe, where = resolve_recipe(preset, settings, quiet=True), pick_device(device)
     if recipe.steps != PRESETS[preset].steps:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
-    Trainer(recipe, list_lessons(suites), seed, where).check_memory(frame_size)
+    has_masks = own is None or own.masker is not None
+    Trainer(recipe, list_lessons(suites), seed, where, has_masks).check_memory(frame_size)
 
     config = {
         "task": protocol.task,
@@ -133,7 +131,7 @@ def harden(
         "size": frame_size,
         "render": render,
         **described,
-        **dataclasses.asdict(recipe),
+        **describe_recipe(recipe),
     }
     facts = provenance(describe_device(where))
     out = out or f"runs/harden-{folder_name(protocol.task)}"

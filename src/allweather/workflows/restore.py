@@ -26,6 +26,7 @@ def restore(
     compact: bool = False,
     overwrite: bool = False,
     device: str = "auto",
+    task: str | None = None,
 ) -> Outcome:
     """Repairs a video, an image or a folder of them, frame by frame and at their own size.
 
@@ -46,12 +47,13 @@ def restore(
         overwrite: Replaces outputs that exist. Without it, a folder run keeps the outputs that it
             has already made, and carries on.
         device: auto, cpu, cuda or cuda:N.
+        task: Picks the mask head of an adapter that has one for each task.
 
     Returns:
         The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
     """
     if not isinstance(adapter, Adapter):
-        adapter = Adapter.load(adapter, "restored", device)
+        adapter = Adapter.load(adapter, "restored", device, task)
     restorer = Restorer(adapter, scale, tile)
     keep_freed_memory()
 

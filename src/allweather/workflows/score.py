@@ -29,6 +29,7 @@ def score(
     scale: float | None = None,
     seed: int = 0,
     device: str = "auto",
+    task: str | None = None,
 ) -> FootageScores:
     """Corrupts clean footage, repairs it as `restore` does, and reports PSNR, SSIM and flicker.
 
@@ -43,6 +44,7 @@ def score(
         scale: As in `restore`.
         seed: Fixes the corruption. Adapters scored with the same options meet the same frames.
         device: auto, cpu, cuda or cuda:N.
+        task: Picks the mask head of an adapter that has one for each task.
 
     Returns:
         The rows of `scores.jsonl`, the verdict and the report's path.
@@ -53,7 +55,7 @@ def score(
     suites = suite_names(suites)
     list_conditions(suites)
     if not isinstance(adapter, Adapter):
-        adapter = Adapter.load(adapter, "restored", device)
+        adapter = Adapter.load(adapter, "restored", device, task)
     scale = Restorer(adapter, scale).scale
     recordings = find_recordings(Path(videos))
     check_outside(Path(out), Path(videos))
