@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.core.errors import InputError
+from allweather.core.errors import AllweatherError, InputError
 from allweather.core.frames import Size, check_frames
 from allweather.core.tuning import Tuning
 from allweather.rollout.interface import Actions
@@ -87,8 +87,13 @@ class ControllerPolicy(Policy):
         frame = torch.from_numpy(obs.copy()).to(self.net.agent_steps.device)
         action, *state = self._run(frame, *state or self.net.begin(frame))
         action = action if self.net.actions.discrete else action.float().clamp(-1, 1)
+        if not np.isfinite(chosen := action.cpu().numpy()).all():
+            raise AllweatherError(
+                "Training diverged: the agent's actions are no longer finite. Its run folder keeps "
+                "the last good checkpoint, if any. Start again with a lower learning rate."
+            )
         # A CUDA graph overwrites what it returned.
-        return action.cpu().numpy(), [part.clone() for part in state]
+        return chosen, [part.clone() for part in state]
 
 
 class TrainedPolicy(ControllerPolicy):

@@ -13,5 +13,5 @@ def run(argv: Sequence[str]) -> None:
     for name, ms, baseline, baseline_ms, note in timings:
         versus = (f"{baseline_ms:.2f}", f"{baseline_ms / ms:.1f}×") if baseline_ms else ("", "")
         rows.append((name, note, baseline, f"{ms:.2f}", *versus))
-    print_table(("Part", "", "Baseline", "ms/frame", "Baseline ms", "Faster"), rows, numbers_from=3)
+    print_table(("Part", "", "Baseline", "ms", "Baseline ms", "Faster"), rows, numbers_from=3)
     print(*notes, sep="\n")

@@ -70,10 +70,20 @@ def parse(
     )
     prog = f"allweather {command or function.__name__}"
     options = dict(vars(tyro.cli(flags, args=argv, prog=prog, description=doc.split("\n\n")[0])))
-    settings = vars(options.pop("settings")) if presets else {}
+    settings = _departures(options.pop("settings"), presets[preset], argv) if presets else {}
     if options.get("env_kwargs") is not None:
         options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
     return options | settings
+
+
+def _departures(settings: Any, preset: Any, argv: Sequence[str]) -> dict[str, Any]:
+    """Returns the settings that were typed, so that the function can tell them from defaults."""
+    flags = {word.partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    return {
+        name: value
+        for name, value in vars(settings).items()
+        if value != getattr(preset, name) or {f"__{name}", f"__no_{name}"} & flags
+    }
 
 
 def _keyword(text: str) -> tuple[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from pathlib import Path
 
 from allweather.core.errors import InputError
@@ -26,3 +27,13 @@ def check_fits(what: str, size: int, fix: str) -> None:
             f"{what} would take {size / 2**30:.1f} GiB, over three quarters of the "
             f"{limit / 2**30:.1f} GiB here. {fix}"
         )
+
+
+def peak_memory() -> int | None:
+    """Returns the most bytes that this process has held, where the system tells."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
-from allweather.agents.base import Counters, Learner, Stage
+from allweather.agents.base import Counters, Learner, Metrics, Stage
 from allweather.core.optim import restore_checkpoint, save_checkpoint
 from allweather.core.progress import Progress, progress
 from allweather.core.runs import RunFolder
@@ -42,8 +43,7 @@ class Job:
     Attributes:
         seed: Fixes the initial weights, the episodes and the batches.
         repeat: Env steps to an agent step.
-        device: Where the learner lives.
-        replay_device: Where the replay does.
+        replay_device: Where the replay lives.
         workers: Processes that step the environments, or 0 for none.
         seconds: A budget beside the one in env steps.
         tensorboard: Whether to write its files too.
@@ -54,7 +54,6 @@ class Job:
 
     seed: int
     repeat: int
-    device: torch.device
     replay_device: torch.device
     workers: int
     seconds: float
@@ -70,6 +69,21 @@ def replay_rows(stage: Stage, repeat: int) -> int:
     round_rows = stage.episodes_per_round * episode_rows
     all_rows = math.ceil(stage.env_steps / repeat / stage.episode_steps) * episode_rows
     return max(min(stage.replay_rows, all_rows + round_rows), round_rows)
+
+
+def teach(
+    learner: Learner, replay: Replay, rng: np.random.Generator, batch_size: int, progress: float
+) -> Metrics:
+    """Makes one update on a batch from the replay."""
+    if learner.crosses_episodes:
+        batch = replay.sequences(rng, batch_size, sum(learner.window) + 1)
+    else:
+        batch = replay.sample(rng, batch_size, *learner.window)
+    device = next(learner.parameters()).device
+    metrics = dict(learner.update({k: column.to(device) for k, column in batch.items()}, progress))
+    if learner.latent_columns:
+        replay.renew({name: metrics.pop(name) for name in learner.latent_columns})
+    return metrics
 
 
 def run_stage(stage: Stage, run: RunFolder, job: Job) -> None:
@@ -181,22 +195,14 @@ class _Trainer:
     def _learn(self) -> None:
         """Makes the updates that the steps so far have earned."""
         stage, learner, done = self.stage, self.learner, self.done
-        length = sum(learner.window) + 1
-        needed = length if learner.crosses_episodes else 1
+        needed = sum(learner.window) + 1 if learner.crosses_episodes else 1
         if done.agent_steps < stage.warmup_steps or len(self.replay) < needed:
             return
         earned = round((done.agent_steps - stage.warmup_steps) * stage.updates_per_step)
         while done.updates < stage.first_updates + earned and not self._out_of_time():
-            if learner.crosses_episodes:
-                batch = self.replay.sequences(self._rng, stage.batch_size, length)
-            else:
-                batch = self.replay.sample(self._rng, stage.batch_size, *learner.window)
             # Updates that follow their round count as spread over it.
             spent = self.spent(None if stage.online else done.env_steps * done.updates / earned)
-            batch = {name: column.to(self.job.device) for name, column in batch.items()}
-            metrics = dict(learner.update(batch, spent))
-            if learner.latent_columns:
-                self.replay.renew({name: metrics.pop(name) for name in learner.latent_columns})
+            metrics = teach(learner, self.replay, self._rng, stage.batch_size, spent)
             self.journal.add_update(metrics)
             done.updates += 1
             self._tick()

@@ -144,7 +144,6 @@ def train(
         Job(
             seed,
             repeat,
-            where,
             _place_replay(stage, repeat, where),
             _usual_workers(stage, where) if workers is None else workers,
             seconds * stage.env_steps / sum(other.env_steps for other in stages),

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -22,13 +21,16 @@ from allweather.core.devices import autocast, describe_device, keep_freed_memory
 from allweather.core.errors import check_range
 from allweather.core.frames import to_tensor
 from allweather.core.graphs import Graphed
+from allweather.core.memory import peak_memory
 from allweather.core.progress import progress
 from allweather.core.timing import seconds_per_call
+from allweather.core.tuning import Tuning
 from allweather.corruptions.draws import BatchDraws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
 from allweather.envs.gl import describe_gl
 from allweather.envs.tasks import make
+from allweather.workflows.bench_agents import AGENTS, agent_calls, memory_growth
 
 TASK = "walker-walk"
 POSES = 16
@@ -55,12 +57,13 @@ class Bench(NamedTuple):
     notes: list[str]
 
 
-def bench(seconds: float = 1.0, device: str = "auto") -> Bench:
+def bench(seconds: float = 1.0, device: str = "auto", agents: bool = False) -> Bench:
     """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
 
     Args:
         seconds: How long each measurement runs. Its figure is the median.
         device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
+        agents: Measures the agents instead: an update, an action, and the memory of training.
     """
     check_range("seconds", seconds, 0.001, 600)
     where = pick_device(device)
@@ -78,22 +81,26 @@ def bench(seconds: float = 1.0, device: str = "auto") -> Bench:
         return 1e3 * seconds_per_call(finished, seconds)
 
     timings: list[Timing] = []
+    notes = [f"Device: {describe_device(where)}"]
     try:
-        frames = _poses()
-        parts = (
-            _rendering(ms),
-            _stepping(ms),
-            _operators(ms, frames, where),
-            _adapters(ms, frames, where),
-        )
+        parts: Sequence[Iterator[Timing]]
+        if agents:
+            notes += memory_growth(device)
+            parts = [_agent(ms, agent, where) for agent in AGENTS]
+        else:
+            frames = _poses()
+            parts = [_rendering(ms), _stepping(ms)]
+            parts += [_operators(ms, frames, where), _adapters(ms, frames, where)]
+            notes.append(f"Renderer: {describe_gl()}")
         with progress("Measuring", len(parts)) as bar:
             for part in parts:
                 timings += part
                 bar.advance()
-        notes = [f"Device: {describe_device(where)}", f"Renderer: {describe_gl()}"]
     finally:
         torch.set_num_threads(threads)
-    return Bench(timings, notes + _peak_memory())
+    if peak := peak_memory():
+        notes.append(f"Peak memory: {peak / 2**20:.0f} MiB")
+    return Bench(timings, notes)
 
 
 def _poses() -> Frames:
@@ -181,11 +188,10 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
 
 
-def _peak_memory() -> list[str]:
-    if sys.platform == "win32":
-        return []
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return [f"Peak memory: {peak / 2**20:.0f} MiB"]
+def _agent(ms: Timer, agent: str, device: torch.device) -> Iterator[Timing]:
+    eager = {name: ms(call) for name, call in agent_calls(agent, device, Tuning())}
+    if (tuning := Tuning.choose(device)) == Tuning():
+        yield from itertools.starmap(Timing, eager.items())
+    else:
+        for name, call in agent_calls(agent, device, tuning):
+            yield Timing(name, ms(call), "eager", eager[name])
