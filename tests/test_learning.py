@@ -1,11 +1,37 @@
 """The checks that take minutes: `make test-slow`."""
 
+import hashlib
+from pathlib import Path
+
 import pytest
 
 import allweather as aw
 from allweather.core.files import read_rows
+from allweather.envs import toy
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="session")
+def kept(pytestconfig):
+    """A folder in which runs carry on after an interruption, until the source changes."""
+    source = sorted(Path(aw.__file__).parent.rglob("*.py"))
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in source)).hexdigest()[:12]
+    return pytestconfig.rootpath / "runs" / "slow" / version
+
+
+def toy_score(run, suite="clean"):
+    """The normalised return on episodes that training never met."""
+    options = {"suites": [suite], "episodes": 100, "seed": 2026, "video": False}
+    result = aw.evaluate("toy-dot", run, out=run / "scores", **options)
+    return toy.normalise(result.score(suite).mean.value)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("agent", ["drqv2", "svea", "tdmpc2", "dreamerv3"])
+def test_a_backbone_learns_toy_dot(agent, seed, kept):
+    options = {"preset": "small", "seed": seed, "minutes": 20, "device": "cpu"}
+    assert toy_score(aw.train(agent, "toy-dot", kept / f"{agent}-{seed}", **options)) >= 0.8
 
 
 @pytest.mark.parametrize(("task", "least"), [("cartpole-swingup", 830), ("walker-walk", 880)])

@@ -1,10 +1,13 @@
 """The tuned path against the eager one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from allweather.core.graphs import GraphedUpdate
 from allweather.core.tuning import Tuning
 from allweather.rollout.interface import Actions
 
@@ -84,6 +87,17 @@ def test_compiled_cells_give_the_same_numbers(agent, compiler, build, windows):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
     assert metrics == pytest.approx(expected, rel=1e-3, abs=1e-4)
     assert compiled == pytest.approx(action, abs=1e-3)
+
+
+def test_a_capture_meets_the_tensors_that_its_warm_up_did(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    seen = []
+    update = GraphedUpdate(lambda batch: seen.append((batch["x"].data_ptr(), batch["x"].tolist())))
+    for number in range(6):
+        update({"x": torch.full((2, 2), number)[:, 0]})
+    assert [values for _, values in seen] == [[0, 0], [1, 1], [2, 2], [3, 3]]
+    assert len({place for place, _ in seen}) == 1
+    assert torch.cuda.CUDAGraph().replay.call_count == 3
 
 
 @pytest.mark.gpu

@@ -148,12 +148,13 @@ class DrQV2(PixelLearner):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
-        env_steps=16_000,
+        env_steps=12_000,
         envs=4,
         batch_size=64,
         warmup_steps=1000,
         eval_every=2000,
         shift=2,
+        centre=True,
         channels=16,
         kernels=(4, 3, 3),
         strides=(2, 2, 1),

@@ -31,7 +31,7 @@ class PixelLearner(Learner):
     Attributes:
         Net: The controller's class.
         takes_discrete: Whether it can learn discrete actions too.
-        starts_random: Whether the warm-up's actions are uniform.
+        starts_random: Whether actions are uniform until the first update.
         phases: Updates take so many forms in turn.
     """
 
@@ -136,10 +136,9 @@ class _Explorer(Policy):
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         learner = self._learner
-        steps = learner.counters.agent_steps
-        if learner.starts_random and steps < learner.settings.warmup_steps:
+        if learner.starts_random and not learner.counters.updates:
             return self._random.step(obs, None, rng)
-        learner.net.agent_steps.fill_(steps)
+        learner.net.agent_steps.fill_(learner.counters.agent_steps)
         return self._own.step(obs, state, rng)
 
 

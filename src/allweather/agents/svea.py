@@ -176,16 +176,20 @@ class Svea(PixelLearner):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
-        env_steps=16_000,
+        env_steps=14_000,
         envs=4,
-        batch_size=48,
+        batch_size=32,
+        warmup_steps=2000,
         first_updates=0,
         updates_per_step=0.5,
         eval_every=2000,
+        stack=2,
         shift=2,
+        centre=True,
         channels=16,
         kernels=(4, 3, 3),
         strides=(2, 2, 1),
+        augmentation="overlay",  # a random convolution hides the colours that tell objects apart
         trunk_width=50,
         width=128,
         alpha_rate=1e-3,

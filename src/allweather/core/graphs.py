@@ -1,6 +1,8 @@
 """CUDA graphs: replaying a function's kernels without launching each from Python."""
 
 import contextlib
+import gc
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, TypeVar
 
@@ -22,33 +24,29 @@ class Graphed(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
-        self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor], Result]] = {}
+        self._graphs: dict[object, tuple[list[Tensor], torch.cuda.CUDAGraph, Result]] = {}
 
     def __call__(self, *inputs: Tensor) -> Result:
         if not inputs[0].is_cuda:
             return self._function(*inputs)
-        key = tuple((t.shape, t.dtype) for t in inputs)
-        with torch.cuda.device(inputs[0].device):
+        key, device = tuple((t.shape, t.dtype) for t in inputs), inputs[0].device
+        with torch.cuda.device(device):
             if key not in self._graphs:
                 if len(self._graphs) == _MAX_GRAPHS:
                     del self._graphs[next(iter(self._graphs))]
-                # Slots made in a caller's inference mode could not be refilled outside it.
-                with torch.inference_mode(False):
-                    self._graphs[key] = self._capture([t.clone() for t in inputs])
-            graph, slots, result = self._graphs[key]
+                # Slots made in a caller's inference mode could not be refilled outside it. The
+                # extra calls must not use up the caller's random numbers.
+                with torch.inference_mode(False), torch.random.fork_rng([device]):
+                    slots, side = [t.clone() for t in inputs], torch.cuda.Stream()
+                    with _on(side):
+                        for _ in range(_WARM_UP_CALLS):
+                            self._function(*slots)
+                    self._graphs[key] = slots, *_capture(lambda: self._function(*slots), side)
+            slots, graph, result = self._graphs[key]
             for slot, tensor in zip(slots, inputs, strict=True):
                 slot.copy_(tensor)
             graph.replay()
         return result
-
-    def _capture(self, slots: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Result]:
-        with _side_stream() as side:
-            for _ in range(_WARM_UP_CALLS):
-                self._function(*slots)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
-            result = self._function(*slots)
-        return graph, slots, result
 
 
 class GraphedUpdate(Generic[Result]):
@@ -59,30 +57,46 @@ class GraphedUpdate(Generic[Result]):
 
     def __init__(self, function: Callable[[Mapping[str, Tensor]], Result]) -> None:
         self._function, self._calls = function, 0
-        self._captured: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
+        self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Result:
         self._calls += 1
         with torch.cuda.device(next(iter(inputs.values())).device):
-            if self._calls <= _WARM_UP_CALLS:
-                with _side_stream():
-                    return self._function(inputs)
-            if self._captured is None:
-                slots = {name: tensor.clone() for name, tensor in inputs.items()}
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph):  # records the kernels without running them
-                    self._captured = graph, slots, self._function(slots)
-            graph, slots, result = self._captured
-            for name, slot in slots.items():
+            if self._calls == 1:
+                # The warm-up uses these too: other strides would compile again, mid-capture.
+                self._slots = {name: tensor.clone() for name, tensor in inputs.items()}
+                self._side = torch.cuda.Stream()
+            for name, slot in self._slots.items():
                 slot.copy_(inputs[name])
+            if self._calls <= _WARM_UP_CALLS:
+                with _on(self._side), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*capturable=True")
+                    return self._function(self._slots)
+            if self._captured is None:
+                self._captured = _capture(lambda: self._function(self._slots), self._side)
+            graph, result = self._captured
             graph.replay()
         return result
 
 
 @contextlib.contextmanager
-def _side_stream() -> Iterator[torch.cuda.Stream]:
-    side = torch.cuda.Stream()
+def _on(side: torch.cuda.Stream) -> Iterator[None]:
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        yield side
+        yield
     torch.cuda.current_stream().wait_stream(side)
+
+
+def _capture(
+    call: Callable[[], Result], side: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Records a call's kernels without running them. Freeing an old graph meanwhile would fail."""
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, stream=side):
+            return graph, call()
+    finally:
+        if collecting:
+            gc.enable()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from allweather.agents.blocks.layers import orthogonal
 from allweather.agents.schedule import Schedule
 from allweather.core.errors import InputError
 from allweather.core.frames import Size
@@ -21,6 +22,8 @@ class StackSettings(Schedule):
         channels: Channels of each convolution.
         kernels: The side of each convolution's kernel.
         strides: The stride of each.
+        centre: Subtracts each frame's mean colour, and starts the convolutions orthogonal. It is
+            not published, and lets an encoder find small objects on a plain ground far sooner.
     """
 
     stack: int = 3
@@ -28,6 +31,7 @@ class StackSettings(Schedule):
     channels: int = 32
     kernels: tuple[int, ...] = (3, 3, 3, 3)
     strides: tuple[int, ...] = (2, 1, 1, 1)
+    centre: bool = False
 
     may_be_zero = (*Schedule.may_be_zero, "shift")
 
@@ -59,8 +63,13 @@ class ConvStack(nn.Module):
             height, width = ((side - kernel) // stride + 1 for side in (height, width))
         self.layers = nn.Sequential(*layers if last_relu else layers[:-1])
         self.features = settings.channels * height * width
+        self.centre = settings.centre
+        if self.centre:
+            self.apply(orthogonal)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.centre:
+            x = x - x.mean((2, 3), keepdim=True)
         return self.layers(x).movedim(1, -1).flatten(1)
 
 

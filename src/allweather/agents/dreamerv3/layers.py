@@ -119,6 +119,8 @@ class Decoder(nn.Module):
         for inputs, outputs in itertools.pairwise((*channels, 3)):
             self.stages.append(NormAct(inputs))
             self.stages.append(Rescale(inputs, outputs, True, settings.strided))
+        *_, last_bias = self.stages.parameters()
+        nn.init.constant_(last_bias, math.log(settings.first_grey / (1 - settings.first_grey)))
 
     def forward(self, h: Tensor, z: Tensor) -> Tensor:
         # Each block of h owns a group of channels.

@@ -5,7 +5,7 @@ from typing import Any
 
 from allweather.agents.base import Setup
 from allweather.agents.schedule import DEBUG, Schedule
-from allweather.core.errors import InputError, check_int
+from allweather.core.errors import InputError, check_int, check_range
 
 BLOCKS = 8
 
@@ -23,6 +23,7 @@ class Settings(Schedule):
         channels: Channels of each stage of the encoder. The last is a multiple of 8.
         strided: Stages are 4×4 convolutions of stride 2, which cost far less than the published
             5×5 ones with pooling.
+        first_grey: The level in (0, 1) that the decoder starts by drawing.
         layers: Hidden layers of the actor and of the critic.
         horizon: Steps that are imagined.
         rate: The learning rate.
@@ -45,6 +46,7 @@ class Settings(Schedule):
     width: int = 256
     channels: tuple[int, ...] = (32, 48, 64, 64)
     strided: bool = False
+    first_grey: float = 0.5
     layers: int = 3
     horizon: int = 15
     rate: float = 4e-5
@@ -60,6 +62,7 @@ class Settings(Schedule):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_int("length", self.length, 2)
+        check_range("first_grey", self.first_grey, 0.01, 0.99)
         if self.replay_rows is not None:
             check_int("replay_rows", self.replay_rows, 2 * self.length + 2)
         if self.deter % BLOCKS or self.channels[-1] % BLOCKS:
@@ -99,23 +102,26 @@ PRESETS = {
     "small": Settings(
         env_steps=20_000,
         envs=4,
-        batch_size=16,
-        warmup_steps=1000,
-        updates_per_step=0.1,
+        batch_size=24,
+        warmup_steps=10_000,
+        first_updates=1500,
+        updates_per_step=0.2,
         eval_every=2000,
-        length=12,
+        length=3,
         deter=128,
-        latents=8,
-        classes=16,
-        width=96,
-        channels=(8, 16, 32),
+        latents=24,
+        classes=8,
+        width=128,
+        channels=(24, 32),
         strided=True,
+        first_grey=0.12,
         layers=2,
-        horizon=8,
-        rate=1.5e-3,
+        horizon=6,
+        rate=1e-3,
         rate_warmup=50,
-        discount=0.93,
-        entropy_weight=1e-3,
+        discount=0.9,
+        entropy_weight=3e-3,
+        free_nats=8.0,
     ),
     "debug": Settings(
         **DEBUG,

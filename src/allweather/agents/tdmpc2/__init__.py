@@ -16,7 +16,7 @@ from allweather.agents.tdmpc2.settings import PRESETS
 from allweather.core.weights import Weights
 
 RHO = 0.5
-WEIGHTS = {"consistency_loss": 20, "reward_loss": 0.1, "value_loss": 0.1, "termination_loss": 1}
+WEIGHTS = {"reward_loss": 0.1, "value_loss": 0.1, "termination_loss": 1}
 ENTROPY_WEIGHT = 1e-4
 SCALE_RATE = 0.01
 CLIP = 20
@@ -76,7 +76,8 @@ class TdMpc2(PixelLearner):
             error = F.binary_cross_entropy_with_logits(logit, terminated.float(), reduction="none")
             losses["termination_loss"] = valid * error
         means = {name: loss.mean() for name, loss in losses.items()}
-        total = torch.stack([WEIGHTS[name] * mean for name, mean in means.items()]).sum()
+        weights = WEIGHTS | {"consistency_loss": self.settings.consistency_weight}
+        total = torch.stack([weights[name] * mean for name, mean in means.items()]).sum()
         self.descend(self.model_adam, total, CLIP)
 
         metrics = means | {"policy_loss": self._improve_policy(z.detach(), rho), "target": y.mean()}

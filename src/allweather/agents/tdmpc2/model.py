@@ -66,7 +66,9 @@ class Critics(nn.Module):
             x = torch.baddbmm(of(self.biases[i]), x, of(self.weights[i]))
             x = F.layer_norm(F.dropout(x, DROPOUT, dropout and i == 0), x.shape[-1:])
             x = F.mish(torch.addcmul(of(self.shifts[i]), x, of(self.gains[i])))
-        logits = torch.baddbmm(of(self.biases[2]), x, of(self.weights[2]))
+        # Plans are ranked by differences in value that bfloat16 would round away.
+        with torch.autocast(x.device.type, enabled=False):
+            logits = torch.baddbmm(of(self.biases[2]), x.float(), of(self.weights[2]))
         return logits.unflatten(1, z.shape[:-1])
 
 
@@ -84,7 +86,7 @@ class Net(Controller):
             linear = nn.Linear(self.convs.features, latent)
             self.projection = nn.Sequential(linear, nn.LayerNorm(latent))
         self.dynamics = Mlp(both, width, nn.Linear(width, latent), nn.LayerNorm(latent))
-        last = nn.Linear(width, BINS)
+        last = Output(width, BINS)
         self.reward = Mlp(both, width, last)
         self.termination = Mlp(latent, width, Output(width, 1)) if settings.termination else None
         self.policy = Mlp(latent, width, Output(width, 2 * actions.size))

@@ -20,6 +20,7 @@ class Settings(StackSettings):
         width: Units in each hidden layer.
         critics: Q networks, of which two at random give each value.
         horizon: Steps that are learnt from and planned over.
+        consistency_weight: How much the loss on the predicted latents counts.
         rate: The learning rate.
         encoder_rate: The encoder's.
         discount: For each agent step.
@@ -41,6 +42,7 @@ class Settings(StackSettings):
     width: int = 512
     critics: int = 5
     horizon: int = 3
+    consistency_weight: float = 20.0
     rate: float = 3e-4
     encoder_rate: float = 9e-5
     discount: float | None = None
@@ -71,20 +73,24 @@ class Settings(StackSettings):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
-        env_steps=10_000,
+        env_steps=22_000,
         envs=4,
-        batch_size=48,
-        warmup_steps=1000,
-        first_updates=500,
+        batch_size=32,
+        warmup_steps=8000,
+        first_updates=1200,
         updates_per_step=0.4,
         eval_every=2000,
+        stack=2,
         shift=1,
+        centre=True,
         channels=16,
         kernels=(4, 3, 3),
         strides=(2, 2, 1),
         latent=64,
         width=96,
         critics=2,
+        horizon=2,
+        consistency_weight=2.0,
         rate=1e-3,
         encoder_rate=1e-3,
         discount=0.9,
