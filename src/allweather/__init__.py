@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from allweather.workflows.harden import harden
     from allweather.workflows.imagine import imagine
     from allweather.workflows.preview import preview
+    from allweather.workflows.probe import probe
     from allweather.workflows.report import report
     from allweather.workflows.restore import restore
     from allweather.workflows.score import score
@@ -52,6 +53,7 @@ _HOMES = {
     "load_policy": "policies.load",
     "make": "envs.tasks",
     "preview": "workflows.preview",
+    "probe": "workflows.probe",
     "register_agent": "agents.registry",
     "register_task": "envs.tasks",
     "register_operator": "corruptions.suites",
@@ -83,6 +85,7 @@ __all__ = [
     "load_policy",
     "make",
     "preview",
+    "probe",
     "register_agent",
     "register_operator",
     "register_suite",

@@ -143,11 +143,13 @@ class Setup:
         spec: The frames that it learns from.
         actions: What it gives.
         episode_steps: The most agent steps that an episode has.
-        make_env: Builds an environment. For a registered task it takes `state` and `masks`.
+        make_env: Builds an environment. It takes `state` and `masks`, as `allweather.make` does.
         own: Whether the environment is the user's, which has no true state and may terminate.
         device: Where the networks live.
         folder: The run folder, which holds the results of finished stages.
         tuning: The speed-ups to use.
+        suite: The name of what corrupts its frames.
+        has_masks: Whether the environment can give foreground masks.
     """
 
     spec: PolicySpec
@@ -158,6 +160,8 @@ class Setup:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     folder: Path = Path()
     tuning: Tuning = field(default_factory=Tuning)
+    suite: str = "clean"
+    has_masks: bool = True
 
 
 @dataclass(frozen=True)

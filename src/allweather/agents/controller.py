@@ -48,6 +48,17 @@ class Controller(nn.Module, abc.ABC):
         It may draw from PyTorch's generator, and must not read tensors on the host.
         """
 
+    def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
+        """Returns the (B, T, D) latents of whole episodes, "state" and perhaps "noise", if any.
+
+        Each of the (B, T, ...) actions led to its row's frame.
+        """
+        return {}
+
+    def fresh(self) -> "Controller":
+        """Returns the same networks as training would start them."""
+        return type(self)(self.settings, self.size, self.actions).eval()
+
     def cells(self) -> Iterable[nn.Module]:
         """The modules that are worth compiling."""
         return ()
@@ -62,6 +73,10 @@ class WorldModel(Controller):
 
         `actions` has T rows, each with the action that led to that row's frame.
         """
+
+    def redraw(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
+        """Returns what it makes of (B, T, H, W, 3) frames as it watches them, by caption."""
+        return {"rebuilt": self.open_loop(frames, actions)}
 
 
 def push(stack: Tensor, frame: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from allweather.core.tuning import Tuning
 from allweather.core.weights import Weights
 from allweather.rollout.interface import Actions
 from allweather.rollout.policy import Policy, PolicySpec, RandomPolicy, Rngs
-from allweather.rollout.runner import Info
+from allweather.rollout.runner import Columns, Info
 
 
 class PixelLearner(Learner):
@@ -68,13 +68,19 @@ class PixelLearner(Learner):
 
     @staticmethod
     def descend(optimizer: torch.optim.Optimizer, loss: Tensor, clip: float | None = None) -> None:
-        """Takes a step. Gradients reach only this optimiser's parameters."""
+        """Takes a step. Gradients reach only this optimiser's parameters.
+
+        Their norm is held to `clip`, and that of a group of them to its own "clip", if it has one.
+        """
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         with torch.autocast(loss.device.type, enabled=False):
             optimizer.zero_grad()
             loss.backward(inputs=parameters)
             if clip:
                 nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+            for group in optimizer.param_groups:
+                if "clip" in group:
+                    nn.utils.clip_grad_norm_(group["params"], group["clip"], foreach=True)
             optimizer.step()
 
     def cells(self) -> Iterable[nn.Module]:
@@ -102,6 +108,10 @@ class PixelLearner(Learner):
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"frames": obs}
 
+    def stored(self, episode: Columns) -> dict[str, Any]:
+        """Makes the replay's columns of an episode from a file, to learn from offline."""
+        return {name: episode[name] for name in ("frames", "actions", "rewards", "terminated")}
+
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
         super().start_from(policy, checkpoint)
         self.starts_random = False
@@ -120,6 +130,11 @@ class PixelLearner(Learner):
         learner = cls(settings, setup).to(setup.device)
         setup.tuning.compile(learner.cells())
         return learner
+
+    @classmethod
+    def env_options(cls, settings: Any, setup: Setup) -> dict[str, Any]:
+        """What `record` needs the environments to be made with, such as `masks`."""
+        return {}
 
     @classmethod
     def row_bytes(cls, settings: Any, setup: Setup) -> int:
@@ -155,7 +170,7 @@ def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) ->
         stage = Stage(
             "policy",
             functools.partial(learner.build, settings, setup),
-            setup.make_env,
+            functools.partial(setup.make_env, **learner.env_options(settings, setup)),
             episodes_per_round=shared.pop("envs"),
             row_bytes=learner.row_bytes(settings, setup),
             online=True,

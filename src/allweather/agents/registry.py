@@ -8,6 +8,10 @@ from allweather.agents.base import Agent
 from allweather.agents.distill import DISTILL
 from allweather.agents.dreamerv3 import DREAMERV3
 from allweather.agents.drqv2 import DRQV2
+from allweather.agents.factored.belief import BELIEF
+from allweather.agents.factored.denoised import DENOISED_MDP
+from allweather.agents.factored.ifactor import IFACTOR
+from allweather.agents.factored.tia import TIA
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import Schedule
 from allweather.agents.svea import SVEA
@@ -23,6 +27,10 @@ AGENTS: dict[str, Agent] = {
     "drqv2": DRQV2,
     "svea": SVEA,
     "tdmpc2": TDMPC2,
+    "belief": BELIEF,
+    "denoised-mdp": DENOISED_MDP,
+    "tia": TIA,
+    "ifactor": IFACTOR,
 }
 _SHIPPED = frozenset(AGENTS)
 

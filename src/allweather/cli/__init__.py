@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "Train an agent",
     "report": "Draw the learning curves of training runs over their seeds",
     "imagine": "Draw what a world model expects beside the true frames",
+    "probe": "Measure what an agent's latents know of the state and of the noise",
     "corrupt": "Corrupt a video, an image or a folder of them",
     "restore": "Repair a video, an image or a folder of them with an adapter",
     "score": "Measure how well an adapter repairs footage",

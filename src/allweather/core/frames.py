@@ -67,6 +67,11 @@ def to_grey(frames: np.ndarray) -> np.ndarray:
     return np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
 
 
+def resize_masks(masks: np.ndarray, size: Size) -> np.ndarray:
+    """Scales (B, H, W) bool masks. A pixel is foreground if more than half of it is."""
+    return (resize(to_tensor(masks[..., None]), size)[:, 0] > 0.5).numpy()
+
+
 def resize(x: Tensor, size: Size) -> Tensor:
     """Scales a (B, C, H, W) float tensor bilinearly, averaging where it shrinks."""
     if x.shape[-2:] == size:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from allweather.envs.simulator import RenderMode
 
 if TYPE_CHECKING:
     from allweather.envs.renderer import Renderer
+
+_NO_POSITION = re.compile("vel|force|touch|imu|inertial|actuator")
 
 
 class DmControl:
@@ -81,6 +84,10 @@ class DmControl:
     def state(self) -> np.ndarray:
         parts = self._task.get_observation(self.physics).values()
         return np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
+
+    def positions(self) -> np.ndarray:
+        parts = self._task.get_observation(self.physics).items()
+        return np.concatenate([np.full(np.size(v), not _NO_POSITION.search(k)) for k, v in parts])
 
     def repaint(self, palette: Palette) -> None:
         self._renderer.repaint(palette)

@@ -31,7 +31,8 @@ class Simulator(Protocol):
         step_seconds: The simulated time of one env step.
         treads_floor: Whether the floor is part of the task, so that the grey video suites keep it.
 
-    It may also have `uses_gl = False`, and `backdrop(usual)` to play backgrounds of its own.
+    It may also have `uses_gl = False`; `backdrop(usual)`, to play backgrounds of its own; and
+    `positions()`, (D,) bool, which says what a probe should find of the state in a frame.
     """
 
     name: str

@@ -49,6 +49,9 @@ class ToyDot:
     def state(self) -> np.ndarray:
         return np.concatenate([self.position, self.velocity, self.goal], dtype=np.float32)
 
+    def positions(self) -> np.ndarray:
+        return np.repeat([True, False, True], 2)
+
     def repaint(self, palette: Palette) -> None:
         dot = DOT + palette.agent - STOCK_PALETTE.agent
         self._painted = dot.clip(0, 1), (GROUND + palette.floor - STOCK_PALETTE.floor).clip(0, 1)

@@ -68,7 +68,7 @@ def load_policy(
     elif path is None:
         policy = wrap_callable(source)
     elif path.exists():
-        policy = _from_file(_policy_file(path), str(source), device)
+        policy = _from_file(policy_file(path), str(source), device)
     elif re.fullmatch(r"[\w.]+:\w+", str(source)):
         policy = import_policy(str(source))
     else:
@@ -110,7 +110,8 @@ def _reference(task: str) -> Path:
     return shipped[task]
 
 
-def _policy_file(path: Path) -> Path:
+def policy_file(path: Path) -> Path:
+    """Returns a run folder's policy file. Any other path is taken to be one."""
     if not path.is_dir():
         return path
     if not (path / "policy.safetensors").exists():

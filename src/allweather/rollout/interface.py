@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import Size, resize, to_frames, to_tensor
+from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
 from allweather.envs.cameras import Camera
 from allweather.envs.layout import Layout
 from allweather.rollout.batches import unstack
@@ -112,22 +112,37 @@ def _bounds(space: gym.Space) -> tuple[Any, Any, bool] | None:
 
 
 class AgentView(gym.Wrapper):
-    """A user's environment as an agent sees it in training, behind `repair` if there is one."""
+    """A user's environment as an agent sees it in training, behind `repair` if there is one.
 
-    def __init__(self, env: gym.Env, interface: Interface, repair: Repair | None = None) -> None:
+    Its `info` keeps only what agents and probes read: the rest may hold anything, and could not
+    leave a worker process. With `state`, that includes a `state` that the environment tells.
+    """
+
+    def __init__(
+        self, env: gym.Env, interface: Interface, repair: Repair | None = None, state: bool = False
+    ) -> None:
         super().__init__(env)
         self._interface, self._repair = interface, repair
+        self._kept = {"is_success", "success", "corruption", "clip", "mask", *["state"] * state}
         self.observation_space = gym.spaces.Box(0, 255, (*interface.size, 3), np.uint8)
         self.action_space = interface.actions.space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._interface.frame(self.env.reset(seed=seed)[0], self._repair), {}
+        return self._view(*self.env.reset(seed=seed))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(self._interface.action(action))
-        # The rest of `info` may hold anything, and could not leave a worker process.
-        kept: dict[str, Any] = {key: info[key] for key in ("is_success", "success") if key in info}
-        return self._interface.frame(obs, self._repair), reward, terminated, truncated, kept
+        frame, info = self._view(obs, info)
+        return frame, reward, terminated, truncated, info
+
+    def _view(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+        camera, kept = self._interface.camera.name, {k: info[k] for k in self._kept & info.keys()}
+        for key in ("corruption", "mask"):
+            if isinstance(kept.get(key), dict):
+                kept[key] = kept[key].get(camera)
+        if isinstance(mask := kept.pop("mask", None), np.ndarray) and mask.ndim == 2:
+            kept["mask"] = resize_masks(mask[None], self._interface.size)[0]
+        return self._interface.frame(obs, self._repair), kept
 
 
 class InterfacedPolicy(Policy):

@@ -86,14 +86,19 @@ def teach(
     return metrics
 
 
-def run_stage(stage: Stage, run: RunFolder, job: Job) -> None:
+def run_stage(
+    stage: Stage,
+    run: RunFolder,
+    job: Job,
+    make_trainer: Callable[[Stage, RunFolder, Job], "Trainer"],
+) -> None:
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
     result = run.path / f"{stage.name}.safetensors"
     if result.exists():
         Weights.load(result, stage.name)  # names a damaged file
         log.info("%s is finished already.", result)
         return
-    trainer = _Trainer(stage, run, job)
+    trainer = make_trainer(stage, run, job)
     count = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
     with (
         contextlib.closing(trainer.journal),
@@ -114,7 +119,7 @@ def run_stage(stage: Stage, run: RunFolder, job: Job) -> None:
     log.info("Saved %s: %s.", result, summary)
 
 
-class _Trainer:
+class Trainer:
     """A stage, from its last checkpoint on."""
 
     def __init__(self, stage: Stage, run: RunFolder, job: Job) -> None:
@@ -125,20 +130,16 @@ class _Trainer:
             job.prepare(learner)
         self.checkpoint = run.path / stage.name / "checkpoint.safetensors"
         saved = Weights.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
-        self.done = learner.counters = Counters(**saved.config) if saved else Counters()
-        self.replay = Replay(replay_rows(stage, job.repeat), job.replay_device)
-        folder = run.path / stage.name / "replay"
-        self.shards = Shards(folder, self.replay.capacity, self.done.rounds)
+        done = Counters(**saved.config) if saved else Counters()
+        self.done = learner.counters = done
+        self.replay = self._open_replay(run, saved)
         if saved:
-            log.info("Carrying on from %d env steps.", self.done.env_steps)
+            log.info("Carrying on from %d env steps, %d updates.", done.env_steps, done.updates)
             restore_checkpoint(saved, learner, learner.optimizers)
-            for episode in self.shards.read():
-                self.replay.add(episode)
             self.replay.restore(saved.part("extra").tensors)
-            self.shards.prune()
+            self._prune()
         self.journal = Journal(run, stage.name, self.done, job.tensorboard)
         self._unsaved: list[Columns] = []
-        self._started = time.monotonic() - self.done.seconds
         self._next_checkpoint = 0.0
 
     def spent(self, env_steps: float | None = None) -> float:
@@ -147,8 +148,9 @@ class _Trainer:
         return min(max(steps, self.done.seconds / self.job.seconds), 1.0)
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
-        stage, done, self._bar = self.stage, self.done, bar
-        self._started = time.monotonic() - done.seconds
+        """Spends the rest of the budget."""
+        stage, done = self.stage, self.done
+        self._begin(bar)
         while self.spent() < 1:
             before = done.env_steps
             self._round(envs[: stage.episodes_per_round])
@@ -159,8 +161,18 @@ class _Trainer:
             )
             if evaluates or logs:
                 self._log(self._evaluate(envs) if evaluates else [])
-                if self.spent() >= 1 or time.monotonic() >= self._next_checkpoint:
-                    self._save()
+
+    def _open_replay(self, run: RunFolder, saved: Weights | None) -> Replay:
+        replay = Replay(replay_rows(self.stage, self.job.repeat), self.job.replay_device)
+        self.shards = Shards(
+            run.path / self.stage.name / "replay", replay.capacity, self.done.rounds
+        )
+        for episode in self.shards.read():
+            replay.add(episode)
+        return replay
+
+    def _begin(self, bar: Progress) -> None:
+        self._bar, self._started = bar, time.monotonic() - self.done.seconds
 
     def _round(self, envs: Sequence[gym.Env]) -> None:
         stage, learner, done, seed = self.stage, self.learner, self.done, self.job.seed
@@ -201,12 +213,16 @@ class _Trainer:
         earned = round((done.agent_steps - stage.warmup_steps) * stage.updates_per_step)
         while done.updates < stage.first_updates + earned and not self._out_of_time():
             # Updates that follow their round count as spread over it.
-            spent = self.spent(None if stage.online else done.env_steps * done.updates / earned)
-            metrics = teach(learner, self.replay, self._rng, stage.batch_size, spent)
-            self.journal.add_update(metrics)
-            done.updates += 1
-            self._tick()
-            self._bar.update(spent)
+            self._update(
+                self.spent(None if stage.online else done.env_steps * done.updates / earned)
+            )
+
+    def _update(self, spent: float) -> None:
+        metrics = teach(self.learner, self.replay, self._rng, self.stage.batch_size, spent)
+        self.journal.add_update(metrics)
+        self.done.updates += 1
+        self._tick()
+        self._bar.update(spent)
 
     def _evaluate(self, envs: Sequence[gym.Env]) -> list[Episode]:
         """Plays the same episodes each time. `evaluate` never meets their seeds."""
@@ -224,18 +240,26 @@ class _Trainer:
     def _log(self, evaluated: Sequence[Episode]) -> None:
         self._tick()
         row = self.journal.write(self.done, evaluated)
-        self.shards.add(self.done.rounds - 1, self._unsaved)
-        self._unsaved = []
+        self._store()
         if evaluated:
             self.score = f", last evaluation {row['eval_return']:.1f}"
         note = f"return {row['return']:.1f}{self.score}" if "return" in row else ""
         self._bar.update(self.spent(), note)
+        if self.spent() >= 1 or time.monotonic() >= self._next_checkpoint:
+            self._save()
+
+    def _store(self) -> None:
+        self.shards.add(self.done.rounds - 1, self._unsaved)
+        self._unsaved = []
+
+    def _prune(self) -> None:
+        self.shards.prune()
 
     def _save(self) -> None:
         started, learner = time.monotonic(), self.learner
         extra = self.replay.state(learner.latent_columns)
         save_checkpoint(self.checkpoint, learner, learner.optimizers, extra, **vars(self.done))
-        self.shards.prune()
+        self._prune()
         self._next_checkpoint = started + (time.monotonic() - started) / CHECKPOINT_SHARE
 
     def _tick(self) -> None:

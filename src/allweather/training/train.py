@@ -1,6 +1,7 @@
 """`train`: from an agent's name to its run folder."""
 
 import dataclasses
+import functools
 import logging
 import math
 from pathlib import Path
@@ -14,7 +15,7 @@ from allweather.agents.base import Stage
 from allweather.agents.registry import get_agent
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core.errors import InputError, check_int, check_range
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, file_hash
 from allweather.core.frames import check_size
 from allweather.core.memory import check_fits
 from allweather.core.presets import resolve_preset
@@ -26,8 +27,10 @@ from allweather.corruptions.suites import get_suite
 from allweather.envs.own import ENV_OPTIONS, OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import Scene
 from allweather.rollout.policy import PolicySpec
+from allweather.rollout.stored import StoredEpisodes
 from allweather.training.journal import check_tensorboard
-from allweather.training.loop import Job, replay_rows, run_stage
+from allweather.training.loop import Job, Trainer, replay_rows, run_stage
+from allweather.training.offline import Offline, OfflineTrainer
 from allweather.training.start import Start
 from allweather.training.worlds import World
 
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 
 MAX_MINUTES = 100_000
 MAX_WORKERS = 64
+OFFLINE_UPDATES = 10_000
 
 
 def train(
@@ -53,6 +57,8 @@ def train(
     adapter: StrPath | Adapter | None = None,
     adapter_output: Output | None = None,
     init: StrPath | None = None,
+    data: StrPath | None = None,
+    updates: int | None = None,
     backgrounds: StrPath | None = None,
     fixed_pixels: bool = False,
     workers: int | None = None,
@@ -63,8 +69,8 @@ def train(
     """Trains an agent. The same call resumes it from its last checkpoint.
 
     Args:
-        agent: dreamerv3, tdmpc2, drqv2 or svea, which learn from pixels alone, or distill, which
-            learns from the simulator's true state.
+        agent: dreamerv3, tdmpc2, drqv2, svea, belief, denoised-mdp, tia or ifactor, which learn
+            from pixels, or distill, which learns from the simulator's true state.
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
         out: The run folder. It serves as a policy once training is over.
         suite: What corrupts the frames in training.
@@ -80,6 +86,9 @@ def train(
         adapter: A frozen adapter that repairs each frame before the agent sees it.
         adapter_output: What it gives. The default is what suits `init`, or else its own.
         init: An earlier run of the same agent, or its policy file, whose weights to start from.
+        data: A file of `collect` to learn from offline, in place of the environment. The suite
+            and the action repeat are then the file's.
+        updates: The budget with `data`, by default 10,000.
         backgrounds: A folder of clips for a video suite, of which only the training split is used.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         workers: Processes that step the environments, or 0 for none. The default is one for each
@@ -106,6 +115,16 @@ def train(
         check_tensorboard()
     start = None if init is None else Start.load(Path(init), agent)
     earlier = start.spec if start else PolicySpec()
+    offline = _open_offline(data, updates, name)
+    if offline:
+        stored = offline.episodes
+        asked = suite not in ("clean", stored.suite) or action_repeat not in (None, stored.repeat)
+        if asked or adapter or scene != "full":
+            raise InputError(
+                f"{data} fixes the frames: the full scene under {stored.suite}, with an action "
+                f"repeat of {stored.repeat}. Leave out suite, scene, action_repeat and adapter."
+            )
+        suite, action_repeat = stored.suite, stored.repeat
     world = World(
         source,
         get_suite(suite),
@@ -121,6 +140,8 @@ def train(
     setup = dataclasses.replace(setup, device=where, folder=Path(out), tuning=tuning)
     resolved = chosen.for_task(setup)
     stages = entry.stages(resolved, setup)
+    if offline and not all(stage.online for stage in stages):
+        raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
     config = {
         "agent": agent,
         "task": name,
@@ -135,16 +156,24 @@ def train(
         "init": start and start.policy.hash,
         "suite_hash": world.suite.hash(fixed_pixels, world.clips.hash if world.clips else None),
         **(source.describe() if isinstance(source, OwnTask) else {}),
+        "data": offline and file_hash(offline.episodes.path),
+        "updates": offline and offline.updates,
         **dataclasses.asdict(resolved),
     }
     facts = provenance(describe_device(where), seed=seed, preset=preset, **rendering)
     facts |= {"init": start.policy.provenance} if start else {}
-    described = {"agent": agent, "interface": world.interface and world.interface.describe()}
+    described = {
+        "agent": agent,
+        "interface": world.interface and world.interface.describe(),
+        "trained": {key: config[key] for key in ("suite", "scene", "adapter", "adapter_output")},
+    }
     jobs = [
         Job(
             seed,
             repeat,
-            _place_replay(stage, repeat, where),
+            _place_replay(
+                stage, offline.episodes.rows if offline else replay_rows(stage, repeat), where
+            ),
             _usual_workers(stage, where) if workers is None else workers,
             seconds * stage.env_steps / sum(other.env_steps for other in stages),
             tensorboard,
@@ -154,6 +183,7 @@ def train(
         )
         for stage in stages
     ]
+    make_trainer = functools.partial(OfflineTrainer, offline) if offline else Trainer
     keep_freed_memory()
     outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
     with torch.random.fork_rng(devices=[]):
@@ -161,8 +191,17 @@ def train(
             start(stages[0].make_learner())  # a misfit is refused before the folder is taken
         with open_run(out, "train", config, facts, outputs) as run:
             for stage, job in zip(stages, jobs, strict=True):
-                run_stage(stage, run, job)
+                run_stage(stage, run, job, make_trainer)
     return run.path
+
+
+def _open_offline(data: StrPath | None, updates: int | None, task: str) -> Offline | None:
+    if data is not None:
+        budget = OFFLINE_UPDATES if updates is None else check_int("updates", updates, 1)
+        return Offline(StoredEpisodes(data, task), budget)
+    if updates is not None:
+        raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
+    return None
 
 
 def _open_adapter(
@@ -185,9 +224,9 @@ def _open_adapter(
     return adapter.with_output(output or adapter.output)
 
 
-def _place_replay(stage: Stage, repeat: int, device: torch.device) -> torch.device:
+def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device:
     """States the replay's size, and puts it on the GPU if half of its free memory will do."""
-    size = replay_rows(stage, repeat) * stage.row_bytes
+    size = rows * stage.row_bytes
     if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] / 2:
         flag = "Lower --replay-rows or --size." if stage.online else ""
         check_fits("The replay", size, flag or "Make the replay or the frames smaller.")

@@ -81,8 +81,10 @@ class World:
         """Builds an environment. `options` are for `allweather.make`."""
         if isinstance(self.task, OwnTask):
             assert self.interface
-            env = self.task.make(self.suite, self.clips, self.fixed_pixels)
-            return AgentView(env, self.interface, self.adapter)
+            env = self.task.make(
+                self.suite, self.clips, self.fixed_pixels, options.get("masks", False)
+            )
+            return AgentView(env, self.interface, self.adapter, options.get("state", False))
         options |= {"backgrounds": self.clips, "fixed_pixels": self.fixed_pixels}
         env = make(self.task, self.suite, self.scene, self.size, self.repeat, **options)
         if self.adapter:
@@ -103,9 +105,10 @@ class World:
             # A factory's name would have to be imported to mean anything.
             spec = PolicySpec(None if self.task.factory else self.task.name, self.size, scene)
             actions, steps = self.interface.actions, self.task.max_steps
-            return Setup(spec, actions, steps, self.make_env, own=True), rendering
+            masks = self.task.masker is not None
+            own = Setup(spec, actions, steps, self.make_env, own=True, has_masks=masks)
+            return dataclasses.replace(own, suite=self.suite.name), rendering
         spec = PolicySpec(self.task, self.size, scene, action_repeat=self.repeat)
         actions = Actions(env.get_wrapper_attr("simulator").action_size)
-        return Setup(
-            spec, actions, env.get_wrapper_attr("max_agent_steps"), self.make_env
-        ), rendering
+        steps = env.get_wrapper_attr("max_agent_steps")
+        return Setup(spec, actions, steps, self.make_env, suite=self.suite.name), rendering

@@ -14,10 +14,11 @@ import numpy as np
 
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, check_replaceable
-from allweather.core.frames import Size, resize, to_frames, to_tensor
+from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import episode_seed
+from allweather.corruptions.backgrounds import clips_for
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode
 from allweather.envs.speed import describe_rendering
@@ -48,6 +49,8 @@ def collect(
     max_minutes: float | None = None,
     overwrite: bool = False,
     tuples: str | None = None,
+    backgrounds: StrPath | None = None,
+    split: str = "train",
     vecnormalize: StrPath | None = None,
     **env_options: Any,
 ) -> Path:
@@ -66,7 +69,10 @@ def collect(
         max_minutes: Stops early, at the end of a batch of episodes, after this long.
         overwrite: Replaces the file if it exists.
         tuples: A suite. Also stores each frame as that suite shows it, which makes the paper's
-            fixed dataset. Only for the built-in tasks.
+            fixed dataset, and the episodes that world models learn from offline. Only for the
+            built-in tasks.
+        backgrounds: A folder of clips, if that suite shows any.
+        split: The share of the backgrounds to use: train, test or all.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
 
@@ -85,6 +91,7 @@ def collect(
     check_replaceable(path, overwrite)
     if tuples is not None and isinstance(task, OwnTask):
         raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
+    clips = clips_for([tuples or "clean"], backgrounds, split)
     driver = load_policy(policy, task, vecnormalize=vecnormalize)
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):
@@ -111,7 +118,7 @@ def collect(
                     repeat,
                     render,
                     True,
-                    split="train",
+                    clips,
                     state=True,
                 )
                 for _ in range(count)
@@ -120,6 +127,7 @@ def collect(
                 "action_repeat": envs[0].get_wrapper_attr("action_repeat"),
                 "render": render,
                 "tuples": tuples,
+                "split": clips and clips.split,
                 "provenance": provenance(cpu_name(), seed=seed, **describe_rendering(envs[0])),
             }
         driver.check_spaces(envs[0].observation_space, envs[0].action_space)
@@ -185,6 +193,7 @@ def _record_tuples(obs: np.ndarray, info: Info) -> dict[str, Any]:
         "audit_mode": np.bytes_(info["corruption"].encode()),
         "audit_severity": info["severity"],
     }
+    audit |= {"distractors": info["distractor"]} if "distractor" in info else {}
     return _record_truth(obs, info) | {"degraded": obs, **audit}
 
 
@@ -195,8 +204,8 @@ def _record_cameras(own: OwnTask) -> Record:
     def record(obs: Any, info: Info) -> dict[str, Any]:
         kept = {"frames": np.stack([_scaled(c.read(obs)[-1], size) for c in cameras])}
         if own.masker:
-            masks = [np.uint8(255) * info["mask"][c.name][..., None] for c in cameras]
-            kept["masks"] = np.stack([_scaled(mask, size)[..., 0] > 127 for mask in masks])
+            masks = [resize_masks(info["mask"][c.name][None], size) for c in cameras]
+            kept["masks"] = np.concatenate(masks)
         return kept
 
     return record

@@ -70,7 +70,7 @@ def imagine(
     loaded = load_policy(run)
     inner = loaded.inner if isinstance(loaded, InterfacedPolicy) else loaded
     if not (isinstance(inner, ControllerPolicy) and isinstance(inner.net, WorldModel)):
-        raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3.")
+        raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3 or belief.")
     if not (task := task or loaded.spec.task):
         raise InputError(f"{run} was trained on a factory's environment. Name it with --task.")
     settings: dict[str, Any] = {"scene": None, "size": None, "render": "fast", "device": "cpu"}

@@ -18,7 +18,7 @@ from allweather.agents.dreamerv3.rssm import free_kl, one_hot
 from allweather.agents.dreamerv3.settings import PRESETS, Settings
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.rollout.policy import Policy, Rngs
-from allweather.rollout.runner import Episode
+from allweather.rollout.runner import Columns, Episode
 
 WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
 SLOW_RATE, SPREAD_RATE = 0.02, 0.01
@@ -55,7 +55,8 @@ class DreamerV3(PixelLearner):
         losses |= imagined
         losses["replay_critic_loss"] = self.replay_critic_loss(rows, s, returns.view(s.shape[:2]))
         means = {name: loss.mean() for name, loss in losses.items()}
-        total = torch.stack([WEIGHTS.get(name, 1) * mean for name, mean in means.items()]).sum()
+        weights = WEIGHTS | {"reward_loss": self.settings.reward_weight}
+        total = torch.stack([weights.get(name, 1) * mean for name, mean in means.items()]).sum()
         self.descend(self.optimizers[0], total)
         follow(self.slow_critic, self.critic, SLOW_RATE)
         return {name: x.detach() for name, x in (means | metrics | self._pack(h, z)).items()}
@@ -127,6 +128,10 @@ class DreamerV3(PixelLearner):
         # The last row was never acted on. What follows it starts afresh, so any state will do.
         h, z = (torch.stack([s[i][episode.index] for s in (*states, states[-1])]) for i in (0, 1))
         return self._pack(h, z)
+
+    def stored(self, episode: Columns) -> dict[str, Any]:
+        rows = len(episode["rewards"])
+        return super().stored(episode) | self._pack(*(torch.zeros(rows, n) for n in self.net.sizes))
 
     def cells(self) -> Iterable[nn.Module]:
         return [*self.net.cells(), self.net.reward, self.critic, self.slow_critic]

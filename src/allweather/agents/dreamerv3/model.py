@@ -119,13 +119,20 @@ class Net(WorldModel):
 
     def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
         seen, actions = frames.shape[1], self.vectors(actions)
-        first = (torch.arange(seen, device=frames.device) == 0).expand(len(frames), -1)
-        h, z, _ = self.begin(frames)
-        h, z, _ = self.observe(h, z, frames, actions[:, :seen], first)
+        h, z, _ = self._watch(frames, actions[:, :seen])
         states = list(torch.cat([h, z], dim=-1).unbind(1))
         for action in actions[:, seen:].unbind(1):
             states.append(self.predict(states[-1], action))
         return self.decode(torch.stack(states, dim=1))
+
+    def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
+        h, _, posterior = self._watch(frames, self.vectors(actions))
+        return {"state": torch.cat([h, posterior.flatten(2)], dim=-1)}
+
+    def _watch(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        first = (torch.arange(frames.shape[1], device=frames.device) == 0).expand(len(frames), -1)
+        h, z, _ = self.begin(frames)
+        return self.observe(h, z, frames, actions, first)
 
     def cells(self) -> Iterable[nn.Module]:
         return [self.encoder, self.decoder, self.filter, self.filter.gru, self.prior, self.actor]

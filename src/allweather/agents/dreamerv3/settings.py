@@ -31,6 +31,7 @@ class Settings(Schedule):
         discount: For each agent step.
         trace_decay: The λ of the returns.
         entropy_weight: The actor's bonus.
+        reward_weight: How much the reward's loss counts.
         free_nats: The KL of a step that costs nothing.
     """
 
@@ -54,6 +55,7 @@ class Settings(Schedule):
     discount: float = 1 - 1 / 333
     trace_decay: float = 0.95
     entropy_weight: float = 3e-4
+    reward_weight: float = 1.0
     free_nats: float = 1.0
 
     may_be_zero = (*Schedule.may_be_zero, "rate_warmup")
@@ -100,14 +102,14 @@ PRESETS = {
     "400m": _sized(96, 12288),
     "aco-moe": replace(_At84(**vars(_sized(32, 1024))), env_steps=1_000_000),
     "small": Settings(
-        env_steps=20_000,
-        envs=4,
+        env_steps=64_000,
+        envs=16,
         batch_size=24,
-        warmup_steps=10_000,
-        first_updates=1500,
-        updates_per_step=0.2,
-        eval_every=2000,
-        length=3,
+        warmup_steps=32_000,
+        first_updates=1200,
+        updates_per_step=0.1,
+        eval_every=4000,
+        length=4,
         deter=128,
         latents=24,
         classes=8,
@@ -120,8 +122,9 @@ PRESETS = {
         rate=1e-3,
         rate_warmup=50,
         discount=0.9,
-        entropy_weight=3e-3,
-        free_nats=8.0,
+        entropy_weight=1e-3,
+        reward_weight=20.0,
+        free_nats=2.0,
     ),
     "debug": Settings(
         **DEBUG,

@@ -103,6 +103,11 @@ class Net(Controller):
         x = to_channels(frames, self.settings.shift) - 0.5
         return simnorm(self.projection(self.convs(x)))
 
+    def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
+        padded = torch.cat([frames[:, :1]] * (self.stack - 1) + [frames], dim=1)
+        stacks = padded.unfold(1, self.stack, 1).movedim(-1, 2)
+        return {"state": self.encode(stacks.flatten(0, 1)).unflatten(0, frames.shape[:2])}
+
     def next(self, z: Tensor, action: Tensor) -> Tensor:
         return simnorm(self.dynamics(z, action))
 

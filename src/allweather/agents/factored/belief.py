@@ -1,0 +1,182 @@
+"""The state and noise belief world model (Cao et al.), and our mask-guided split of its images."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.factored import settings as shared
+from allweather.agents.factored.cell import Cell, Latent, Latents, detached, features
+from allweather.agents.factored.guide import Guide
+from allweather.agents.factored.layers import MaskMixer, Mlp, centred
+from allweather.agents.factored.learner import FactoredLearner, average
+from allweather.agents.factored.model import FactoredModel, Pictures
+from allweather.agents.pixel import pixel_agent
+from allweather.core.errors import InputError, check_choice
+from allweather.core.frames import Size
+from allweather.rollout.interface import Actions
+from allweather.rollout.runner import Columns, Info
+
+Composition = Literal["sum", "mask"]
+
+
+@dataclass(frozen=True)
+class Settings(shared.Settings):
+    """The belief model. None means the published value for the task and the suite.
+
+    Attributes:
+        deter: The size of h, in the state and in the noise.
+        stoch: Likewise, of s.
+        alpha: The weight of the state's KL.
+        beta: The weight of the noise's KL.
+        free_nats: The state's KL of a step that costs nothing.
+        refinements: 3×3 convolutions that the state's decoder has for each stage.
+        symmetric: Whether the noise's decoder has them too.
+        composition: The two images are summed, or mixed by a learnt mask.
+        exact_noise_prior: Whether the noise's prior also reads the current state.
+        reward_shapes: Off, the reward's loss trains its head alone: the "no reward" ablation.
+        kl_shapes: Off, the KLs train the priors' heads alone: the "no KL" ablation.
+        guide: Trains the state's decoder on the foreground and the noise's on the rest, with masks
+            from the "simulator" or from the named adapter.
+    """
+
+    eval_every: int = 5000
+    deter: int = 120
+    stoch: int = 20
+    alpha: float | None = None
+    beta: float | None = None
+    free_nats: float = 3.0
+    refinements: int = 1
+    symmetric: bool | None = None
+    composition: Composition = "sum"
+    exact_noise_prior: bool = False
+    reward_shapes: bool = True
+    kl_shapes: bool = True
+    guide: str | None = None
+
+    may_be_zero = (*shared.Settings.may_be_zero, "refinements")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("composition", self.composition, get_args(Composition))
+        if self.guide is not None:
+            object.__setattr__(self, "guide", str(self.guide))
+            if self.composition == "mask":
+                raise InputError("A guide gives the mask itself. Leave `composition` out.")
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        task, noiseless = setup.spec.task, setup.suite == "clean"
+        if "video-uniform" in setup.suite:
+            beta = 0.25 if task == "ball-in-cup-catch" else 0.125
+        else:
+            beta = 1.0 if noiseless else 0.125 if task == "cheetah-run" else 0.25
+        return super().published(setup) | {"alpha": 1.0, "beta": beta, "symmetric": noiseless}
+
+
+class Net(FactoredModel):
+    signal = ("state",)
+
+    def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
+        h, s, e = settings.deter, settings.stoch, settings.embedding
+        state = Cell(h, s, s + actions.size)
+        noise = Cell(h, s, s, context=(h + s) * settings.exact_noise_prior)
+        super().__init__(settings, size, actions, state=state, noise=noise)
+        self.noise_posterior = Mlp(2 * h + e, h, 1, 2 * s)
+        self.state_posterior = Mlp(2 * h + s + e, h, 1, 2 * s)
+        self.reward_head = self.new_head(2 * (h + s) + actions.size)
+        self.mixer = MaskMixer() if settings.composition == "mask" else None
+        channels, deep = 6 if self.mixer else 3, settings.refinements
+        # Under a guide, a fourth channel draws the mask.
+        self.state_decoder = self.new_decoder(h + s, 4 if settings.guide else channels, deep)
+        self.noise_decoder = self.new_decoder(h + s, channels, deep * settings.symmetric)
+
+    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
+        own = last[name]
+        return self.blocks[name](own.h, own.s, *[action] * (name == "state"))
+
+    def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:
+        if name == "noise" and self.settings.exact_noise_prior:
+            return self.blocks[name].prior(h, self.state(now))
+        return super().prior(name, h, now)
+
+    def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
+        h_state, h_noise = (self.advance(name, last, action, {}) for name in ("state", "noise"))
+        noise = Latent.drawn(h_noise, self.noise_posterior(h_noise, h_state, embedding))
+        state = Latent.drawn(h_state, self.state_posterior(h_state, h_noise, noise.s, embedding))
+        return {"state": state, "noise": noise}
+
+    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
+        return self.reward_head(self.state(now), action, self.state(last))[..., 0]
+
+    def decode(self, latents: Latents) -> tuple[Tensor, Tensor]:
+        """Returns what the state's decoder gives, and the noise's."""
+        state = self.state_decoder(self.state(latents))
+        noise = self.noise_decoder(features(latents, ["noise"]))
+        return self.mixer(state, noise) if self.mixer else (state, noise)
+
+    def pictures(self, latents: Latents) -> Pictures:
+        state, noise = self.decode(latents)
+        if not self.settings.guide:
+            return Pictures(state + noise, state, noise)
+        on_black, mask = state[..., :3] - 0.5, state[..., 3:].clamp(0, 1)
+        return Pictures(on_black + (1 - mask) * (noise + 0.5), on_black, noise)
+
+
+class Belief(FactoredLearner):
+    Net = Net
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        self.guide = Guide(settings.guide, setup) if settings.guide else None
+
+    def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
+        settings, valid = self.settings, batch["valid"]
+        state, noise = self.net.decode(latents)
+        if self.guide:
+            image = self.guided_loss(state, noise, batch)
+        else:
+            image = self.image_loss(state + noise, batch)
+        rewarded = latents if settings.reward_shapes else detached(latents)
+        reward = self.reward_loss(self.predict_rewards(rewarded, batch), batch)
+        bound = latents if settings.kl_shapes else detached(latents)
+        state_kl, noise_kl = (self.divergence(name, bound) for name in ("state", "noise"))
+        loss = settings.image_weight * image + settings.reward_weight * reward
+        loss = loss + settings.alpha * average(state_kl.clamp(min=settings.free_nats), valid)
+        loss = loss + settings.beta * average(noise_kl, valid)
+        kls = {"state_kl": average(state_kl, valid), "noise_kl": average(noise_kl, valid)}
+        return loss, {"image_loss": image, "reward_loss": reward, **kls}
+
+    def guided_loss(self, state: Tensor, noise: Tensor, batch: Batch) -> Tensor:
+        """The state draws the foreground on black, and its mask. The noise draws what is left."""
+        mask, frames = batch["masks"][..., None].float(), batch["frames"]
+        front = (state - torch.cat([mask * frames / 255, mask], dim=-1)).square().sum((2, 3, 4))
+        back = ((1 - mask) * (noise - centred(frames)).square()).sum((2, 3, 4))
+        return 0.5 * average(front + back, batch["valid"])
+
+    def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
+        return {"frames": obs} | ({"masks": self.guide.of_step(obs, info)} if self.guide else {})
+
+    def stored(self, episode: Columns) -> dict[str, Any]:
+        masks = {"masks": self.guide.of_episode(episode)} if self.guide else {}
+        return super().stored(episode) | masks
+
+    @classmethod
+    def env_options(cls, settings: Settings, setup: Setup) -> dict[str, Any]:
+        return Guide(settings.guide, setup).env_options if settings.guide else {}
+
+    @classmethod
+    def row_bytes(cls, settings: Settings, setup: Setup) -> int:
+        assert setup.spec.size
+        return super().row_bytes(settings, setup) + bool(settings.guide) * setup.spec.size[0] ** 2
+
+
+PRESETS = {
+    "default": Settings(),
+    "large": replace(Settings(), deter=512, stoch=32),
+    "small": Settings(**shared.SMALL, deter=64, stoch=16),
+    "debug": Settings(**shared.TINY, deter=8, stoch=3),
+}
+BELIEF = pixel_agent(Belief, PRESETS)

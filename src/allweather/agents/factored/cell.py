@@ -1,0 +1,123 @@
+"""The Gaussian recurrent state-space model. A world model has one cell for each of its blocks."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from allweather.agents.factored.layers import Mlp
+
+LEAST_DEVIATION = 0.1
+
+
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian."""
+
+    mean: Tensor
+    std: Tensor
+
+    @classmethod
+    def of(cls, outputs: Tensor) -> "Gaussian":
+        """Reads a head's (..., 2·S) outputs."""
+        mean, raw = outputs.chunk(2, dim=-1)
+        return cls(mean, F.softplus(raw) + LEAST_DEVIATION)
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
+
+    def detach(self) -> "Gaussian":
+        return Gaussian(self.mean.detach(), self.std.detach())
+
+
+def kl(q: Gaussian, p: Gaussian) -> Tensor:
+    """Returns KL(q ‖ p), summed over the last axis."""
+    ratio = (q.std / p.std).square()
+    return 0.5 * (ratio + ((q.mean - p.mean) / p.std).square() - 1 - ratio.log()).sum(-1)
+
+
+class Latent(NamedTuple):
+    """One block at one or more steps: h, and s with the distribution that it was drawn from."""
+
+    h: Tensor
+    s: Tensor
+    mean: Tensor
+    std: Tensor
+
+    @classmethod
+    def drawn(cls, h: Tensor, outputs: Tensor) -> "Latent":
+        """Samples s from a head's outputs."""
+        gaussian = Gaussian.of(outputs)
+        return cls(h, gaussian.sample(), *gaussian)
+
+    @property
+    def gaussian(self) -> Gaussian:
+        return Gaussian(self.mean, self.std)
+
+
+Latents = Mapping[str, Latent]
+
+
+def features(latents: Latents, names: Iterable[str]) -> Tensor:
+    """Joins h and s of the named blocks."""
+    return torch.cat([part for name in names for part in latents[name][:2]], dim=-1)
+
+
+def stack_steps(steps: Iterable[Latents]) -> Latents:
+    """Turns steps of (B, ...) into (B, T, ...)."""
+    listed = list(steps)
+    columns = {name: zip(*(step[name] for step in listed), strict=True) for name in listed[0]}
+    return {
+        name: Latent(*(torch.stack(c, dim=1) for c in parts)) for name, parts in columns.items()
+    }
+
+
+def between(latents: Latents, start: int | None, stop: int | None) -> Latents:
+    """Slices the steps of (B, T, ...)."""
+    return {name: Latent(*(x[:, start:stop] for x in block)) for name, block in latents.items()}
+
+
+def detached(latents: Latents) -> Latents:
+    return {name: Latent(*(x.detach() for x in block)) for name, block in latents.items()}
+
+
+class Cell(nn.Module):
+    """Steps one block's h on, and holds the prior of its s.
+
+    Args:
+        deter: The size of h.
+        stoch: The size of s.
+        inputs: The size of what drives h.
+        input_layers: Layers between that and the GRU.
+        width: Units in the prior's hidden layer. The default is `deter`.
+        context: The size of what the prior reads beside h.
+    """
+
+    def __init__(
+        self,
+        deter: int,
+        stoch: int,
+        inputs: int,
+        *,
+        input_layers: int = 1,
+        width: int | None = None,
+        context: int = 0,
+    ) -> None:
+        super().__init__()
+        self.sizes = deter, stoch
+        self.drive = nn.Sequential()
+        for size in [inputs] + [deter] * (input_layers - 1):
+            self.drive.extend([nn.Linear(size, deter), nn.ELU()])
+        self.gru = nn.GRUCell(deter, deter)
+        self.prior = Mlp(deter + context, width or deter, 1, 2 * stoch)
+
+    def forward(self, h: Tensor, *inputs: Tensor) -> Tensor:
+        x = self.drive(torch.cat(inputs, dim=-1))
+        with torch.autocast(h.device.type, enabled=False):
+            return self.gru(x.float(), h)
+
+    def zeros(self, count: int, device: torch.device) -> Latent:
+        """The latent before an episode's first frame."""
+        deter, stoch = self.sizes
+        return Latent(*(torch.zeros(count, size, device=device) for size in (deter, *[stoch] * 3)))

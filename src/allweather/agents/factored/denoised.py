@@ -1,0 +1,112 @@
+"""Denoised MDP (Wang et al. 2022): x is controlled, y is not, and z has no part in the reward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.factored import settings as shared
+from allweather.agents.factored.cell import Cell, Latent, Latents, between, features
+from allweather.agents.factored.layers import Mlp
+from allweather.agents.factored.learner import FactoredLearner, average
+from allweather.agents.factored.model import OneDecoderModel
+from allweather.agents.pixel import pixel_agent
+from allweather.core.errors import InputError
+from allweather.core.frames import Size
+from allweather.rollout.interface import Actions
+
+
+@dataclass(frozen=True)
+class Settings(shared.Settings):
+    """Denoised MDP.
+
+    Attributes:
+        deter: The size of h in x and in y. A third number adds z.
+        stoch: Likewise, of s.
+        z_reads_y: Whether y drives z, as x does.
+        alpha: The weight of all KLs. None means 1, or 2 at 96 px.
+        beta: A further weight on those of y and z. A smaller one strips more from x.
+        free_nats: The KL of a step of x that costs nothing.
+    """
+
+    deter: tuple[int, ...] = (120, 120)
+    stoch: tuple[int, ...] = (20, 20)
+    z_reads_y: bool = True
+    alpha: float | None = None
+    beta: float = 0.25
+    free_nats: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 2 <= len(self.deter) == len(self.stoch) <= 3:
+            raise InputError(
+                f"Give two sizes each for deter and stoch, or three each to add z; got "
+                f"{self.deter} and {self.stoch}."
+            )
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        return super().published(setup) | {"alpha": 2.0 if setup.spec.size == (96, 96) else 1.0}
+
+
+class Net(OneDecoderModel):
+    signal = ("x",)
+
+    def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
+        (hx, sx), (hy, sy), *third = zip(settings.deter, settings.stoch, strict=True)
+        hz, sz = third[0] if third else (0, 0)
+        cells = {"x": Cell(hx, sx, sx + actions.size), "y": Cell(hy, sy, sy)}
+        if third:
+            drive = sz + actions.size + hx + sx + (hy + sy) * settings.z_reads_y
+            cells["z"] = Cell(hz, sz, drive, input_layers=2)
+        super().__init__(settings, size, actions, **cells)
+        e = settings.embedding
+        self.posterior = Mlp(hx + hy + e + hz + sz, hx + hy, 1, 2 * (sx + sy))
+        self.z_posterior = Mlp(hx + sx + hy + sy + hz + e, hz, 1, 2 * sz) if third else None
+        self.x_reward, self.y_reward = self.new_head(hx + sx), self.new_head(hy + sy)
+
+    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
+        drive = [last[name].s] + [action] * (name != "y")
+        if name == "z":
+            drive.append(features(now, "xy" if self.settings.z_reads_y else "x"))
+        return self.blocks[name](last[name].h, *drive)
+
+    def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
+        hx, hy = (self.advance(name, last, action, {}) for name in "xy")
+        earlier_z = [features(last, "z")] if self.z_posterior else []
+        outputs = self.posterior(hx, hy, embedding, *earlier_z)
+        qx, qy = outputs.split([2 * size for size in self.settings.stoch[:2]], dim=-1)
+        now = {"x": Latent.drawn(hx, qx), "y": Latent.drawn(hy, qy)}
+        if self.z_posterior:
+            hz = self.advance("z", last, action, now)
+            now["z"] = Latent.drawn(hz, self.z_posterior(features(now, "xy"), hz, embedding))
+        return now
+
+    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
+        return self.x_reward(self.state(now))[..., 0]
+
+
+class DenoisedMdp(FactoredLearner):
+    Net = Net
+
+    def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
+        net, settings, valid = self.net, self.settings, batch["valid"]
+        image = self.image_loss(net.decode(latents), batch)
+        from_y = net.y_reward(features(between(latents, 1, None), "y"))[..., 0]
+        reward = self.reward_loss(self.predict_rewards(latents, batch) + from_y, batch)
+        state_kl, *others = (self.divergence(name, latents) for name in net.blocks)
+        noise_kl = average(sum(others[1:], others[0]), valid)
+        bound = average(state_kl.clamp(min=settings.free_nats), valid) + settings.beta * noise_kl
+        loss = settings.image_weight * image + settings.reward_weight * reward
+        kls = {"state_kl": average(state_kl, valid), "noise_kl": noise_kl}
+        return loss + settings.alpha * bound, {"image_loss": image, "reward_loss": reward, **kls}
+
+
+PRESETS = {
+    "default": Settings(),
+    "xyz": Settings(deter=(120, 70, 70), stoch=(20, 10, 10), z_reads_y=False),
+    "large": Settings(deter=(512, 512), stoch=(32, 32)),
+    "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16)),
+    "debug": Settings(**shared.TINY, deter=(8, 6), stoch=(3, 2)),
+}
+DENOISED_MDP = pixel_agent(DenoisedMdp, PRESETS)

@@ -1,0 +1,164 @@
+"""IFactor (Liu et al. 2023): four blocks, by whether each is controlled and bears on the reward."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.factored import settings as shared
+from allweather.agents.factored.cell import Cell, Latent, Latents, kl
+from allweather.agents.factored.layers import Mlp, glorot
+from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
+from allweather.agents.factored.model import OneDecoderModel
+from allweather.agents.pixel import pixel_agent
+from allweather.core.errors import InputError
+from allweather.core.frames import Size
+from allweather.rollout.interface import Actions
+
+BLOCKS, RELEVANT, CONTROLLED = "1234", "12", "13"
+PARENTS = {"1": "12", "2": "12", "3": "3", "4": "4"}
+PRIOR_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Settings(shared.Settings):
+    """IFactor. Blocks 1 and 2 bear on the reward, and blocks 1 and 3 are controlled.
+
+    Attributes:
+        deter: The size of h in each block.
+        stoch: Likewise, of s.
+        alpha: The weight of the KLs of blocks 1 and 2.
+        beta: That of blocks 3 and 4.
+        information_weight: The weight of the mutual-information terms.
+        information_delay: Updates before they count.
+        information_rate: The learning rate of the critics that estimate them.
+    """
+
+    reward_weight: float = 5.0
+    entropy_weight: float = 1e-3
+    deter: tuple[int, ...] = (120, 40, 40, 40)
+    stoch: tuple[int, ...] = (20, 10, 10, 10)
+    alpha: float = 2.0
+    beta: float = 0.25
+    information_weight: float = 0.1
+    information_delay: int = 1100
+    information_rate: float = 1.2e-3
+
+    may_be_zero = (*shared.Settings.may_be_zero, "information_delay")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.deter) == len(self.stoch) == len(BLOCKS):
+            raise InputError(
+                f"Give four sizes each for deter and stoch; got {self.deter} and {self.stoch}."
+            )
+
+
+class Net(OneDecoderModel):
+    signal = tuple(RELEVANT)
+
+    def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
+        h, s = (dict(zip(BLOCKS, sizes, strict=True)) for sizes in (settings.deter, settings.stoch))
+        cells, posteriors = {}, {}
+        for name, parents in PARENTS.items():
+            drive = sum(s[parent] for parent in parents) + actions.size * (name in CONTROLLED)
+            cells[name] = Cell(h[name], s[name], drive, width=settings.width)
+            seen = sum(h[parent] for parent in parents) + settings.embedding
+            posteriors[name] = Mlp(seen, settings.width, 1, 2 * s[name])
+        super().__init__(settings, size, actions, **cells)
+        self.posteriors = nn.ModuleDict(posteriors)
+        self.reward_head = self.new_head(self.state_size)
+
+    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
+        drive = [last[parent].s for parent in PARENTS[name]] + [action] * (name in CONTROLLED)
+        return self.blocks[name](last[name].h, *drive)
+
+    def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
+        h = {name: self.advance(name, last, action, {}) for name in BLOCKS}
+        return {
+            name: Latent.drawn(h[name], self.posteriors[name](*map(h.get, parents), embedding))
+            for name, parents in PARENTS.items()
+        }
+
+    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
+        return self.reward_head(self.state(now))[..., 0]
+
+
+def mine(critic: nn.Module, x: Tensor, y: Tensor, valid: Tensor) -> Tensor:
+    """Returns MINE's lower bound on I(x; y), from (N, ...) pairs of which only some are valid."""
+    order = torch.rand(len(y), device=y.device).argsort()
+    paired, shuffled = critic(x, y)[:, 0], critic(x, y[order])[:, 0]
+    both = valid & valid[order]
+    both = both | ~both.any()  # a tiny batch may have no such pair
+    log_mean = shuffled.masked_fill(~both, -math.inf).logsumexp(0) - both.sum().log()
+    return average(paired, valid) - log_mean
+
+
+class IFactor(FactoredLearner):
+    Net = Net
+    updates: Tensor
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        (s1, s2, s3, s4), a = settings.stoch, setup.actions.size
+        rest = [a + s1 + s2 + 1] * 2 + [sum(settings.stoch) + a] * 2
+        sizes = map(sum, zip([s1 + s2, s3 + s4, s1 + s3, s2 + s4], rest, strict=True))
+        self.estimators = nn.ModuleList(map(self.net.new_head, sizes)).apply(glorot)
+        parameters = self.estimators.parameters()
+        self.estimator_adam = self.adam(parameters, settings.information_rate, eps=EPSILON)
+        self.register_buffer("updates", torch.zeros(()))
+
+    def pairs(self, batch: Batch, latents: Latents) -> list[tuple[Tensor, Tensor]]:
+        """Returns the two sides of I1 to I4. Earlier steps take no gradient."""
+
+        def now(names: str) -> Tensor:
+            return torch.cat([latents[name].s[:, 1:] for name in names], dim=-1)
+
+        def last(names: str) -> Tensor:
+            return torch.cat([latents[name].s[:, :-1].detach() for name in names], dim=-1)
+
+        action, reward = batch["actions"][:, 1:], batch["rewards"][:, 1:, None]
+        sides = [([now(names), action, last(RELEVANT)], reward) for names in ("12", "34")]
+        sides += [([now(names), last(BLOCKS)], action) for names in ("13", "24")]
+        return [(torch.cat(x, dim=-1).flatten(0, 1), y.flatten(0, 1)) for x, y in sides]
+
+    def information(self, batch: Batch, latents: Latents) -> Tensor:
+        """Improves the four estimators, and returns their estimates."""
+        valid = batch["valid"][:, 1:].flatten()
+        jobs = list(zip(self.estimators, self.pairs(batch, latents), strict=True))
+        bounds = torch.stack([mine(critic, x.detach(), y, valid) for critic, (x, y) in jobs])
+        self.descend(self.estimator_adam, -bounds.sum(), CLIP)
+        return torch.stack([mine(critic, x, y, valid) for critic, (x, y) in jobs]).clamp(min=0)
+
+    def divergence(self, name: str, latents: Latents) -> Tensor:
+        q, p = latents[name].gaussian, self.prior(name, latents)
+        return PRIOR_SHARE * kl(q.detach(), p) + (1 - PRIOR_SHARE) * kl(q, p.detach())
+
+    def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
+        settings = self.settings
+        image = self.image_loss(self.net.decode(latents), batch)
+        reward = self.reward_loss(self.predict_rewards(latents, batch), batch)
+        k1, k2, k3, k4 = (average(self.divergence(n, latents), batch["valid"]) for n in BLOCKS)
+        i1, i2, i3, i4 = self.information(batch, latents)
+        counts = self.updates.add_(1) > settings.information_delay
+        loss = settings.image_weight * image + settings.reward_weight * reward
+        loss = loss + settings.alpha * (k1 + k2) + settings.beta * (k3 + k4)
+        loss = loss - counts * settings.information_weight * (i1 - i2 + i3 - i4)
+        terms = {
+            "image_loss": image,
+            "reward_loss": reward,
+            "state_kl": k1 + k2,
+            "noise_kl": k3 + k4,
+        }
+        return loss, terms | {"reward_information": i1 - i2, "action_information": i3 - i4}
+
+
+PRESETS = {
+    "default": Settings(),
+    "large": Settings(deter=(512, 170, 170, 170), stoch=(32, 16, 16, 16)),
+    "small": Settings(**shared.SMALL, deter=(64, 24, 24, 24), stoch=(12, 8, 8, 8)),
+    "debug": Settings(**shared.TINY, deter=(8, 4, 5, 6), stoch=(3, 2, 1, 4), information_delay=1),
+}
+IFACTOR = pixel_agent(IFactor, PRESETS)

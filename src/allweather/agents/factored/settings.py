@@ -1,0 +1,121 @@
+"""The settings that the factored world models share."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from allweather.agents.base import Setup
+from allweather.agents.schedule import DEBUG, Schedule
+from allweather.core.errors import InputError, check_int
+
+SIDES = (32, 64, 96)
+
+
+@dataclass(frozen=True)
+class Settings(Schedule):
+    """A Gaussian world model with an actor-critic.
+
+    Attributes:
+        length: Steps in each sequence of a batch.
+        depth: Channels of the first convolution. Each later one doubles them.
+        embedding: Features that the encoder makes of a frame.
+        width: Units in each hidden layer of the reward, the critic and the actor.
+        actor_layers: Hidden layers of the actor.
+        critic_layers: Hidden layers of the critic.
+        image_weight: How much the image's likelihood counts.
+        reward_weight: Likewise, the reward's.
+        termination: Whether to learn where episodes end. None means only in your own environment.
+        behaviour: Whether the actor and the critic learn. Without them, updates are quicker.
+        horizon: Steps that are imagined.
+        model_rate: The world model's learning rate.
+        actor_rate: The actor's.
+        critic_rate: The critic's.
+        discount: For each agent step.
+        trace_decay: The λ of the returns.
+        entropy_weight: The actor's bonus.
+        first_deviation: The actor's deviation at the start, before its tanh.
+        action_noise: The deviation of the noise that is added to actions in training.
+    """
+
+    batch_size: int | None = 50
+    warmup_steps: int | None = None
+    updates_per_step: float = 0.2
+    length: int = 50
+    depth: int = 32
+    embedding: int = 1024
+    width: int = 400
+    actor_layers: int = 4
+    critic_layers: int = 3
+    image_weight: float = 1.0
+    reward_weight: float = 1.0
+    termination: bool | None = None
+    behaviour: bool = True
+    horizon: int = 15
+    model_rate: float = 6e-4
+    actor_rate: float = 8e-5
+    critic_rate: float = 8e-5
+    discount: float = 0.99
+    trace_decay: float = 0.95
+    entropy_weight: float = 0.0
+    first_deviation: float = 5.0
+    action_noise: float = 0.3
+
+    fractions = (*Schedule.fractions, "trace_decay")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("length", self.length, 2)
+        check_int("horizon", self.horizon, 2)
+        if not 0.01 <= self.first_deviation <= 100:
+            raise InputError(f"first_deviation must be in [0.01, 100]; got {self.first_deviation}.")
+
+    def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
+        return usual if usual[0] == usual[1] in SIDES else (self.side, self.side)
+
+    def published(self, setup: Setup) -> dict[str, Any]:
+        return {"warmup_steps": 5000 // (setup.spec.action_repeat or 1), "termination": setup.own}
+
+    def for_task(self, setup: Setup) -> Self:
+        assert setup.spec.size
+        if setup.spec.size not in [(side, side) for side in SIDES]:
+            raise InputError(
+                f"This world model takes square frames of 32, 64 or 96 px; got {setup.spec.size}. "
+                "Choose one with --size."
+            )
+        return super().for_task(setup)
+
+
+SMALL: dict[str, Any] = {
+    "env_steps": 20_000,
+    "envs": 4,
+    "batch_size": 16,
+    "warmup_steps": 10_000,
+    "first_updates": 1000,
+    "updates_per_step": 0.2,
+    "eval_every": 2000,
+    "length": 6,
+    "depth": 16,
+    "embedding": 128,
+    "width": 96,
+    "actor_layers": 2,
+    "critic_layers": 2,
+    "image_weight": 30.0,
+    "reward_weight": 1000.0,
+    "horizon": 8,
+    "model_rate": 1e-3,
+    "actor_rate": 5e-4,
+    "critic_rate": 1e-3,
+    "discount": 0.9,
+    "first_deviation": 1.0,
+}
+"""What the `small` presets share."""
+
+TINY: dict[str, Any] = DEBUG | {
+    "length": 4,
+    "depth": 2,
+    "embedding": 8,
+    "width": 8,
+    "actor_layers": 1,
+    "critic_layers": 1,
+    "horizon": 3,
+}
+"""What the `debug` presets share."""

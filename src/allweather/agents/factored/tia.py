@@ -1,0 +1,132 @@
+"""TIA (Fu et al. 2021): a task model and a distractor model, which must not know the reward."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.factored import settings as shared
+from allweather.agents.factored.cell import Cell, Latent, Latents, features
+from allweather.agents.factored.layers import MaskMixer, Mlp, glorot
+from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
+from allweather.agents.factored.model import FactoredModel, Pictures
+from allweather.agents.pixel import pixel_agent
+from allweather.core.frames import Size
+from allweather.rollout.interface import Actions
+
+MODELS = ("task", "distractor")
+
+
+@dataclass(frozen=True)
+class Settings(shared.Settings):
+    """TIA.
+
+    Attributes:
+        deter: The size of h, in each of the two models.
+        stoch: Likewise, of s.
+        free_nats: The mean KL of each that costs nothing.
+        alone_weight: How much it counts that the distractor model draws the whole frame alone.
+        adversary_weight: How much it counts that the reward cannot be read from that model.
+        adversary_steps: Steps that the head which tries to takes on each batch.
+    """
+
+    first_updates: int | None = 100
+    depth: int = 26
+    deter: int = 200
+    stoch: int = 30
+    free_nats: float = 3.0
+    alone_weight: float = 1.5
+    adversary_weight: float = 20_000.0
+    adversary_steps: int = 20
+
+
+class Net(FactoredModel):
+    signal = ("task",)
+
+    def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
+        h, s = settings.deter, settings.stoch
+        cells = {name: Cell(h, s, s + actions.size) for name in MODELS}
+        super().__init__(settings, size, actions, **cells)
+        self.distractor_encoder = self.new_encoder()
+        posteriors = {name: Mlp(h + settings.embedding, h, 1, 2 * s) for name in MODELS}
+        self.posteriors = nn.ModuleDict(posteriors)
+        self.decoders = nn.ModuleDict({name: self.new_decoder(h + s, 6) for name in MODELS})
+        self.mixer, self.lone_decoder = MaskMixer(), self.new_decoder(h + s)
+        self.reward_head = self.new_head(h + s)
+
+    def embed(self, frames: Tensor) -> Tensor:
+        return torch.cat([self.encoder(frames), self.distractor_encoder(frames)], dim=-1)
+
+    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
+        return self.blocks[name](last[name].h, last[name].s, action)
+
+    def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
+        now = {}
+        for name, own in zip(MODELS, embedding.chunk(2, dim=-1), strict=True):
+            h = self.advance(name, last, action, {})
+            now[name] = Latent.drawn(h, self.posteriors[name](h, own))
+        return now
+
+    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
+        return self.reward_head(self.state(now))[..., 0]
+
+    def pictures(self, latents: Latents) -> Pictures:
+        task, distractor = self.mixer(*(self.decoders[n](features(latents, [n])) for n in MODELS))
+        return Pictures(task + distractor, task, distractor)
+
+
+class Tia(FactoredLearner):
+    Net = Net
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        self.adversary = self.net.new_head(settings.deter + settings.stoch).apply(glorot)
+        parameters = self.adversary.parameters()
+        self.adversary_adam = self.adam(parameters, settings.model_rate, eps=EPSILON)
+
+    def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
+        def weights(*modules: Any) -> list[nn.Parameter]:
+            return list(nn.ModuleList(modules).parameters())
+
+        net = self.net
+        task, distractor = ((net.blocks[name], net.posteriors[name]) for name in MODELS)
+        yield weights(net.encoder, *task, net.reward_head, net.proceed), CLIP
+        yield weights(net.distractor_encoder, *distractor, net.lone_decoder), CLIP
+        # The paper's two losses each hold the mixed image, and their sum trains these. Here it
+        # counts once, which to Adam is the same at half the limit.
+        yield weights(net.decoders, net.mixer), CLIP / 2
+
+    def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
+        net, settings = self.net, self.settings
+        distractor = features(latents, ["distractor"])
+        for _ in range(settings.adversary_steps):
+            guess = self.adversary(distractor[:, 1:].detach())[..., 0]
+            self.descend(self.adversary_adam, self.reward_loss(guess, batch), CLIP)
+        state_kl, noise_kl = (average(self.divergence(n, latents), batch["valid"]) for n in MODELS)
+        terms = {
+            "image_loss": self.image_loss(net.pictures(latents).whole, batch),
+            "alone_loss": self.image_loss(net.lone_decoder(distractor), batch),
+            "reward_loss": self.reward_loss(self.predict_rewards(latents, batch), batch),
+            "adversary_loss": self.reward_loss(self.adversary(distractor[:, 1:])[..., 0], batch),
+        }
+        images = terms["image_loss"] + settings.alone_weight * terms["alone_loss"]
+        loss = settings.image_weight * images + settings.reward_weight * terms["reward_loss"]
+        loss = (
+            loss + state_kl.clamp(min=settings.free_nats) + noise_kl.clamp(min=settings.free_nats)
+        )
+        loss = loss - settings.adversary_weight * terms["adversary_loss"]
+        return loss, terms | {"state_kl": state_kl, "noise_kl": noise_kl}
+
+
+PRESETS = {
+    "default": Settings(),
+    "large": Settings(deter=512, stoch=32),
+    "small": Settings(
+        **shared.SMALL, deter=64, stoch=16, adversary_weight=1000.0, adversary_steps=4
+    ),
+    "debug": Settings(**shared.TINY, deter=8, stoch=3, adversary_steps=2),
+}
+TIA = pixel_agent(Tia, PRESETS)

@@ -1,0 +1,48 @@
+"""Stored episodes, as an agent or a probe reads them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from allweather.core.errors import InputError
+from allweather.core.files import StrPath
+from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
+from allweather.rollout.episodes import EpisodeFile
+from allweather.rollout.runner import Columns
+
+_NEEDED = ("frames", "actions", "rewards", "terminated")
+_OPTIONAL = ("masks", "states", "distractors", "audit_mode")
+
+
+class StoredEpisodes:
+    """A file of `collect`. Its frames are those under its suite, if it was collected with one.
+
+    Attributes:
+        task: What it shows.
+        suite: What corrupted its frames.
+        repeat: Env steps to an agent step.
+        rows: How many frames it has.
+    """
+
+    def __init__(self, path: StrPath, task: str | None) -> None:
+        self.path, self._file = Path(path), EpisodeFile(Path(path))
+        header = self._file.header
+        if "action_repeat" not in header or not set(_NEEDED) <= self._file.shapes.keys():
+            raise InputError(
+                f"{path} holds no episodes of a registered task, with their actions and rewards. "
+                "`allweather collect` makes such a file."
+            )
+        if header["task"] != task:
+            raise InputError(f"{path} holds episodes of {header['task']}, not of {task}.")
+        self.task, self.suite = header["task"], header.get("tuples") or "clean"
+        self.repeat: int = header["action_repeat"]
+        self.lengths, self.rows = self._file.lengths, sum(self._file.lengths)
+
+    def read(self, size: Size) -> Iterator[Columns]:
+        """Yields each episode, with its frames and masks scaled to `size`."""
+        shown = "degraded" if "degraded" in self._file.shapes else "frames"
+        names = [shown, *_NEEDED[1:], *(name for name in _OPTIONAL if name in self._file.shapes)]
+        for episode in self._file.read(names):
+            episode["frames"] = to_frames(resize(to_tensor(episode.pop(shown)), size))
+            if "masks" in episode:
+                episode["masks"] = resize_masks(episode["masks"], size)
+            yield episode
