@@ -18,7 +18,7 @@ def build():
 
     def build(agent, preset="debug", size=32, actions=None, device="cpu", tuning=None, **changes):
         entry, spec = get_agent(agent), aw.PolicySpec("toy-dot", (size, size), "full", 1, 1)
-        setup = Setup(spec, actions or Actions(2), 50, None, device=torch.device(device))
+        setup = Setup(spec, actions or Actions(2), 50, aw.make, device=torch.device(device))
         setup = dataclasses.replace(setup, tuning=tuning or Tuning())
         settings = dataclasses.replace(entry.presets[preset], **changes).for_task(setup)
         torch.manual_seed(0)

@@ -11,7 +11,7 @@ from allweather.core.graphs import GraphedUpdate
 from allweather.core.tuning import Tuning
 from allweather.rollout.interface import Actions
 
-AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2"]
+AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"]
 each_agent = pytest.mark.parametrize("agent", AGENTS)
 
 
@@ -55,6 +55,7 @@ def test_the_guard_notices_host_traffic():
         ("dreamerv3", {"actions": Actions(3, discrete=True)}),
         ("svea", {"augmentation": "overlay"}),
         ("tdmpc2", {"termination": True}),
+        ("belief", {"termination": True, "composition": "mask", "exact_noise_prior": True}),
     ],
 )
 def test_updating_and_acting_never_wait_for_the_host(agent, options, build, windows):

@@ -26,7 +26,7 @@ from allweather.rollout.episodes import EpisodeFile
 from allweather.rollout.workers import open_envs
 from allweather.training import loop, shards
 
-AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2"]
+AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"]
 # The replay wraps several times.
 USUAL = {"preset": "debug", "device": "cpu", "replay_rows": 70}
 

@@ -72,6 +72,11 @@ class Subject:
                     f"{data} has an action repeat of {self._stored.repeat}, and {run} one of "
                     f"{spec.action_repeat}. Collect with a policy that has the agent's."
                 )
+            if len(self._stored.lengths) < MIN_EPISODES:
+                raise InputError(
+                    f"A probe needs {MIN_EPISODES} episodes, and {data} has "
+                    f"{len(self._stored.lengths)}. Collect more frames, or shorter episodes."
+                )
             suite = self._stored.suite
         chosen = get_suite(suite or trained.get("suite", "clean"))
         self.shows_video = isinstance(chosen.scene, Video)
@@ -141,12 +146,7 @@ class Subject:
                 episodes.append(episode)
                 bar.update(rows := rows + len(episode["frames"]))
                 if rows >= frames and len(episodes) >= MIN_EPISODES:
-                    return episodes
-        if len(episodes) < MIN_EPISODES:
-            raise InputError(
-                f"A probe needs {MIN_EPISODES} episodes, and the file has {len(episodes)}. Collect "
-                "more frames, or shorter episodes."
-            )
+                    break
         return episodes
 
     def _read(self) -> Iterator[Columns]:
