@@ -10,7 +10,7 @@ from torch import nn
 import allweather as aw
 from allweather.agents.base import Setup
 from allweather.agents.factored import belief, ifactor
-from allweather.agents.factored.cell import Gaussian, Latent, between, kl, stack_steps
+from allweather.agents.factored.cell import Cell, Gaussian, Latent, between, kl, stack_steps
 from allweather.agents.factored.layers import Decoder, Encoder, MaskMixer
 from allweather.agents.factored.learner import own_reward_returns
 from allweather.rollout.interface import Actions
@@ -130,6 +130,11 @@ def test_a_reward_is_predicted_from_the_step_that_earned_it(build, windows):
     expected = learner.net.reward(now, batch["actions"][:, 2:3], last)
     assert torch.allclose(learner.predict_rewards(latents, batch)[:, 1:2], expected, atol=1e-6)
     assert learner.reward_loss(batch["rewards"][:, 1:] + 3, batch).item() == pytest.approx(4.5)
+
+
+def test_a_cell_steps_as_pytorchs_gru_does():
+    cell, h, x = Cell(6, 2, 3), torch.randn(4, 6), torch.randn(4, 3)
+    assert torch.allclose(cell(h, x), cell.gru(cell.drive(x), h), atol=1e-6)
 
 
 def test_the_kl_of_two_gaussians():

@@ -58,7 +58,7 @@ def test_discs_ignore_the_action_and_differ_by_episode_and_split():
         env = aw.make("toy-dot", "video-diverse", state=True, masks=True, split=split)
         env.reset(seed=seed)
         frames, *_, infos = zip(*(env.step(np.full(2, action)) for _ in range(50)), strict=True)
-        x, y = (16 * (infos[-1]["distractor"][:2] + 1)).astype(int).clip(0, 31)
+        x, y = (16 * (infos[-1]["distractor"][0] + 1)).astype(int).clip(0, 31)
         assert infos[-1]["mask"][y, x] or len(set(frames[-1][y, x])) == 1
         return np.stack([info["distractor"] for info in infos])
 

@@ -83,3 +83,12 @@ def test_shards_hold_the_replay_up_to_the_checkpoint(tmp_path):
 def test_a_missing_replay_is_named(tmp_path):
     with pytest.raises(ValueError, match="is gone"):
         Shards(tmp_path, 6, rounds=3)
+
+
+def test_whole_windows_leave_only_an_episode_that_is_too_short():
+    replay = Replay(20)
+    for rewards in (np.arange(6), 10 + np.arange(2)):
+        replay.add({"rewards": rewards})
+    batch = replay.sample(np.random.default_rng(0), 200, 0, 3, inside=True)
+    windows = {tuple(row) for row in batch["rewards"].tolist()}
+    assert windows == {(0, 1, 2, 3), (1, 2, 3, 4), (2, 3, 4, 5), (10, 11, 11, 11)}

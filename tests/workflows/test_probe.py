@@ -19,7 +19,8 @@ QUICK = {"frames": 100, "episode_steps": 8}
 
 
 def train(agent, out, task="toy-dot", **options):
-    usual = {"preset": "debug", "device": "cpu", "env_steps": 60, "eval_every": 0}
+    usual = {"preset": "debug", "device": "cpu", "eval_every": 0}
+    usual |= {} if "data" in options else {"env_steps": 60}
     return aw.train(agent, task, out, **usual | options)
 
 
@@ -62,10 +63,17 @@ def upper_half(obs, info):
 
 
 def test_the_command_writes_the_table_the_picture_and_the_clip(run, tmp_path, capsys):
-    line = f"probe {run} --suite video-diverse+vdcs --frames 100 --episode-steps 8 --untrained"
+    line = f"probe {run} --suite video-diverse+vdcs --frames 100 --episode-steps 8 --baselines"
     assert main([*line.split(), "--out", str(tmp_path)]) == 0
     scores = read_json(tmp_path / "probe.json")
-    assert list(scores) == ["state", "noise", "untrained state", "untrained noise", "chance"]
+    assert list(scores) == [
+        "state",
+        "noise",
+        "untrained state",
+        "untrained noise",
+        "pixels",
+        "chance",
+    ]
     assert all(list(row) == ["state", "distractor", "mode"] for row in scores.values())
     assert f"{scores['chance']['mode']:.2f}" in capsys.readouterr().out
     assert Image.open(tmp_path / "clip.webp").n_frames == 9
@@ -91,11 +99,25 @@ def test_a_latent_that_holds_the_positions_scores_only_on_them(run, tmp_path, mo
 def test_a_probe_repeats_under_its_seed_on_clips_that_training_never_saw(run, tmp_path):
     first, again, other = (
         aw.probe(run, tmp_path / name, seed=seed, **QUICK)
-        for name, seed in (("a", 0), ("a", 0), ("b", 1))
+        for name, seed in (("a", 0), ("b", 0), ("c", 1))
     )
     assert first == again != other
     clips = aw.make("toy-dot", "video-diverse", split="test").unwrapped._change.clips
-    assert read_json(tmp_path / "a" / "config.json")["config"]["clips"] == clips.hash
+    assert read_json(tmp_path / "a" / "probe-config.json")["config"]["clips"] == clips.hash
+    with pytest.raises(aw.InputError, match="overwrite"):
+        aw.probe(run, tmp_path / "a", **QUICK)
+
+
+def test_the_distractor_is_the_clip_alone():
+    env = aw.make("walker-walk", "video-uniform", size=16, state=True)
+    shown = []
+    for action in (-1, 1):
+        env.reset(seed=0)
+        shown.append([env.step(np.full(6, action)) for _ in range(5)][-1][::4])
+    (frame, info), (other_frame, other) = shown
+    assert not np.array_equal(frame, other_frame)
+    assert np.array_equal(info["background"], other["background"])
+    assert np.abs(info["background"][0, 0] - frame[:2, :2].mean((0, 1))).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -125,6 +147,8 @@ def test_on_a_users_environment(tmp_path, caplog):
         aw.probe(run, tmp_path / "d", env_kwargs={"state": "on"}, **options)
     with pytest.raises(aw.InputError, match="Name it with --task"):
         aw.probe(run, tmp_path / "e")
+    with pytest.raises(aw.InputError, match="environment of your own"):
+        aw.probe(run, tmp_path / "e", task="toy-dot")
 
 
 def test_an_adapter_stands_between_the_suite_and_the_agent(run, tmp_path):
@@ -142,7 +166,7 @@ def test_an_adapter_can_guide(tmp_path):
 
 
 @pytest.mark.parametrize("agent", ["belief", "dreamerv3"])
-def test_offline_training_resumes_exactly(agent, data, tmp_path, interrupt, monkeypatch):
+def test_offline_training_resumes_exactly(agent, data, tmp_path, interrupt, monkeypatch, caplog):
     monkeypatch.setattr("allweather.training.offline.ROUND_UPDATES", 4)
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     options = {"data": data, "updates": 10, "eval_every": 1}
@@ -159,6 +183,8 @@ def test_offline_training_resumes_exactly(agent, data, tmp_path, interrupt, monk
         (0, 10, True),
     ]
     assert list(aw.probe(whole, tmp_path / "probe", data=data)["state"]) == ["state", "distractor"]
+    assert "trained on these episodes" in caplog.text
+    assert "Only 3 episodes are held out" in caplog.text
 
 
 def test_offline_frames_are_the_corrupted_ones_with_their_masks(data, tmp_path, monkeypatch):
@@ -183,6 +209,8 @@ def test_offline_frames_are_the_corrupted_ones_with_their_masks(data, tmp_path, 
         ("belief", "toy-dot", {"updates": 5}, "budget with `data`"),
         ("belief", "walker-walk", {"data": True}, "episodes of toy-dot"),
         ("belief", "toy-dot", {"data": True, "suite": "vdcs"}, "fixes the frames"),
+        ("belief", "toy-dot", {"data": True, "env_steps": 9}, "Leave out env_steps"),
+        ("belief", "toy-dot", {"data": True, "length": 999}, "Collect more frames"),
         ("belief", "toy-dot", {"data": "missing.h5"}, "no episode file"),
     ],
 )

@@ -38,6 +38,7 @@ class Learner(nn.Module, abc.ABC):
     Attributes:
         optimizers: Saved in checkpoints, beside the module's own state.
         window: How many rows before and after a sampled row `update` needs.
+        whole_windows: Windows end inside their episode wherever it is long enough.
         crosses_episodes: Windows run on into the next episode, and new rows are served first.
         latent_columns: Columns of the replay that come from `latents`, and that `update` renews
             by returning them, for all rows of a window but the first, beside its metrics.
@@ -46,6 +47,7 @@ class Learner(nn.Module, abc.ABC):
 
     optimizers: Sequence[torch.optim.Optimizer]
     window: tuple[int, int]
+    whole_windows = False
     crosses_episodes = False
     latent_columns: tuple[str, ...] = ()
 

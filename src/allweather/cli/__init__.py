@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 import shlex
 import signal
 import sys
@@ -36,6 +37,7 @@ USAGE = "\n".join(
         "\n`allweather COMMAND --help` lists a command's options.",
     ]
 )
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory")
 
 
 class _Notices(logging.Handler):
@@ -67,6 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return importlib.import_module(f"allweather.cli.{args[0]}").run(args[1:]) or 0
     except (AllweatherError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        print("Error: Out of memory. Use a smaller batch, frame or network.", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         print(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+from PIL import Image
 
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
@@ -19,6 +20,8 @@ SPLITS = ("train", "test", "all")
 
 Clip = Callable[[int], np.ndarray]
 """Maps a step to an (H, W, 3) uint8 frame."""
+
+THUMBNAIL = 8
 
 
 @runtime_checkable
@@ -76,8 +79,9 @@ class Backdrop:
         self._step += 1
 
     def facts(self) -> dict[str, np.ndarray]:
-        """What is known of the background's true state, for `info`."""
-        return {}
+        """What is known of the background that was last drawn, for `info`."""
+        small = Image.fromarray(self._picture).resize((THUMBNAIL,) * 2, Image.Resampling.BOX)
+        return {"background": np.asarray(small)}
 
     def __call__(self, frame: np.ndarray, keep: np.ndarray) -> np.ndarray:
         """Returns (H, W, 3) uint8: `frame` where `keep` is true, and the clip elsewhere."""
@@ -87,6 +91,7 @@ class Backdrop:
         picture = self._playing[1](self._step)
         if self.video.grey:
             picture = to_grey(picture)
+        self._picture = np.broadcast_to(picture, frame.shape)
         return np.where(keep[..., None], frame, picture)
 
 

@@ -111,8 +111,7 @@ class Discs(Backdrop):
         self._velocities = np.where(np.abs(free) > 1, -self._velocities, self._velocities)
 
     def facts(self) -> dict[str, np.ndarray]:
-        # The discs are alike, so only an order that can be seen lets a probe tell them apart.
-        return {"distractor": self._positions[self._greys.argsort()].ravel().astype(np.float32)}
+        return {"distractor": self._positions.astype(np.float32)}
 
     def __call__(self, frame: np.ndarray, keep: np.ndarray) -> np.ndarray:
         picture = GROUND

@@ -85,6 +85,9 @@ def _read(folder: Path) -> Curve | None:
     if saved.get("job") != "train":
         return None
     files.check_format(path, saved.get("format"), runs.FORMAT)
+    if saved.get("config", {}).get("data"):
+        log.warning("%s learnt offline, so it has no curve over env steps.", folder)
+        return None
     rows = [r for r in files.read_rows(folder / "metrics.jsonl") if r.get("stage") == "policy"]
     for measure in MEASURES:
         if points := [row for row in rows if measure in row]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 MIN_EPISODES = 8
-COMPONENTS, BACKGROUND_CELLS = 8, 8
+COMPONENTS = 8
 
 Episodes = Sequence[np.ndarray]
 Item = TypeVar("Item")
@@ -106,10 +106,10 @@ def thumbnails(frames: np.ndarray, masks: np.ndarray | None, cells: int) -> np.n
     return torch.where(share > 0, total / share, whole).flatten(1).numpy()
 
 
-def background_components(frames: Episodes, masks: Episodes) -> list[np.ndarray]:
-    """Returns each frame's background along the leading principal axes of the fitted episodes."""
-    small = [thumbnails(f, m, BACKGROUND_CELLS) for f, m in zip(frames, masks, strict=True)]
-    known = np.concatenate(split(small)[0])
+def components(backgrounds: Episodes) -> list[np.ndarray]:
+    """Projects (T, ...) backgrounds on the leading principal axes of the fitted episodes."""
+    flat = [episode.reshape(len(episode), -1).astype(float) for episode in backgrounds]
+    known = np.concatenate(split(flat)[0])
     mean = known.mean(0)
     axes = np.linalg.svd(known - mean, full_matrices=False)[2][:COMPONENTS]
-    return [(episode - mean) @ axes.T for episode in small]
+    return [(episode - mean) @ axes.T for episode in flat]

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, file_hash
 from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
 from allweather.rollout.episodes import EpisodeFile
 from allweather.rollout.runner import Columns
 
 _NEEDED = ("frames", "actions", "rewards", "terminated")
-_OPTIONAL = ("masks", "states", "distractors", "audit_mode")
+_OPTIONAL = ("masks", "states", "distractors", "backgrounds", "audit_mode")
 
 
 class StoredEpisodes:
@@ -19,8 +19,11 @@ class StoredEpisodes:
     Attributes:
         task: What it shows.
         suite: What corrupted its frames.
+        split: The share of the backgrounds that it shows, if any.
         repeat: Env steps to an agent step.
-        rows: How many frames it has.
+        hash: Identifies the file.
+        lengths: The rows of each episode.
+        rows: Their sum.
     """
 
     def __init__(self, path: StrPath, task: str | None) -> None:
@@ -34,7 +37,9 @@ class StoredEpisodes:
         if header["task"] != task:
             raise InputError(f"{path} holds episodes of {header['task']}, not of {task}.")
         self.task, self.suite = header["task"], header.get("tuples") or "clean"
+        self.split: str | None = header.get("split")
         self.repeat: int = header["action_repeat"]
+        self.hash = file_hash(self.path)
         self.lengths, self.rows = self._file.lengths, sum(self._file.lengths)
 
     def read(self, size: Size) -> Iterator[Columns]:

@@ -78,7 +78,7 @@ def teach(
     if learner.crosses_episodes:
         batch = replay.sequences(rng, batch_size, sum(learner.window) + 1)
     else:
-        batch = replay.sample(rng, batch_size, *learner.window)
+        batch = replay.sample(rng, batch_size, *learner.window, inside=learner.whole_windows)
     device = next(learner.parameters()).device
     metrics = dict(learner.update({k: column.to(device) for k, column in batch.items()}, progress))
     if learner.latent_columns:

@@ -8,6 +8,8 @@ import torch
 
 from allweather.agents.base import Stage
 from allweather.agents.pixel import PixelLearner
+from allweather.core.errors import InputError, check_int
+from allweather.core.files import StrPath
 from allweather.core.progress import Progress
 from allweather.core.runs import RunFolder
 from allweather.core.seeds import derive_rng, derive_seed
@@ -16,7 +18,16 @@ from allweather.rollout.stored import StoredEpisodes
 from allweather.training.loop import Job, Trainer
 from allweather.training.replay import Replay
 
-ROUND_UPDATES = 100
+USUAL_UPDATES, ROUND_UPDATES = 10_000, 100
+ONLINE_ONLY = {
+    "env_steps",
+    "envs",
+    "replay_rows",
+    "warmup_steps",
+    "first_updates",
+    "updates_per_step",
+    "log_every",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,34 @@ class Offline:
 
     episodes: StoredEpisodes
     updates: int
+
+    def refuse(self, options: Sequence[str]) -> None:
+        """Refuses options that would have no effect."""
+        if options:
+            raise InputError(
+                f"{self.episodes.path} fixes the frames, and `updates` is the budget. Leave out "
+                f"{', '.join(sorted(options))}."
+            )
+
+    def check(self, agent: str, stages: Sequence[Stage]) -> None:
+        """Refuses an agent that cannot learn from these episodes."""
+        if not all(stage.online for stage in stages):
+            raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
+        if (needed := sum(stages[0].make_learner().window) + 1) > self.episodes.rows:
+            raise InputError(
+                f"{agent} learns from {needed} steps in a row, and {self.episodes.path} has only "
+                f"{self.episodes.rows}. Collect more frames."
+            )
+
+
+def open_offline(data: StrPath | None, updates: int | None, task: str) -> Offline | None:
+    """Reads the two options of `train`."""
+    if data is not None:
+        budget = USUAL_UPDATES if updates is None else check_int("updates", updates, 1)
+        return Offline(StoredEpisodes(data, task), budget)
+    if updates is not None:
+        raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
+    return None
 
 
 class OfflineTrainer(Trainer):

@@ -39,16 +39,21 @@ class Replay:
         while len(self) > self.capacity:
             self._starts.popleft()
 
-    def sample(self, rng: np.random.Generator, batch: int, before: int, after: int) -> Columns:
+    def sample(
+        self, rng: np.random.Generator, batch: int, before: int, after: int, inside: bool = False
+    ) -> Columns:
         """Returns (batch, before + 1 + after, ...) windows around rows drawn uniformly.
 
         A window repeats its episode's first or last row rather than leave the episode, and the
-        column `valid` is False there. If `after` is not 0, at least one valid row follows.
+        column `valid` is False there. If `after` is not 0, at least one valid row follows. With
+        `inside`, it runs past the end only of an episode that is too short for it.
         """
         rows = rng.integers(self._starts[0], self._end, batch)
         while after and (stuck := rows == self._bounds[rows % self.capacity, 1]).any():
             rows[stuck] = rng.integers(self._starts[0], self._end, stuck.sum())
         first, last = self._bounds[rows % self.capacity].T
+        if inside:
+            rows = rng.integers(first, np.maximum(last - after, first), endpoint=True)
         wanted = rows[:, None] + np.arange(-before, after + 1)
         held = wanted.clip(first[:, None], last[:, None])
         return self._read(held) | {"valid": self._send(held == wanted)}

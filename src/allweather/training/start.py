@@ -51,5 +51,6 @@ class Start:
         except InputError:
             raise InputError(
                 f"The networks in {self.path} have another shape than these. Use its preset, its "
-                "size and its other settings, on a task with the same actions."
+                "size and the other settings in its config.json, among them any whose default "
+                "follows the suite, on a task with the same actions."
             ) from None

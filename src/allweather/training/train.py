@@ -15,7 +15,7 @@ from allweather.agents.base import Stage
 from allweather.agents.registry import get_agent
 from allweather.core.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core.errors import InputError, check_int, check_range
-from allweather.core.files import StrPath, file_hash
+from allweather.core.files import StrPath
 from allweather.core.frames import check_size
 from allweather.core.memory import check_fits
 from allweather.core.presets import resolve_preset
@@ -27,10 +27,9 @@ from allweather.corruptions.suites import get_suite
 from allweather.envs.own import ENV_OPTIONS, OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import Scene
 from allweather.rollout.policy import PolicySpec
-from allweather.rollout.stored import StoredEpisodes
 from allweather.training.journal import check_tensorboard
 from allweather.training.loop import Job, Trainer, replay_rows, run_stage
-from allweather.training.offline import Offline, OfflineTrainer
+from allweather.training.offline import ONLINE_ONLY, OfflineTrainer, open_offline
 from allweather.training.start import Start
 from allweather.training.worlds import World
 
@@ -38,7 +37,7 @@ log = logging.getLogger(__name__)
 
 MAX_MINUTES = 100_000
 MAX_WORKERS = 64
-OFFLINE_UPDATES = 10_000
+_CONDITIONS = ("suite", "scene", "adapter", "adapter_output", "data")
 
 
 def train(
@@ -115,15 +114,16 @@ def train(
         check_tensorboard()
     start = None if init is None else Start.load(Path(init), agent)
     earlier = start.spec if start else PolicySpec()
-    offline = _open_offline(data, updates, name)
+    offline = open_offline(data, updates, name)
     if offline:
         stored = offline.episodes
-        asked = suite not in ("clean", stored.suite) or action_repeat not in (None, stored.repeat)
-        if asked or adapter or scene != "full":
-            raise InputError(
-                f"{data} fixes the frames: the full scene under {stored.suite}, with an action "
-                f"repeat of {stored.repeat}. Leave out suite, scene, action_repeat and adapter."
-            )
+        given = {"suite": suite not in ("clean", stored.suite), "scene": scene != "full"}
+        given |= {"action_repeat": action_repeat not in (None, stored.repeat)}
+        given |= {
+            "adapter": adapter is not None,
+            **dict.fromkeys(ONLINE_ONLY & settings.keys(), True),
+        }
+        offline.refuse([key for key, value in given.items() if value])
         suite, action_repeat = stored.suite, stored.repeat
     world = World(
         source,
@@ -140,8 +140,8 @@ def train(
     setup = dataclasses.replace(setup, device=where, folder=Path(out), tuning=tuning)
     resolved = chosen.for_task(setup)
     stages = entry.stages(resolved, setup)
-    if offline and not all(stage.online for stage in stages):
-        raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
+    if offline:
+        offline.check(agent, stages)
     config = {
         "agent": agent,
         "task": name,
@@ -156,7 +156,7 @@ def train(
         "init": start and start.policy.hash,
         "suite_hash": world.suite.hash(fixed_pixels, world.clips.hash if world.clips else None),
         **(source.describe() if isinstance(source, OwnTask) else {}),
-        "data": offline and file_hash(offline.episodes.path),
+        "data": offline and offline.episodes.hash,
         "updates": offline and offline.updates,
         **dataclasses.asdict(resolved),
     }
@@ -165,7 +165,7 @@ def train(
     described = {
         "agent": agent,
         "interface": world.interface and world.interface.describe(),
-        "trained": {key: config[key] for key in ("suite", "scene", "adapter", "adapter_output")},
+        "trained": {key: config[key] for key in _CONDITIONS} | {"fixed_pixels": fixed_pixels},
     }
     jobs = [
         Job(
@@ -193,15 +193,6 @@ def train(
             for stage, job in zip(stages, jobs, strict=True):
                 run_stage(stage, run, job, make_trainer)
     return run.path
-
-
-def _open_offline(data: StrPath | None, updates: int | None, task: str) -> Offline | None:
-    if data is not None:
-        budget = OFFLINE_UPDATES if updates is None else check_int("updates", updates, 1)
-        return Offline(StoredEpisodes(data, task), budget)
-    if updates is not None:
-        raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
-    return None
 
 
 def _open_adapter(

@@ -193,7 +193,7 @@ def _record_tuples(obs: np.ndarray, info: Info) -> dict[str, Any]:
         "audit_mode": np.bytes_(info["corruption"].encode()),
         "audit_severity": info["severity"],
     }
-    audit |= {"distractors": info["distractor"]} if "distractor" in info else {}
+    audit |= {f"{key}s": info[key] for key in ("distractor", "background") if key in info}
     return _record_truth(obs, info) | {"degraded": obs, **audit}
 
 

@@ -87,6 +87,8 @@ def imagine(
         frames = _watch(protocol, condition, _Witness(inner, actions), steps)
         if len(frames) <= context:
             raise InputError(f"The episode ends after {len(frames)} steps. Lower --context.")
+        if len(frames) < steps and not rows:
+            log.warning("The episode ends after %d steps, and so does the picture.", len(frames))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(derive_seed(seed, "imagine"))
             led_to = torch.from_numpy(np.stack([0 * actions[0], *actions[: len(frames) - 1]], 1))

@@ -15,8 +15,8 @@ from allweather.core.errors import check_int
 from allweather.core.files import StrPath
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
-from allweather.core.runs import open_run
 from allweather.core.seeds import derive_seed
+from allweather.corruptions.backgrounds import THUMBNAIL
 from allweather.envs.own import TaskSource
 from allweather.evaluation import probes
 from allweather.evaluation.probe_report import write_probe_report
@@ -25,6 +25,8 @@ from allweather.workflows.probe_episodes import Subject
 
 log = logging.getLogger(__name__)
 
+FORMAT = 1
+OUTPUTS = ("probe.json", "probe-config.json", "report.html", "picture.png", "clip.webp")
 MAX_FRAMES = 200_000
 PIXEL_CELLS, SHOWN_STEPS = 16, 100
 
@@ -39,10 +41,11 @@ def probe(
     data: StrPath | None = None,
     frames: int = 10_000,
     episode_steps: int = 100,
-    untrained: bool = False,
+    baselines: bool = False,
     backgrounds: StrPath | None = None,
     seed: int = 0,
     task: TaskSource | None = None,
+    overwrite: bool = False,
     **env_options: Any,
 ) -> dict[str, dict[str, float]]:
     """Measures what a trained agent's latents know, and draws what its decoders make of them.
@@ -56,11 +59,12 @@ def probe(
             default is the agent. With random, every agent is probed on the same episodes.
         data: A file of `collect`, whose episodes are used in place of new ones.
         frames: How many to gather, up to 200,000, in at least 8 episodes.
-        episode_steps: Where new episodes are cut off.
-        untrained: Adds rows for the same networks with new weights, as a baseline.
+        episode_steps: Where new episodes are cut off. Those of `data` are whole.
+        baselines: Adds rows for the same networks untrained, and for the frames' pixels.
         backgrounds: A folder of clips for a video suite, of which only the test split is used.
         seed: Fixes the episodes and the latents' samples.
         task: The default is the one that it was trained on. A factory must be named again.
+        overwrite: Replaces an earlier probe in `out`.
         **env_options: For your own environment, the fields of `EnvOptions`.
 
     Returns:
@@ -69,35 +73,36 @@ def probe(
     check_int("frames", frames, 1, MAX_FRAMES)
     check_int("episode_steps", episode_steps, 1)
     check_int("seed", seed, 0)
+    folder = Path(out)
+    for name in OUTPUTS:
+        files.check_replaceable(folder / name, overwrite)
     subject = Subject(run, task, env_options, suite, adapter, policy, data, backgrounds)
-    config = subject.describe() | {"frames": frames, "episode_steps": episode_steps, "seed": seed}
-    facts = provenance(cpu_name(), seed=seed)
-    outputs = ["probe.json", "report.html", "picture.png", "clip.webp"]
-    with (
-        open_run(out, "probe", config, facts, outputs, resumable=False),
-        torch.random.fork_rng(devices=[]),
-    ):
-        episodes = subject.episodes(frames, episode_steps, seed)
+    episodes = subject.episodes(frames, episode_steps, seed)
+    targets, notes = _targets(episodes, subject)
+    notes += subject.doubts(episodes)
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "probe"))
-        targets, notes = _targets(episodes, subject)
         latents = _latents(subject.net, episodes) if subject.net else {}
+        views = _views(subject.net, episodes[-1])
         if not latents:
             notes.append(
                 f"{subject.agent} has no latent, so its frames' pixels are probed instead."
             )
-            latents["pixels"] = [
-                probes.thumbnails(e["frames"], None, PIXEL_CELLS) for e in episodes
-            ]
-        elif untrained and subject.net:
+        elif baselines and subject.net:
             fresh = _latents(subject.net.fresh(), episodes)
             latents |= {f"untrained {name}": values for name, values in fresh.items()}
-        for note in notes:
-            log.warning("%s", note)
-        scores = _scores(latents, targets)
-        files.write_json(Path(out) / "probe.json", scores)
-        views = _views(subject.net, episodes[-1])
-        write_probe_report(Path(out), scores, views, subject.facts(episodes, seed), notes)
-    log.info("Saved %s.", Path(out) / "report.html")
+    if baselines or not latents:
+        latents["pixels"] = [probes.thumbnails(e["frames"], None, PIXEL_CELLS) for e in episodes]
+    for note in notes:
+        log.warning("%s", note)
+    scores = _scores(latents, targets)
+    files.make_folder(folder)
+    config = subject.describe() | {"frames": frames, "episode_steps": episode_steps, "seed": seed}
+    record = {"format": FORMAT, "config": config, "provenance": provenance(cpu_name(), seed=seed)}
+    files.write_json(folder / "probe-config.json", record)
+    files.write_json(folder / "probe.json", scores)
+    write_probe_report(folder, scores, views, subject.facts(episodes, seed), notes)
+    log.info("Saved %s.", folder / "report.html")
     return scores
 
 
@@ -115,10 +120,15 @@ def _targets(
             'probed, put its positions in info["state"].'
         )
     if "distractors" in known:
-        targets["distractor"] = [e["distractors"] for e in episodes]
+        # Objects that look alike have no order but that of their coordinates.
+        targets["distractor"] = [
+            np.sort(e["distractors"], axis=1).reshape(len(e["frames"]), -1) for e in episodes
+        ]
+    elif "backgrounds" in known:
+        targets["distractor"] = probes.components([e["backgrounds"] for e in episodes])
     elif subject.shows_video and "masks" in known:
-        frames, masks = ([e[name] for e in episodes] for name in ("unrepaired", "masks"))
-        targets["distractor"] = probes.background_components(frames, masks)
+        rest = [probes.thumbnails(e["unrepaired"], e["masks"], THUMBNAIL) for e in episodes]
+        targets["distractor"] = probes.components(rest)
     modes = np.unique(np.concatenate([e.get("audit_mode", []) for e in episodes]))
     if len(modes) > 1:
         targets["mode"] = [modes.searchsorted(e["audit_mode"]) for e in episodes]

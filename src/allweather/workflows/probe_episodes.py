@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from allweather.adapter.runtime import Adapter
 from allweather.agents.controller import Controller, ControllerPolicy
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath, file_hash
+from allweather.core.files import StrPath
 from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import episode_seed
@@ -32,7 +31,7 @@ from allweather.rollout.stored import StoredEpisodes
 from allweather.training.worlds import World
 from allweather.workflows.collect import NOISE_STRENGTHS
 
-log = logging.getLogger(__name__)
+STEADY_EPISODES = 10
 
 
 class Subject:
@@ -81,13 +80,12 @@ class Subject:
         chosen = get_suite(suite or trained.get("suite", "clean"))
         self.shows_video = isinstance(chosen.scene, Video)
         self._adapter = _open_adapter(adapter, trained, spec.scene, name_of(source))
-        if trained.get("adapter") and not adapter:
-            log.warning(
-                "%s was trained behind an adapter. To keep it, name it with --adapter.", run
-            )
         scene: Any = "full" if adapter else trained.get("scene", spec.scene)
         clips = clips_for([chosen], backgrounds, "test")
-        world = World(source, chosen, scene, clips, False, None, spec.size, spec.action_repeat)
+        self._trained, fixed = trained, trained.get("fixed_pixels", False)
+        world = World(source, chosen, scene, clips, fixed, None, spec.size, spec.action_repeat)
+        if isinstance(loaded, InterfacedPolicy) and not isinstance(source, OwnTask):
+            raise InputError(f"{run} was trained on an environment of your own. Name that one.")
         if isinstance(source, OwnTask):
             if not isinstance(loaded, InterfacedPolicy):
                 raise InputError(f"{run} was trained on {spec.task}. Leave --task out.")
@@ -95,12 +93,14 @@ class Subject:
             sized = source.sized(None, spec.size) if source.survey.rendered else source
             world = dataclasses.replace(world, task=sized, interface=loaded.interface)
         self._world = world
+        self._state_sizes: set[int] = set()
         self._driver = _inner(load_policy(policy, source)) if policy else inner
-        if self._driver.spec.size not in (None, spec.size):
-            raise InputError(
-                f"The policy {policy} takes frames of size {self._driver.spec.size}, and {run} of "
-                f"{spec.size}. Record its episodes with `allweather collect`, and pass --data."
-            )
+        for key in ("size", "action_repeat", "scene"):
+            if (its := getattr(self._driver.spec, key)) not in (None, getattr(spec, key)):
+                raise InputError(
+                    f"The policy {policy} has the {key} {its}, and {run} {getattr(spec, key)}. "
+                    "Record its episodes with `allweather collect`, and pass --data."
+                )
 
     def describe(self) -> dict[str, Any]:
         """What tells one probe from another."""
@@ -112,7 +112,7 @@ class Subject:
             "clips": self._world.clips and self._world.clips.hash,
             "adapter": self._adapter and (self._adapter.hash or self._adapter.name),
             "policy": self._driver_name,
-            "data": self._stored and file_hash(self._stored.path),
+            "data": self._stored and self._stored.hash,
         }
 
     def facts(self, episodes: Sequence[Columns], seed: int) -> dict[str, object]:
@@ -126,6 +126,28 @@ class Subject:
             "Episodes": f"{len(episodes)} with {rows:,} frames, of which {held_out} are held out",
             "From": self._stored.path.name if self._stored else source,
         }
+
+    def doubts(self, episodes: Sequence[Columns]) -> list[str]:
+        """Returns what makes the scores on these episodes less than they seem."""
+        stored, trained, doubts = self._stored, self._trained, []
+        known, held_out = split(episodes)
+        if trained.get("adapter") and not self._adapter:
+            doubts.append("It was trained behind an adapter. To keep that, name it with --adapter.")
+        if stored and stored.hash == trained.get("data"):
+            doubts.append("It was trained on these episodes. Collect others with another --seed.")
+        elif stored and stored.split not in (None, "test"):
+            doubts.append("The file shows training backgrounds. Collect with --split test.")
+        if stored and trained.get("scene") == "foreground" and not self._adapter:
+            doubts.append("It was trained on the foreground scene, and the file has the full one.")
+        clips = [{e["clip"][0] for e in part if "clip" in e} for part in (known, held_out)]
+        if clips[0] & clips[1]:
+            doubts.append("Held-out episodes repeat clips, so a probe may know them by heart.")
+        if len(held_out) < STEADY_EPISODES:
+            doubts.append(
+                f"Only {len(held_out)} episodes are held out, so the scores are rough. Use more "
+                "frames, or shorter episodes."
+            )
+        return doubts
 
     def positions(self) -> np.ndarray | slice:
         """Which parts of the true state a frame can show."""
@@ -182,9 +204,15 @@ class Subject:
 
     def _record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         info["seen"] = self._seen(obs)  # the driver reads it next, so the adapter runs once
-        names = {"masks": "mask", "distractors": "distractor", "audit_mode": "corruption"}
+        names = {"masks": "mask", "distractors": "distractor", "backgrounds": "background"}
+        names |= {"audit_mode": "corruption", "clip": "clip"}
         truth = {column: info[key] for column, key in names.items() if key in info}
         truth |= {"states": _numbers(info["state"])} if "state" in info else {}
+        self._state_sizes.add(len(truth.get("states", [])))
+        if len(self._state_sizes) > 1:
+            raise InputError(
+                'info["state"] must be there, at one size, on reset and on every step.'
+            )
         return {"frames": info["seen"], "unrepaired": obs, **truth}
 
     def _seen(self, frames: np.ndarray) -> np.ndarray:

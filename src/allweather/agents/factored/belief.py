@@ -64,6 +64,8 @@ class Settings(shared.Settings):
         check_choice("composition", self.composition, get_args(Composition))
         if self.guide is not None:
             object.__setattr__(self, "guide", str(self.guide))
+            if not self.guide:
+                raise InputError("The guide is empty. Give simulator or an adapter.")
             if self.composition == "mask":
                 raise InputError("A guide gives the mask itself. Leave `composition` out.")
 

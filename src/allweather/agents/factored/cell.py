@@ -114,8 +114,12 @@ class Cell(nn.Module):
 
     def forward(self, h: Tensor, *inputs: Tensor) -> Tensor:
         x = self.drive(torch.cat(inputs, dim=-1))
-        with torch.autocast(h.device.type, enabled=False):
-            return self.gru(x.float(), h)
+        # The GRU is spelt out, because torch.compile cannot trace its fused CUDA kernel.
+        gru = self.gru
+        x_reset, x_keep, x_new = F.linear(x, gru.weight_ih, gru.bias_ih).float().chunk(3, dim=-1)
+        h_reset, h_keep, h_new = F.linear(h, gru.weight_hh, gru.bias_hh).float().chunk(3, dim=-1)
+        new = torch.addcmul(x_new, (x_reset + h_reset).sigmoid(), h_new).tanh()
+        return torch.lerp(new, h, (x_keep + h_keep).sigmoid())
 
     def zeros(self, count: int, device: torch.device) -> Latent:
         """The latent before an episode's first frame."""

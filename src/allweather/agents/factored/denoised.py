@@ -61,7 +61,7 @@ class Net(OneDecoderModel):
             cells["z"] = Cell(hz, sz, drive, input_layers=2)
         super().__init__(settings, size, actions, **cells)
         e = settings.embedding
-        self.posterior = Mlp(hx + hy + e + hz + sz, hx + hy, 1, 2 * (sx + sy))
+        self.posterior = Mlp(hx + hy + e + hz + sz, 2 * hx, 1, 2 * (sx + sy))
         self.z_posterior = Mlp(hx + sx + hy + sy + hz + e, hz, 1, 2 * sz) if third else None
         self.x_reward, self.y_reward = self.new_head(hx + sx), self.new_head(hy + sy)
 

@@ -26,7 +26,10 @@ class Guide:
                 "name an adapter as the guide."
             )
         if source != SIMULATOR:
-            self._adapter = Adapter.load(source, None, setup.device, setup.spec.task)
+            try:
+                self._adapter = Adapter.load(source, None, setup.device, setup.spec.task)
+            except InputError as error:
+                raise InputError(f"A guide is {SIMULATOR} or an adapter. {error}") from None
             if not self._adapter.has_mask:
                 raise InputError(
                     f"The adapter {source} has no mask to guide with. Fit one on frames with "

@@ -30,6 +30,8 @@ def own_reward_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: flo
 class FactoredLearner(PixelLearner):
     """A subclass writes `model_loss`. Its sequences lie in one episode, and start from zeros."""
 
+    whole_windows = True
+
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__(settings, setup)
         self.window = (0, settings.length - 1)
