@@ -1,6 +1,6 @@
 """Measures an adapter's monitor, and its ONNX export, on frames that the reference policies meet.
 
-    python scripts/measure_adapter.py dmc
+    python scripts/measure_adapter.py dmc [SUITE...]
 
 For each task and suite, the policy runs behind the adapter for the first 100 steps of 12 episodes
 of evaluation seed 2026. A frame is bad if its mask's IoU is under 0.7.
@@ -51,7 +51,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         session = onnxruntime.InferenceSession(aw.export(sys.argv[1], Path(folder, "a.onnx")).path)
     print("suite,frames,bad_share,monitor_auroc,repair_size_auroc,onnx_stray_share,onnx_error")
-    for suite in SUITES:
+    for suite in sys.argv[2:] or SUITES:
         rows = [row for task in TASKS for row in watch(task, suite, adapter, session)]
         iou, confidence, size, stray, largest = np.array(rows).T
         bad = iou < 0.7

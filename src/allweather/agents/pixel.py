@@ -32,13 +32,11 @@ class PixelLearner(Learner):
         Net: The controller's class.
         takes_discrete: Whether it can learn discrete actions too.
         starts_random: Whether actions are uniform until the first update.
-        phases: Updates take so many forms in turn.
     """
 
     Net: ClassVar[type[Controller]]
     takes_discrete: ClassVar[bool] = False
     starts_random = True
-    phases = 1
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__()
@@ -58,6 +56,10 @@ class PixelLearner(Learner):
         Row t holds `frames`, and the `actions`, `rewards` and `terminated` that led to them. On a
         GPU this runs in a CUDA graph, so it must not read tensors on the host.
         """
+
+    def phase(self) -> int:
+        """Which form the next update takes, for a learner that has several."""
+        return 0
 
     def adam(self, parameters: Iterable[Any], rate: float, **options: Any) -> torch.optim.Adam:
         """Makes an Adam that a CUDA graph can hold, and adds it to `optimizers`."""
@@ -89,7 +91,7 @@ class PixelLearner(Learner):
 
     def update(self, batch: Batch, progress: float) -> Metrics:
         self.net.agent_steps.fill_(self.counters.agent_steps)
-        phase = self.counters.updates % self.phases
+        phase = self.phase()
         if phase not in self._updates:
             learn = functools.partial(self._learn, phase)
             self._updates[phase] = self.setup.tuning.graph_update(learn)

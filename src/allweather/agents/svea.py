@@ -119,7 +119,6 @@ class Net(Controller):
 
 class Svea(PixelLearner):
     Net = Net
-    phases = 2  # the actor and the targets move in every second update
     pictures: Tensor
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
@@ -140,6 +139,10 @@ class Svea(PixelLearner):
 
     def cells(self) -> Iterable[nn.Module]:
         return [self.net.encoder, self.target_encoder]
+
+    def phase(self) -> int:
+        """The actor and the targets move in every second update."""
+        return self.counters.updates % 2
 
     def strong(self, x: Tensor) -> Tensor:
         return random_conv(x) if self.settings.augmentation == "conv" else overlay(x, self.pictures)

@@ -39,8 +39,18 @@ class DreamerV3(PixelLearner):
         self.critic = Mlp(sum(self.net.sizes), settings.width, settings.layers, BINS, scale=0)
         self.slow_critic = frozen_copy(self.critic)
         self.register_buffer("percentiles", torch.zeros(2))
-        parameters = [*self.net.parameters(), *self.critic.parameters()]
-        self.optimizers = [LaProp(parameters, settings.rate, settings.rate_warmup)]
+        model = [p for name, p in self.net.named_parameters() if not name.startswith("actor.")]
+        rates = settings.rate, settings.rate, settings.rate * settings.actor_share
+        self.optimizers = [
+            LaProp(weights, rate, settings.rate_warmup)
+            for weights, rate in zip(
+                (model, self.critic.parameters(), self.net.actor.parameters()), rates, strict=True
+            )
+        ]
+
+    def phase(self) -> int:
+        """In phase 0 only the world model learns."""
+        return int(self.counters.updates >= self.settings.model_only_updates)
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
         net = self.net
@@ -51,13 +61,19 @@ class DreamerV3(PixelLearner):
         s = torch.cat([h, z], dim=-1)
 
         losses = self.model_losses(rows, s, posterior, net.prior(h))
-        imagined, returns, metrics = self.imagination_losses(s.detach().flatten(0, 1))
-        losses |= imagined
-        losses["replay_critic_loss"] = self.replay_critic_loss(rows, s, returns.view(s.shape[:2]))
+        metrics: Metrics = {}
+        if phase:
+            imagined, returns, metrics = self.imagination_losses(s.detach().flatten(0, 1))
+            replayed = self.replay_critic_loss(rows, s, returns.view(s.shape[:2]))
+            losses |= imagined | {"replay_critic_loss": replayed}
         means = {name: loss.mean() for name, loss in losses.items()}
         weights = WEIGHTS | {"reward_loss": self.settings.reward_weight}
         total = torch.stack([weights.get(name, 1) * mean for name, mean in means.items()]).sum()
-        self.descend(self.optimizers[0], total)
+        with torch.autocast(total.device.type, enabled=False):
+            self.zero_grad()
+            total.backward()
+            for optimizer in self.optimizers[: 3 if phase else 1]:
+                optimizer.step()
         follow(self.slow_critic, self.critic, SLOW_RATE)
         return {name: x.detach() for name, x in (means | metrics | self._pack(h, z)).items()}
 

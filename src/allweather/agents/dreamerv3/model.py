@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from allweather.agents.blocks.moments import MomentEncoder
 from allweather.agents.blocks.twohot import TwoHot
 from allweather.agents.controller import State, WorldModel
 from allweather.agents.dreamerv3.layers import Decoder, Encoder, Mlp
@@ -63,7 +64,9 @@ class Net(WorldModel):
         super().__init__(settings, size, actions)
         self.sizes = settings.deter, settings.latents * settings.classes
         features, width = sum(self.sizes), settings.width
-        self.encoder, self.decoder = Encoder(settings, size), Decoder(settings, size)
+        order = settings.moments
+        self.encoder = MomentEncoder(size, order) if order else Encoder(settings, size)
+        self.decoder = Decoder(settings, size)
         self.filter = Observe(settings, actions.size, self.encoder.features)
         self.prior = Categoricals(settings, settings.deter, layers=2)
         self.reward = Mlp(features, width, 1, BINS, scale=0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.blocks.layers import Output
+from allweather.agents.blocks.moments import MomentEncoder
 
 # For each side of a frame: channels in units of the depth, kernel and stride. None is padded.
 _DOWN = {
@@ -50,17 +51,27 @@ class Mlp(nn.Module):
 class Encoder(nn.Module):
     """From (..., side, side, 3) uint8 to (..., embedding)."""
 
-    def __init__(self, side: int, depth: int, embedding: int) -> None:
+    def __init__(self, side: int, depth: int, embedding: int, moments: int = 0) -> None:
+        super().__init__()
+        self.body = MomentEncoder((side, side), moments) if moments else _Convolutions(side, depth)
+        self.project = nn.Linear(self.body.features, embedding)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.project(self.body(frames))
+
+
+class _Convolutions(nn.Module):
+    def __init__(self, side: int, depth: int) -> None:
         super().__init__()
         self.layers, inputs = nn.Sequential(), 3
         for units, kernel, stride in _DOWN[side]:
             self.layers.extend([nn.Conv2d(inputs, units * depth, kernel, stride), nn.ReLU()])
             inputs = units * depth
-        self.layers.extend([nn.Flatten(), nn.Linear(2 * 2 * inputs, embedding)])
+        self.features = 2 * 2 * inputs
 
     def forward(self, frames: Tensor) -> Tensor:
         x = centred(frames.flatten(0, -4)).movedim(-1, 1)
-        return self.layers(x).unflatten(0, frames.shape[:-3])
+        return self.layers(x).flatten(1).unflatten(0, frames.shape[:-3])
 
 
 class Decoder(nn.Module):

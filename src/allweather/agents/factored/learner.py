@@ -42,6 +42,10 @@ class FactoredLearner(PixelLearner):
         self.actor_adam = self.adam(self.net.actor.parameters(), settings.actor_rate, eps=EPSILON)
         self.critic_adam = self.adam(self.critic.parameters(), settings.critic_rate, eps=EPSILON)
 
+    def phase(self) -> int:
+        """In phase 0 only the world model learns."""
+        return int(self.counters.updates >= self.settings.model_only_updates)
+
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         """Yields the world model's weights, in groups whose gradients are clipped apart."""
         yield [p for name, p in self.net.named_parameters() if not name.startswith("actor.")], CLIP
@@ -83,7 +87,7 @@ class FactoredLearner(PixelLearner):
             metrics["continue_loss"] = average(error, valid)
             loss = loss + metrics["continue_loss"]
         self.descend(self.model_adam, loss)
-        if self.settings.behaviour:
+        if phase:
             start = {n: Latent(*(x.detach().flatten(0, 1) for x in b)) for n, b in latents.items()}
             metrics |= self.learn_behaviour(start, (valid & goes_on).flatten())
         return {name: value.detach() for name, value in metrics.items()}

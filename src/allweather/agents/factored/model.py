@@ -67,7 +67,8 @@ class FactoredModel(WorldModel):
         """Draws (B, T, ...) latents."""
 
     def new_encoder(self) -> Encoder:
-        return Encoder(self.size[0], self.settings.depth, self.settings.embedding)
+        settings = self.settings
+        return Encoder(self.size[0], settings.depth, settings.embedding, settings.moments)
 
     def new_decoder(self, inputs: int, channels: int = 3, refinements: int = 0) -> Decoder:
         return Decoder(self.size[0], self.settings.depth, inputs, channels, refinements)

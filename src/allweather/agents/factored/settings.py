@@ -18,13 +18,15 @@ class Settings(Schedule):
         length: Steps in each sequence of a batch.
         depth: Channels of the first convolution. Each later one doubles them.
         embedding: Features that the encoder makes of a frame.
+        moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
+            That is not published, and finds small objects on a plain ground far sooner.
         width: Units in each hidden layer of the reward, the critic and the actor.
         actor_layers: Hidden layers of the actor.
         critic_layers: Hidden layers of the critic.
         image_weight: How much the image's likelihood counts.
         reward_weight: Likewise, the reward's.
         termination: Whether to learn where episodes end. None means only in your own environment.
-        behaviour: Whether the actor and the critic learn. Without them, updates are quicker.
+        model_only_updates: Updates at the start that train the world model alone.
         horizon: Steps that are imagined.
         model_rate: The world model's learning rate.
         actor_rate: The actor's.
@@ -42,13 +44,14 @@ class Settings(Schedule):
     length: int = 50
     depth: int = 32
     embedding: int = 1024
+    moments: int = 0
     width: int = 400
     actor_layers: int = 4
     critic_layers: int = 3
     image_weight: float = 1.0
     reward_weight: float = 1.0
     termination: bool | None = None
-    behaviour: bool = True
+    model_only_updates: int = 0
     horizon: int = 15
     model_rate: float = 6e-4
     actor_rate: float = 8e-5
@@ -59,6 +62,7 @@ class Settings(Schedule):
     first_deviation: float = 5.0
     action_noise: float = 0.3
 
+    may_be_zero = (*Schedule.may_be_zero, "model_only_updates", "moments")
     fractions = (*Schedule.fractions, "trace_decay")
 
     def __post_init__(self) -> None:
