@@ -108,3 +108,27 @@ class Schedule(AgentSettings):
             values["first_updates"] = values["warmup_steps"]
         values["episode_steps"] = cut.episode_steps
         return dataclasses.replace(self, **values)
+
+
+@dataclass(frozen=True)
+class ModelSchedule(Schedule):
+    """A world model's. These aids are not published, and let a small one learn on a CPU.
+
+    Attributes:
+        model_only_updates: Updates at the start that train the world model alone.
+        moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
+        least_repeat: The action repeat on a task whose own is lower, unless one is named.
+    """
+
+    model_only_updates: int = 0
+    moments: int = 0
+    least_repeat: int = 1
+
+    may_be_zero = (*Schedule.may_be_zero, "model_only_updates", "moments")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("moments", self.moments, 0, 12)
+
+    def repeat(self, task: str, usual: int) -> int:
+        return max(usual, self.least_repeat)

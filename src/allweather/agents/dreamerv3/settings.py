@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from allweather.agents.base import Setup
-from allweather.agents.schedule import DEBUG, Schedule
+from allweather.agents.schedule import DEBUG, ModelSchedule
 from allweather.core.errors import InputError, check_int, check_range
 
 BLOCKS = 8
 
 
 @dataclass(frozen=True)
-class Settings(Schedule):
+class Settings(ModelSchedule):
     """DreamerV3. Its train ratio is updates_per_step × batch_size × length.
 
     Attributes:
@@ -23,15 +23,12 @@ class Settings(Schedule):
         channels: Channels of each stage of the encoder. The last is a multiple of 8.
         strided: Stages are 4×4 convolutions of stride 2, which cost far less than the published
             5×5 ones with pooling.
-        moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
-            That is not published, and finds small objects on a plain ground far sooner.
         first_grey: The level in (0, 1) that the decoder starts by drawing.
         layers: Hidden layers of the actor and of the critic.
         horizon: Steps that are imagined.
         rate: The learning rate.
         actor_share: The actor's learning rate, as a share of that.
         rate_warmup: Updates over which they rise from 0.
-        model_only_updates: Updates at the start that train the world model alone.
         discount: For each agent step.
         trace_decay: The λ of the returns.
         entropy_weight: The actor's bonus.
@@ -51,22 +48,20 @@ class Settings(Schedule):
     width: int = 256
     channels: tuple[int, ...] = (32, 48, 64, 64)
     strided: bool = False
-    moments: int = 0
     first_grey: float = 0.5
     layers: int = 3
     horizon: int = 15
     rate: float = 4e-5
     actor_share: float = 1.0
     rate_warmup: int = 1000
-    model_only_updates: int = 0
     discount: float = 1 - 1 / 333
     trace_decay: float = 0.95
     entropy_weight: float = 3e-4
     reward_weight: float = 1.0
     free_nats: float = 1.0
 
-    may_be_zero = (*Schedule.may_be_zero, "rate_warmup", "model_only_updates", "moments")
-    fractions = (*Schedule.fractions, "trace_decay")
+    may_be_zero = (*ModelSchedule.may_be_zero, "rate_warmup")
+    fractions = (*ModelSchedule.fractions, "trace_decay")
 
     def __post_init__(self) -> None:
         super().__post_init__()

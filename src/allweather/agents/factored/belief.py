@@ -178,7 +178,7 @@ class Belief(FactoredLearner):
 PRESETS = {
     "default": Settings(),
     "large": replace(Settings(), deter=512, stoch=32),
-    "small": Settings(**shared.SMALL, deter=64, stoch=16),
+    "small": Settings(**shared.SMALL, deter=64, stoch=16, free_nats=0.0),
     "debug": Settings(**shared.TINY, deter=8, stoch=3),
 }
 BELIEF = pixel_agent(Belief, PRESETS)

@@ -4,29 +4,26 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from allweather.agents.base import Setup
-from allweather.agents.schedule import DEBUG, Schedule
+from allweather.agents.schedule import DEBUG, ModelSchedule
 from allweather.core.errors import InputError, check_int
 
 SIDES = (32, 64, 96)
 
 
 @dataclass(frozen=True)
-class Settings(Schedule):
+class Settings(ModelSchedule):
     """A Gaussian world model with an actor-critic.
 
     Attributes:
         length: Steps in each sequence of a batch.
         depth: Channels of the first convolution. Each later one doubles them.
         embedding: Features that the encoder makes of a frame.
-        moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
-            That is not published, and finds small objects on a plain ground far sooner.
         width: Units in each hidden layer of the reward, the critic and the actor.
         actor_layers: Hidden layers of the actor.
         critic_layers: Hidden layers of the critic.
         image_weight: How much the image's likelihood counts.
         reward_weight: Likewise, the reward's.
         termination: Whether to learn where episodes end. None means only in your own environment.
-        model_only_updates: Updates at the start that train the world model alone.
         horizon: Steps that are imagined.
         model_rate: The world model's learning rate.
         actor_rate: The actor's.
@@ -44,14 +41,12 @@ class Settings(Schedule):
     length: int = 50
     depth: int = 32
     embedding: int = 1024
-    moments: int = 0
     width: int = 400
     actor_layers: int = 4
     critic_layers: int = 3
     image_weight: float = 1.0
     reward_weight: float = 1.0
     termination: bool | None = None
-    model_only_updates: int = 0
     horizon: int = 15
     model_rate: float = 6e-4
     actor_rate: float = 8e-5
@@ -62,8 +57,7 @@ class Settings(Schedule):
     first_deviation: float = 5.0
     action_noise: float = 0.3
 
-    may_be_zero = (*Schedule.may_be_zero, "model_only_updates", "moments")
-    fractions = (*Schedule.fractions, "trace_decay")
+    fractions = (*ModelSchedule.fractions, "trace_decay")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,26 +83,30 @@ class Settings(Schedule):
 
 
 SMALL: dict[str, Any] = {
-    "env_steps": 20_000,
-    "envs": 4,
+    "env_steps": 60_000,
+    "envs": 16,
+    "least_repeat": 2,
     "batch_size": 16,
-    "warmup_steps": 10_000,
-    "first_updates": 1000,
-    "updates_per_step": 0.2,
-    "eval_every": 2000,
+    "warmup_steps": 6000,
+    "first_updates": 600,
+    "model_only_updates": 1000,
+    "updates_per_step": 0.1,
+    "eval_every": 4000,
     "length": 6,
-    "depth": 16,
-    "embedding": 128,
+    "moments": 1,
+    "depth": 8,
+    "embedding": 64,
     "width": 96,
     "actor_layers": 2,
     "critic_layers": 2,
-    "image_weight": 30.0,
-    "reward_weight": 1000.0,
-    "horizon": 8,
-    "model_rate": 1e-3,
-    "actor_rate": 5e-4,
+    "image_weight": 10.0,
+    "reward_weight": 300.0,
+    "horizon": 6,
+    "model_rate": 2e-3,
+    "actor_rate": 3e-4,
     "critic_rate": 1e-3,
-    "discount": 0.9,
+    "discount": 0.85,
+    "entropy_weight": 0.05,
     "first_deviation": 1.0,
 }
 """What the `small` presets share."""

@@ -125,7 +125,12 @@ PRESETS = {
     "default": Settings(),
     "large": Settings(deter=512, stoch=32),
     "small": Settings(
-        **shared.SMALL, deter=64, stoch=16, adversary_weight=1000.0, adversary_steps=4
+        **shared.SMALL,
+        deter=64,
+        stoch=16,
+        free_nats=0.0,
+        adversary_weight=1000.0,
+        adversary_steps=4,
     ),
     "debug": Settings(**shared.TINY, deter=8, stoch=3, adversary_steps=2),
 }
