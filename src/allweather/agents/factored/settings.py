@@ -83,7 +83,7 @@ class Settings(ModelSchedule):
 
 
 SMALL: dict[str, Any] = {
-    "env_steps": 60_000,
+    "env_steps": 72_000,
     "envs": 16,
     "least_repeat": 2,
     "batch_size": 16,
@@ -91,7 +91,7 @@ SMALL: dict[str, Any] = {
     "first_updates": 600,
     "model_only_updates": 1000,
     "updates_per_step": 0.1,
-    "eval_every": 4000,
+    "eval_every": 8000,
     "length": 6,
     "moments": 1,
     "depth": 8,
@@ -99,7 +99,7 @@ SMALL: dict[str, Any] = {
     "width": 96,
     "actor_layers": 2,
     "critic_layers": 2,
-    "image_weight": 10.0,
+    "image_weight": 5.0,
     "reward_weight": 300.0,
     "horizon": 6,
     "model_rate": 2e-3,
