@@ -34,6 +34,23 @@ def test_a_backbone_learns_toy_dot(agent, seed, kept):
     assert toy_score(aw.train(agent, "toy-dot", kept / f"{agent}-{seed}", **options)) >= 0.8
 
 
+@pytest.mark.parametrize("agent", ["belief", "denoised-mdp", "tia", "ifactor"])
+def test_a_factored_world_model_learns_toy_dot(agent, kept):
+    options = {"preset": "small", "minutes": 30, "device": "cpu"}
+    assert toy_score(aw.train(agent, "toy-dot", kept / f"{agent}-0", **options)) >= 0.8
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_guided_belief_learns_among_distractors_and_leaves_them_to_the_noise(seed, kept):
+    options = {"preset": "small", "seed": seed, "minutes": 45, "device": "cpu"}
+    options |= {"suite": "video-diverse", "guide": "simulator"}
+    run = aw.train("belief", "toy-dot", kept / f"guided-{seed}", **options)
+    assert toy_score(run, "video-diverse") >= 0.7
+    scores = aw.probe(run, run / "probe", policy="random", overwrite=True)
+    assert scores["state"]["state"] >= 0.9
+    assert scores["state"]["distractor"] < scores["noise"]["distractor"]
+
+
 @pytest.mark.parametrize(("task", "least"), [("cartpole-swingup", 830), ("walker-walk", 880)])
 def test_the_shipped_weights(task, least, tmp_path):
     floors = {

@@ -1,15 +1,16 @@
-"""A shallow encoder that tells where things are, for the `small` presets of the world models."""
+"""Shallow encoders that tell where things are, for the `small` presets of the world models."""
 
 import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from allweather.agents.blocks.layers import orthogonal
 from allweather.core.frames import Size
 
 CHANNELS, KERNEL, STRIDE = 32, 4, 2
-_USUAL_CELLS = 15 * 15
+_USUAL_CELLS, _LEAST_MASS, _GAIN = 15 * 15, 0.05, 4
 
 
 class MomentEncoder(nn.Module):
@@ -40,3 +41,20 @@ class MomentEncoder(nn.Module):
         x = frames.flatten(0, -4).movedim(-1, 1) / 255
         maps = self.conv(x - x.mean((2, 3), keepdim=True)).relu()
         return (maps.flatten(2) @ self.basis).flatten(1).unflatten(0, frames.shape[:-3])
+
+
+class CentroidEncoder(MomentEncoder):
+    """The same of each cell's mean colour, with each channel's moments divided by its mass.
+
+    A small object then counts as much as a large distractor of another colour.
+    """
+
+    def __init__(self, size: Size, order: int) -> None:
+        super().__init__(size, order)
+        self.conv = nn.Conv2d(3, CHANNELS, 1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = F.avg_pool2d(frames.flatten(0, -4).movedim(-1, 1) / 255, KERNEL, STRIDE)
+        maps = self.conv(x).relu().flatten(2)
+        mass = _USUAL_CELLS * maps.mean(-1, keepdim=True) + _LEAST_MASS
+        return (_GAIN * (maps @ self.basis) / mass).flatten(1).unflatten(0, frames.shape[:-3])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.blocks.layers import Output
-from allweather.agents.blocks.moments import MomentEncoder
+from allweather.agents.blocks.moments import CentroidEncoder
 
 # For each side of a frame: channels in units of the depth, kernel and stride. None is padded.
 _DOWN = {
@@ -53,7 +53,9 @@ class Encoder(nn.Module):
 
     def __init__(self, side: int, depth: int, embedding: int, moments: int = 0) -> None:
         super().__init__()
-        self.body = MomentEncoder((side, side), moments) if moments else _Convolutions(side, depth)
+        self.body = (
+            CentroidEncoder((side, side), moments) if moments else _Convolutions(side, depth)
+        )
         self.project = nn.Linear(self.body.features, embedding)
 
     def forward(self, frames: Tensor) -> Tensor:
