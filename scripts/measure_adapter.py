@@ -43,6 +43,8 @@ def watch(task, suite, adapter, session):
 
 def auroc(alarm, bad):
     """The chance that a bad frame has a higher alarm than a good one."""
+    if not bad.any():
+        return np.nan
     return mannwhitneyu(alarm[bad], alarm[~bad]).statistic / bad.sum() / (~bad).sum()
 
 

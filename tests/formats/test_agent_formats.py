@@ -17,7 +17,7 @@ def test_a_policy_acts_as_it_did(agent):
     policy, env = aw.load_policy(V1 / f"{agent}.safetensors"), aw.make("toy-dot")
     policy.reset(seed=0)
     actions = [policy.act(env.reset(seed=seed)[0]).tolist() for seed in range(2)]
-    assert actions[-1] == pytest.approx(EXPECTED[agent], abs=1e-3)
+    assert actions[-1] == pytest.approx(EXPECTED[agent], abs=1e-4)
 
 
 def test_a_stopped_run_carries_on(tmp_path):
