@@ -6,6 +6,7 @@ For each task and suite, the policy runs behind the adapter for the first 100 st
 of evaluation seed 2026. A frame is bad if its mask's IoU is under 0.7.
 """
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -16,9 +17,11 @@ from scipy.stats import mannwhitneyu
 
 import allweather as aw
 from allweather.core.seeds import episode_seed
+from allweather.corruptions.suites import get_suite
 from allweather.rollout.runner import run_episodes
 
-TASKS, SUITES = ("cartpole-swingup", "walker-walk"), ("storm", "unseen")
+HARDEST = "unseen-at-1"  # each of its operators at severity 1
+TASKS, SUITES = ("cartpole-swingup", "walker-walk"), ("storm", "unseen", "unseen+vdcs", HARDEST)
 SEEDS = [episode_seed(2026, "evaluate", number) for number in range(12)]
 
 
@@ -36,7 +39,9 @@ def watch(task, suite, adapter, session):
         rows.extend(zip(iou, outputs.confidence, size, stray, largest, strict=True))
         return outputs.seen
 
-    envs = [aw.make(task, suite, masks=True) for _ in SEEDS]
+    hardest = [f"{mode.operator.name}@1" for mode in get_suite("unseen").modes]
+    suites = itertools.cycle(hardest if suite == HARDEST else [suite])
+    envs = [aw.make(task, next(suites), masks=True) for _ in SEEDS]
     list(run_episodes(envs, SEEDS, aw.load_policy("reference", task), see=see, max_steps=100))
     return rows
 

@@ -106,7 +106,8 @@ PRESETS = {
     "default": Settings(),
     "xyz": Settings(deter=(120, 70, 70), stoch=(20, 10, 10), z_reads_y=False),
     "large": Settings(deter=(512, 512), stoch=(32, 32)),
-    "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0),
+    # At the published beta, y absorbs the dot of toy-dot.
+    "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),
     "debug": Settings(**shared.TINY, deter=(8, 6), stoch=(3, 2)),
 }
 DENOISED_MDP = pixel_agent(DenoisedMdp, PRESETS)
