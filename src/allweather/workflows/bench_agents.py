@@ -18,7 +18,7 @@ from allweather.training.replay import Replay
 from allweather.training.train import train
 from allweather.training.worlds import World
 
-AGENTS = ("drqv2", "svea", "tdmpc2", "dreamerv3")
+AGENTS = ("drqv2", "svea", "tdmpc2", "dreamerv3", "belief", "denoised-mdp", "tia", "ifactor")
 WARM_UP = 10
 REPLAY_ROWS = 1000
 
@@ -42,6 +42,7 @@ def agent_calls(
         (episode,) = run_episodes([env], [0], learner.explorer(0, 1), record=learner.record)
     replay.add(episode.columns() | learner.latents(episode))
     rng = np.random.default_rng(0)
+    learner.counters.updates = getattr(settings, "model_only_updates", 0)  # time whole updates
 
     def update() -> None:
         teach(learner, replay, rng, stage.batch_size, 0.0)
