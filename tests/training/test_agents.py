@@ -304,14 +304,14 @@ def test_bad_names_for_a_task(name):
 
 
 def test_an_installed_package_offers_an_agent(tmp_path, monkeypatch):
-    (tmp_path / "theirs.py").write_text(
+    (tmp_path / "their_agent.py").write_text(
         "import allweather as aw\nfrom allweather.agents import drqv2\n"
         "aw.register_agent('theirs', drqv2.DrQV2, drqv2.PRESETS)\n"
     )
     (tmp_path / "theirs-1.dist-info").mkdir()
     (tmp_path / "theirs-1.dist-info" / "METADATA").write_text("Name: theirs\nVersion: 1\n")
     (tmp_path / "theirs-1.dist-info" / "entry_points.txt").write_text(
-        "[allweather.agents]\ntheirs = theirs\n"
+        "[allweather.agents]\ntheirs = their_agent\n"
     )
     with monkeypatch.context() as installed:
         installed.syspath_prepend(tmp_path)
