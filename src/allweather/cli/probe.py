@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from allweather.cli.flags import parse
+from allweather.cli.output import print_table
 from allweather.envs.own import EnvOptions
 from allweather.evaluation.probe_report import table
 from allweather.workflows.probe import probe
@@ -11,5 +12,6 @@ from allweather.workflows.probe import probe
 def run(argv: Sequence[str]) -> None:
     types = {"task": str | None, "adapter": str | None}
     scores = probe(**parse(probe, argv, types, positional={"run": "RUN"}, env_options=EnvOptions))
-    for name, *cells in table(scores) if scores["chance"] else []:
-        print(f"{name:<16}" + "".join(f"{cell:>17}" for cell in cells))
+    if scores["chance"]:
+        heading, *rows = table(scores)
+        print_table(heading, rows, numbers_from=1)

@@ -17,7 +17,6 @@ class StoredEpisodes:
     """A file of `collect`. Its frames are those under its suite, if it was collected with one.
 
     Attributes:
-        task: What it shows.
         suite: What corrupted its frames.
         split: The share of the backgrounds that it shows, if any.
         repeat: Env steps to an agent step.
@@ -36,7 +35,7 @@ class StoredEpisodes:
             )
         if header["task"] != task:
             raise InputError(f"{path} holds episodes of {header['task']}, not of {task}.")
-        self.task, self.suite = header["task"], header.get("tuples") or "clean"
+        self.suite = header.get("tuples") or "clean"
         self.split: str | None = header.get("split")
         self.repeat: int = header["action_repeat"]
         self.hash = file_hash(self.path)

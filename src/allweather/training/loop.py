@@ -132,7 +132,7 @@ class Trainer:
         saved = Weights.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
         done = Counters(**saved.config) if saved else Counters()
         self.done = learner.counters = done
-        self.replay = self._open_replay(run, saved)
+        self.replay = self._open_replay(run)
         if saved:
             log.info("Carrying on from %d env steps, %d updates.", done.env_steps, done.updates)
             restore_checkpoint(saved, learner, learner.optimizers)
@@ -162,7 +162,7 @@ class Trainer:
             if evaluates or logs:
                 self._log(self._evaluate(envs) if evaluates else [])
 
-    def _open_replay(self, run: RunFolder, saved: Weights | None) -> Replay:
+    def _open_replay(self, run: RunFolder) -> Replay:
         replay = Replay(replay_rows(self.stage, self.job.repeat), self.job.replay_device)
         self.shards = Shards(
             run.path / self.stage.name / "replay", replay.capacity, self.done.rounds
@@ -174,10 +174,14 @@ class Trainer:
     def _begin(self, bar: Progress) -> None:
         self._bar, self._started = bar, time.monotonic() - self.done.seconds
 
+    def _seed_round(self) -> None:
+        seed, name, number = self.job.seed, self.stage.name, self.done.rounds
+        self._rng = derive_rng(seed, name, "replay", number)
+        torch.manual_seed(derive_seed(seed, name, "updates", number))
+
     def _round(self, envs: Sequence[gym.Env]) -> None:
         stage, learner, done, seed = self.stage, self.learner, self.done, self.job.seed
-        self._rng = derive_rng(seed, stage.name, "replay", done.rounds)
-        torch.manual_seed(derive_seed(seed, stage.name, "updates", done.rounds))
+        self._seed_round()
         first = done.rounds * len(envs)
         for episode in run_episodes(
             envs,

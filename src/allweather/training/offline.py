@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import gymnasium as gym
-import torch
 
 from allweather.agents.base import Stage
 from allweather.agents.pixel import PixelLearner
@@ -12,8 +11,6 @@ from allweather.core.errors import InputError, check_int
 from allweather.core.files import StrPath
 from allweather.core.progress import Progress
 from allweather.core.runs import RunFolder
-from allweather.core.seeds import derive_rng, derive_seed
-from allweather.core.weights import Weights
 from allweather.rollout.stored import StoredEpisodes
 from allweather.training.loop import Job, Trainer
 from allweather.training.replay import Replay
@@ -78,18 +75,17 @@ class OfflineTrainer(Trainer):
         return min(max(share, self.done.seconds / self.job.seconds), 1.0)
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
-        stage, done, seed = self.stage, self.done, self.job.seed
+        stage, done = self.stage, self.done
         self._begin(bar)
         while self.spent() < 1:
-            self._rng = derive_rng(seed, stage.name, "replay", done.rounds)
-            torch.manual_seed(derive_seed(seed, stage.name, "updates", done.rounds))
+            self._seed_round()
             for _ in range(ROUND_UPDATES):
                 if self.spent() < 1:
                     self._update(self.spent())
             done.rounds += 1
             self._log(self._evaluate(envs) if stage.eval_every and self.spent() >= 1 else [])
 
-    def _open_replay(self, run: RunFolder, saved: Weights | None) -> Replay:
+    def _open_replay(self, run: RunFolder) -> Replay:
         learner, episodes = self.learner, self.offline.episodes
         assert isinstance(learner, PixelLearner)
         replay = Replay(episodes.rows, self.job.replay_device)

@@ -113,7 +113,8 @@ def _targets(
     targets: dict[str, probes.Episodes] = {}
     known, notes = episodes[0].keys(), []
     if "states" in known:
-        targets["state"] = [e["states"][:, subject.positions()] for e in episodes]
+        positions = subject.positions()
+        targets["state"] = [e["states"][:, positions] for e in episodes]
     else:
         notes.append(
             "This environment does not expose its state, so that is not probed. To have it "

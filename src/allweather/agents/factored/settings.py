@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from allweather.agents.base import Setup
 from allweather.agents.schedule import DEBUG, ModelSchedule
-from allweather.core.errors import InputError, check_int
+from allweather.core.errors import InputError, check_int, check_range
 
 SIDES = (32, 64, 96)
 
@@ -63,8 +63,7 @@ class Settings(ModelSchedule):
         super().__post_init__()
         check_int("length", self.length, 2)
         check_int("horizon", self.horizon, 2)
-        if not 0.01 <= self.first_deviation <= 100:
-            raise InputError(f"first_deviation must be in [0.01, 100]; got {self.first_deviation}.")
+        check_range("first_deviation", self.first_deviation, 0.01, 100)
 
     def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
         return usual if usual[0] == usual[1] in SIDES else (self.side, self.side)
