@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from allweather.workflows.report import report
     from allweather.workflows.restore import restore
     from allweather.workflows.score import score
+    from allweather.workflows.sweep.run import sweep
 
 _HOMES = {
     "Adapt": "adapter.adapt",
@@ -61,6 +62,7 @@ _HOMES = {
     "report": "workflows.report",
     "restore": "workflows.restore",
     "score": "workflows.score",
+    "sweep": "workflows.sweep.run",
     "train": "training.train",
 }
 
@@ -93,6 +95,7 @@ __all__ = [
     "report",
     "restore",
     "score",
+    "sweep",
     "train",
 ]
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "fit": "Train an adapter on collected frames or on clean footage",
     "export": "Write an adapter as an ONNX file",
     "train": "Train an agent",
+    "sweep": "Run a grid of jobs from a file, here or on Slurm",
     "report": "Draw the learning curves of training runs over their seeds",
     "imagine": "Draw what a world model expects beside the true frames",
     "probe": "Measure what an agent's latents know of the state and of the noise",

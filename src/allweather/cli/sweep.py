@@ -1,0 +1,29 @@
+"""`allweather sweep FILE.toml`."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from allweather.cli.flags import parse
+from allweather.cli.output import print_table
+from allweather.workflows.sweep.jobs import Job
+from allweather.workflows.sweep.run import sweep
+
+
+def run(argv: Sequence[str]) -> int:
+    jobs = sweep(**parse(sweep, argv, positional={"file": "FILE"}))
+    rows = [[j.id, j.command, j.status, j.method or "", j.adapter or "", _needs(j)] for j in jobs]
+    print_table(["Job", "Command", "Status", "Method", "Adapter", "Needs"], rows)
+    counts = Counter(job.status for job in jobs)
+    print(f"{', '.join(f'{n} {status}' for status, n in counts.items())}, in {jobs[0].out}.")
+    for job in jobs:
+        if job.status == "failed":
+            print(f"Failed: {job.id}: {job.error}", file=sys.stderr)
+            if job.log:
+                print(f"  Its log is {job.log}", file=sys.stderr)
+    return 1 if counts["failed"] else 0
+
+
+def _needs(job: Job) -> str:
+    counts = Counter(need.stage for need in job.needs)
+    return ", ".join(stage if n == 1 else f"{stage} ({n})" for stage, n in counts.items())

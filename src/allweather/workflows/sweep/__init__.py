@@ -1,0 +1,1 @@
+"""`sweep`: a file of stages becomes checked jobs, which run here or on Slurm."""

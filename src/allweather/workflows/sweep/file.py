@@ -1,0 +1,228 @@
+"""Reading a sweep file, with those that it includes, into stages."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from allweather.core.errors import InputError, check_choice, check_int
+from allweather.workflows.sweep.jobs import COMMANDS
+from allweather.workflows.sweep.slurm import check_resources
+
+FORMAT = 1
+MAX_BYTES = 2**20
+MAX_FILES = 64
+MAX_STAGES = 256
+_KEYS = ("format", "out", "include", "stages", "slurm", "reduced", *COMMANDS)
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A table such as `[train.agents]`: one command, on every combination of its options.
+
+    Attributes:
+        name: What references and folders call it.
+        command: train, collect, fit, evaluate or probe.
+        path: The file that defines it.
+        fixed: The options of all its jobs.
+        grid: The options that vary, each with its values.
+        variants: Named sets of options, which together are one more axis.
+        slurm: What its jobs ask of Slurm, beside the file's own table.
+    """
+
+    name: str
+    command: str
+    path: Path
+    fixed: Table
+    grid: dict[str, list[Any]]
+    variants: dict[str, Table]
+    slurm: Table
+
+    @property
+    def place(self) -> str:
+        """Where it is written, for an error."""
+        return f"{self.path}, [{self.command}.{self.name}]"
+
+    def written(self) -> Iterator[tuple[str, Any]]:
+        """Yields each option with each value that it is given anywhere."""
+        for table in (self.fixed, *self.variants.values()):
+            yield from table.items()
+        yield from ((key, value) for key, values in self.grid.items() for value in values)
+
+    def under(self, overlay: "Stage") -> "Stage":
+        """Returns it with the overlay's options in place of its own, wherever those stand."""
+        replaced = overlay.fixed.keys() | overlay.grid.keys()
+
+        def kept(table: Table) -> Table:
+            return {key: value for key, value in table.items() if key not in replaced}
+
+        return dataclasses.replace(
+            self,
+            fixed=kept(self.fixed) | overlay.fixed,
+            grid=kept(self.grid) | overlay.grid,
+            variants=overlay.variants or {name: kept(v) for name, v in self.variants.items()},
+            slurm=self.slurm | overlay.slurm,
+        )
+
+
+@dataclass
+class SweepFile:
+    """A file with all that it includes.
+
+    Attributes:
+        stages: By name, in the order in which they are written.
+        overlays: The tables under `[reduced]`.
+        goals: The stages to run. Others run only as far as these need them.
+        out: The folder that it names, if any.
+        slurm: What every job asks of Slurm.
+    """
+
+    stages: dict[str, Stage] = field(default_factory=dict)
+    overlays: list[Stage] = field(default_factory=list)
+    goals: list[str] = field(default_factory=list)
+    out: str | None = None
+    slurm: Table = field(default_factory=dict)
+
+    def reduced(self) -> dict[str, Stage]:
+        """Returns the stages of the reduced form."""
+        stages = dict(self.stages)
+        for overlay in self.overlays:
+            stages[overlay.name] = stages[overlay.name].under(overlay)
+        return stages
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts a place before the message of an input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In {place}: {error}") from None
+
+
+def read_sweep(path: Path) -> SweepFile:
+    """Reads a sweep file and checks its structure. What the options mean is checked later."""
+    sweep = SweepFile()
+    sweep.goals = _add(sweep, path, {})
+    if not sweep.goals:
+        raise InputError(f"{path} has no stage. Add a table such as [evaluate.scores].")
+    if len(sweep.stages) > MAX_STAGES:
+        raise InputError(f"{path} has over {MAX_STAGES} stages. Split it.")
+    return sweep
+
+
+def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> list[str]:
+    """Adds a file, once, after those that it includes. Returns the stages that it runs."""
+    if path.resolve() in seen:
+        if (goals := seen[path.resolve()]) is None:
+            raise InputError(f"{path} includes itself, perhaps through another. Break the circle.")
+        return goals
+    if len(seen) == MAX_FILES:
+        raise InputError(f"A sweep has at most {MAX_FILES} files, and {path} is one more.")
+    seen[path.resolve()] = None
+    content = _parse(path)
+    with located(path):
+        if check_int("format", content.get("format", FORMAT), 1) > FORMAT:
+            raise InputError(f"This release reads up to format {FORMAT}. Upgrade allweather.")
+        for key in content:
+            check_choice("key", key, _KEYS)
+        included = _names("include", content.get("include", []))
+    inherited = [goal for name in included for goal in _add(sweep, path.parent / name, seen)]
+    own = list(_stages(content, path, ""))
+    with located(path):
+        for stage in own:
+            if other := sweep.stages.get(stage.name):
+                raise InputError(f"The stage name {stage.name} is taken by {other.place}.")
+            sweep.stages[stage.name] = stage
+        reduced = _table("reduced", content.get("reduced", {}))
+        for key in reduced:
+            check_choice("key in [reduced]", key, COMMANDS)
+        sweep.out = content.get("out", sweep.out)
+        if sweep.out is not None and not (isinstance(sweep.out, str) and sweep.out):
+            raise InputError(f"`out` must be a folder's path; got {sweep.out!r}.")
+        sweep.slurm |= check_resources(_table("slurm", content.get("slurm", {})))
+        goals = _names("stages", content.get("stages", []))
+        for name in goals:
+            check_choice("stage", name, sweep.stages)
+    for overlay in _stages(reduced, path, "reduced."):
+        with located(f"{path}, [reduced]"):
+            known = [f"{stage.command}.{stage.name}" for stage in sweep.stages.values()]
+            check_choice("stage", f"{overlay.command}.{overlay.name}", known)
+        sweep.overlays.append(overlay)
+    goals = seen[path.resolve()] = goals or [stage.name for stage in own] or inherited
+    return goals
+
+
+def _parse(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"The sweep file {path} cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a sweep file.")
+    try:
+        content = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    try:
+        text = json.dumps(content, allow_nan=False)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{path} holds a date, a time, inf or nan, which no option takes. Put text in quotes."
+        ) from None
+    if "\\u0000" in text:
+        raise InputError(f"{path} holds a null character, which no name can. Remove it.")
+    return content
+
+
+def _stages(content: Mapping[str, Any], path: Path, prefix: str) -> Iterator[Stage]:
+    for command in (key for key in content if key in COMMANDS):
+        tables = content[command]
+        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+            raise InputError(
+                f"In {path}: A stage has a name, and single brackets, as in "
+                f"[{prefix}{command}.main]."
+            )
+        for name, table in tables.items():
+            with located(f"{path}, [{prefix}{command}.{name}]"):
+                stage = _stage(name, command, path, dict(table))
+            yield stage
+
+
+def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
+        raise InputError("A stage's name is up to 64 lower-case letters, digits, - and _.")
+    grid, variants, slurm = (_table(k, fixed.pop(k, {})) for k in ("grid", "variants", "slurm"))
+    for variant, options in variants.items():
+        _table(f"variants.{variant}", options)
+        if not variant.strip():
+            raise InputError("A variant's name is empty. Name it.")
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"grid.{key} must be a list of one or more values; got {values!r}.")
+        if any(key in table for table in (fixed, *variants.values())):
+            raise InputError(f"{key} is set both in the grid and outside it. Keep one.")
+    return Stage(name, command, path, fixed, grid, variants, check_resources(slurm))
+
+
+def _table(key: str, value: object) -> Table:
+    if not isinstance(value, dict):
+        raise InputError(f"`{key}` must be a table of keys and values; got {value!r}.")
+    return value
+
+
+def _names(key: str, value: object) -> list[str]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"`{key}` must be a name in quotes, or a list of them; got {value!r}.")
+    return names

@@ -1,0 +1,230 @@
+"""From stages to jobs: every combination of a stage's options, joined to the jobs it refers to."""
+
+import graphlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from allweather.core.errors import InputError, check_choice
+from allweather.envs.own import ENV_OPTIONS, name_of, resolve_task
+from allweather.workflows.sweep.file import Stage, located
+from allweather.workflows.sweep.jobs import Job, digest, listed
+from allweather.workflows.sweep.labels import Naming, label
+from allweather.workflows.sweep.options import (
+    LABEL_KEYS,
+    TAKES,
+    is_reference,
+    missing,
+    read_options,
+)
+
+MAX_JOBS = 10_000
+MAX_PAIRS = 200 * MAX_JOBS
+MAX_NAME_BYTES = 160
+_REQUIRED = {
+    "train": ("task",),
+    "collect": ("task", "policy"),
+    "fit": (),
+    "evaluate": ("task", "policy"),
+    "probe": ("run",),
+}
+_ONE_VARIANT: Mapping[Any, dict[str, Any]] = {None: {}}
+_TOO_MANY = f"A sweep has at most {MAX_JOBS:,} jobs. Make the grid smaller, or split the file."
+
+
+@dataclass(frozen=True)
+class _Descent:
+    """What a job comes from, which another must agree with to go with it.
+
+    Attributes:
+        task: Its task, or None if it goes with any.
+        jobs: The job of each earlier stage that it was made from.
+        words: The parts of its folder's name, each under the stage and the key that gave it.
+    """
+
+    task: str | None
+    jobs: dict[str, Job]
+    words: dict[tuple[str, str], str]
+
+    def agrees(self, other: "_Descent") -> bool:
+        same_task = self.task == other.task or None in (self.task, other.task)
+        return same_task and all(other.jobs.get(s, job) is job for s, job in self.jobs.items())
+
+    def __or__(self, other: "_Descent") -> "_Descent":
+        return _Descent(self.task or other.task, self.jobs | other.jobs, self.words | other.words)
+
+
+def expand(stages: Mapping[str, Stage], out: Path) -> list[Job]:
+    """Lists the jobs of all stages, each after those that it needs, with their labels."""
+    grid = _Grid(out)
+    for stage in _in_order(stages):
+        with located(stage.place):
+            grid.add(stage)
+    label(grid.namings)
+    return list(grid.namings)
+
+
+def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
+    """Checks the references between stages, and sorts the stages by them."""
+    needs: dict[str, list[str]] = {name: [] for name in stages}
+    for stage in stages.values():
+        with located(stage.place):
+            for key, value in stage.written():
+                wanted = stage.command if key == "init" else TAKES.get(key)
+                for name in (v[1:] for v in listed(value) if wanted and is_reference(v)):
+                    check_choice("stage", name, stages)
+                    if stages[name].command != wanted:
+                        raise InputError(
+                            f"{key} takes a stage of {wanted}, and @{name} is one of "
+                            f"{stages[name].command}."
+                        )
+                    needs[stage.name].append(name)
+    try:
+        return [stages[name] for name in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        circle = error.args[1][::-1]
+        raise InputError(
+            f"In {stages[circle[0]].place}: {' needs '.join(circle)}, so none can start. Break "
+            "the circle."
+        ) from None
+
+
+class _Grid:
+    def __init__(self, out: Path) -> None:
+        self.namings: dict[Job, Naming] = {}
+        self._out, self._pairs = out, 0
+        self._made: dict[str, dict[Job, _Descent]] = {}
+
+    def add(self, stage: Stage) -> None:
+        made = self._made[stage.name] = {}
+        variants: Mapping[Any, dict[str, Any]] = stage.variants or _ONE_VARIANT
+        if len(variants) * math.prod(map(len, stage.grid.values())) > MAX_JOBS:
+            raise InputError(_TOO_MANY)
+        names = set()
+        for variant, *values in itertools.product(variants, *stage.grid.values()):
+            written = stage.fixed | variants[variant] | dict(zip(stage.grid, values, strict=True))
+            options = read_options(stage.command, written)
+            for joined, descent in self._join(options):
+                job, made[job] = self._job(stage, variant, joined, descent)
+                if job.name.casefold() in names:
+                    raise InputError(
+                        f"Two jobs would share the folder {job.id}. Remove the repeated value, "
+                        "or use variants whose names differ in their letters or digits."
+                    )
+                names.add(job.name.casefold())
+                if len(self.namings) > MAX_JOBS:
+                    raise InputError(_TOO_MANY)
+
+    def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Descent]]:
+        """Puts jobs in the place of references: one at a time, or in a list all at once."""
+        task = name_of(resolve_task(options["task"])) if options.get("task") else None
+        found = [(options, _Descent(task, {}, {}))]
+        for key, value in sorted(options.items(), key=lambda item: isinstance(item[1], list)):
+            if key not in (*TAKES, "init") or not any(map(is_reference, listed(value))):
+                continue
+            if isinstance(value, list):
+                found = [(o | {key: list(self._gather(value, d))}, d) for o, d in found]
+                continue
+            found = [
+                (chosen | {key: job}, descent | self._made[value[1:]][job])
+                for chosen, descent in found
+                for job in self._matches(value, descent)
+            ]
+            if not found:
+                raise _no_match(value, task)
+        return found
+
+    def _gather(self, values: list[str], descent: _Descent) -> Iterator[Job | str]:
+        for value in values:
+            if not is_reference(value):
+                yield value
+            elif jobs := self._matches(value, descent):
+                yield from jobs
+            else:
+                raise _no_match(value, descent.task)
+
+    def _matches(self, reference: str, descent: _Descent) -> list[Job]:
+        made = self._made[reference[1:]]
+        self._pairs += len(made)
+        if self._pairs > MAX_PAIRS:
+            raise InputError(
+                f"Its references would compare over {MAX_PAIRS:,} pairs of jobs. Split the file."
+            )
+        return [job for job, other in made.items() if descent.agrees(other)]
+
+    def _job(
+        self, stage: Stage, variant: str | None, options: dict[str, Any], descent: _Descent
+    ) -> tuple[Job, _Descent]:
+        command, options = stage.command, dict(options)
+        given = {key: options.pop(key) for key in LABEL_KEYS[command] if key in options}
+        own = _words(stage, variant, options)
+        for (_, key), word in list(own.items()):  # a stage that is named for its agent
+            if isinstance(options.get(key), Job) and descent.words.get((word, "agent")) == word:
+                del own[stage.name, key]
+        words = descent.words | own
+        parents = [value for value in options.values() if isinstance(value, Job)]
+        for parent in (parent for parent in parents if parent.command == "train"):
+            shared = (*ENV_OPTIONS, "seed") if command in ("train", "collect") else ENV_OPTIONS
+            if command != "fit":
+                options = {k: v for k, v in parent.options.items() if k in shared} | options
+        if command == "train":  # these stay in a folder's name if they become axes later
+            if variant is None and options["agent"] not in descent.words.values():
+                words = {(stage.name, "agent"): options["agent"]} | words
+            if not any(parent.command == "train" for parent in parents):
+                words[stage.name, "seed"] = _word("seed", options.get("seed", 0))
+        options.pop("task", None)
+        if descent.task and command != "fit":
+            options["task"] = descent.task
+        for key in _REQUIRED[command]:
+            if key not in options:
+                raise missing(key, {})
+        ordered = sorted(words, key=lambda axis: axis[1] == "seed")
+        name = _folder_name([*filter(None, [descent.task]), *(words[axis] for axis in ordered)])
+        job = Job(stage.name, name, command, options, self._out, descent.task, stage.slurm)
+        self.namings[job] = Naming.of(stage, variant, given)
+        return job, _Descent(descent.task, descent.jobs | {stage.name: job}, words)
+
+
+def _no_match(reference: str, task: str | None) -> InputError:
+    wanted = f"the task {task}" if task else "the other stages that are named here"
+    return InputError(f"No job of {reference} goes with {wanted}. Give them a task in common.")
+
+
+def _words(
+    stage: Stage, variant: str | None, options: Mapping[str, Any]
+) -> dict[tuple[str, str], str]:
+    """The parts of a folder's name that a stage adds. Their order is not the file's."""
+    words = {} if variant is None else {(stage.name, "variants"): variant}
+    for key in sorted(stage.grid.keys() & options.keys() - {"task"}):
+        words[stage.name, key] = _word(key, options[key])
+    return words
+
+
+def _word(key: str, value: Any) -> str:
+    if isinstance(value, Job):
+        return value.stage
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return f"no-{key}"
+    if isinstance(value, list) and all(isinstance(item, str | Job) for item in value):
+        return ",".join(dict.fromkeys(_word(key, item) for item in value))
+    return f"{key}={json.dumps(value, sort_keys=True)}"
+
+
+def _folder_name(words: list[str]) -> str:
+    """Joins words into a name that any shell and file system takes as it is.
+
+    >>> _folder_name(["walker-walk", "belief, no KL", "$(rm ../x)", "seed=1"])
+    'walker-walk_belief-no-KL_rm-..-x_seed=1'
+    """
+    plain = [re.sub(r"[^\w.+=@]+", "-", word).strip("-.") or digest(word) for word in words]
+    name = "_".join(plain) or "all"
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"{name.encode()[: MAX_NAME_BYTES - 9].decode(errors='ignore')}-{digest(name)}"
+    return name

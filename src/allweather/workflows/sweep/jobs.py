@@ -1,0 +1,240 @@
+"""A job: its folder, the record of how it ended, and doing it."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import json
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from allweather.core import files
+from allweather.core.errors import AllweatherError, InputError
+from allweather.core.provenance import COMMAND
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD, LABELS, LOG = "job.json", "labels.json", "job.log"
+
+
+class Command(NamedTuple):
+    """Where a stage's function lives, and a file that it leaves in its folder."""
+
+    module: str
+    product: str
+
+
+COMMANDS = {
+    "train": Command("training.train", "config.json"),
+    "collect": Command("workflows.collect", "frames.h5"),
+    "fit": Command("workflows.fit", "adapter.safetensors"),
+    "evaluate": Command("evaluation.evaluate", "episodes.jsonl"),
+    "probe": Command("workflows.probe", "probe.json"),
+}
+# How a job runs, which is no part of what it is.
+MANNER = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
+# What a finished evaluation can be run again with, to add episodes to its folder.
+EXTENT = frozenset(["suites", "severities", "episodes", "metric"])
+
+
+def function_of(command: str) -> Callable[..., Any]:
+    """Imports the function that does a command."""
+    return getattr(importlib.import_module(f"allweather.{COMMANDS[command].module}"), command)
+
+
+@dataclass(eq=False)
+class Job:
+    """One call of a command, with a folder of its own.
+
+    Attributes:
+        stage: The name of its stage.
+        name: Its folder's, inside the stage's.
+        command: train, collect, fit, evaluate or probe.
+        options: The command's arguments. Another job stands for that job's result.
+        out: The sweep's folder.
+        task: The task that it is for, if it is for one.
+        slurm: What it asks of Slurm.
+        method: The row of a table that it belongs to.
+        adapter: What tables call the adapter that it fits or uses.
+        status: pending, done, failed, or blocked by a job that failed.
+        error: Why it failed, or what blocks it.
+        log: Where its output went, if it ran in this sweep.
+    """
+
+    stage: str
+    name: str
+    command: str
+    options: dict[str, Any] = field(repr=False)
+    out: Path
+    task: str | None = None
+    slurm: dict[str, Any] = field(default_factory=dict, repr=False)
+    method: str | None = None
+    adapter: str | None = None
+    status: str = "pending"
+    error: str | None = None
+    log: Path | None = None
+
+    @property
+    def id(self) -> str:
+        """Its stage and its name."""
+        return f"{self.stage}/{self.name}"
+
+    @property
+    def folder(self) -> Path:
+        """Where all that it writes goes."""
+        return self.out / self.stage / self.name
+
+    @property
+    def result(self) -> Path:
+        """The `out` of its command, which later jobs are given."""
+        return self.folder / (COMMANDS["collect"].product if self.command == "collect" else "")
+
+    @functools.cached_property
+    def needs(self) -> list["Job"]:
+        """The jobs that must be done first."""
+        values = [v for value in self.options.values() for v in listed(value)]
+        return list(dict.fromkeys(value for value in values if isinstance(value, Job)))
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """Its options as JSON, where a job is known by its name and by its own options."""
+        kept = {key: value for key, value in self.options.items() if key not in MANNER}
+        described = json.dumps(kept | {"command": self.command}, default=lambda job: job._mark)
+        return json.loads(described)
+
+    @functools.cached_property
+    def _mark(self) -> str:
+        return f"@{self.id}#{digest(json.dumps(self.identity, sort_keys=True))}"
+
+    def order(self, invocation: str) -> "Order":
+        """Returns all that a process needs to do it."""
+        arguments = json.loads(json.dumps(self.options, default=lambda job: str(job.result)))
+        arguments["out"] = str(self.result)
+        if self.command in ("collect", "probe"):  # these start again, where the others resume
+            arguments["overwrite"] = True
+        labels = {"format": FORMAT, "method": self.method}
+        if self.command != "train":
+            labels["adapter"] = self.adapter
+        origin = f"{invocation}  # {self.id}"
+        return Order(
+            str(self.folder), arguments, self.identity, labels if self.method else None, origin
+        )
+
+    def is_done(self) -> bool:
+        """Whether its folder holds its result. The result of other options is refused."""
+        record = _record(self.folder)
+        if record.get("status") != "done":
+            return False
+        old, new = record["options"], self.identity
+        free = EXTENT if self.command == "evaluate" else ()
+        changed = [key for key in new | old if key not in free and old.get(key) != new.get(key)]
+        if changed:
+            key = changed[0]
+            was, now = (repr(side[key]) if key in side else "not set" for side in (old, new))
+            raise InputError(
+                f"{self.folder} holds a finished job with other options ({key} was {was}, now "
+                f"{now}). Put them back, delete that folder, or choose another --out."
+            )
+        return _finished(self.folder, new)
+
+    def outcome(self) -> tuple[bool, str | None]:
+        """Whether it has ended, by its record, and its error if it failed."""
+        record = _record(self.folder)
+        if record.get("status") == "failed":
+            return True, record["error"]
+        return _finished(self.folder, self.identity), None
+
+    def prepare(self) -> None:
+        """Makes its folder, and forgets an earlier failure."""
+        files.make_folder(self.folder)
+        if _record(self.folder).get("status") == "failed":
+            (self.folder / RECORD).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job as plain data, for the process that does it."""
+
+    folder: str
+    arguments: dict[str, Any]
+    identity: dict[str, Any]
+    labels: dict[str, Any] | None
+    origin: str
+
+    def __call__(self) -> bool:
+        """Does the job, records how it ended, and returns whether it succeeded."""
+        folder = Path(self.folder)
+        with _turn(folder):
+            if _finished(folder, self.identity):
+                return True
+            self.write_labels()
+            log.info("%s", self.origin)
+            error, command = None, COMMAND.set(self.origin)
+            try:
+                function_of(self.identity["command"])(**with_tuples(self.arguments))
+            except (AllweatherError, OSError) as failure:
+                error = str(failure)
+                log.error("Error: %s", error)
+            except Exception as failure:  # noqa: BLE001  (the other jobs go on)
+                error = f"{type(failure).__name__}: {failure}"
+                log.error("%s", traceback.format_exc())
+            finally:
+                COMMAND.reset(command)
+            status = "done" if error is None else "failed"
+            record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
+            files.write_json(folder / RECORD, record)
+            return error is None
+
+    def write_labels(self) -> None:
+        """Tells `report` what to call the job's results."""
+        path = Path(self.folder) / LABELS
+        if self.labels and not (path.exists() and files.read_json(path) == self.labels):
+            files.write_json(path, self.labels)
+
+
+def listed(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value in one."""
+    return value if isinstance(value, list) else [value]
+
+
+def with_tuples(options: dict[str, Any]) -> dict[str, Any]:
+    """Turns lists into the tuples that frozen settings hold."""
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
+
+
+def digest(text: str) -> str:
+    """Returns 8 hex digits of the text's SHA-256."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    path = folder / RECORD
+    if not path.exists():
+        return {}
+    record = files.read_json(path)
+    files.check_format(path, record.get("format"), FORMAT)
+    if "error" not in record or not isinstance(record.get("options"), dict):
+        raise InputError(f"{path} is not a job's record. Delete it.")
+    return record
+
+
+def _finished(folder: Path, identity: dict[str, Any]) -> bool:
+    record, product = _record(folder), folder / COMMANDS[identity["command"]].product
+    return record.get("status") == "done" and record["options"] == identity and product.exists()
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """Waits for any other process on this job: another sweep's, or one that is still dying."""
+    with (folder / ".job.lock").open("w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

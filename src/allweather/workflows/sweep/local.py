@@ -1,0 +1,158 @@
+"""Doing jobs on this machine: each in a process that dies with the sweep, or in this one."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from allweather.core.provenance import cpu_cores
+from allweather.workflows.sweep.jobs import LOG, Job, Order
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from allweather.workflows.sweep.local import serve; serve()"
+)
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+Ended = list[tuple[Job, str | None]]
+"""Jobs that are over, each with its error or None."""
+
+
+class Processes:
+    """Runs up to `slots` jobs at once, which share the cores and take the GPUs in turn."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self._running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+
+    def start(self, job: Job, order: Order) -> None:
+        slot = min(set(range(self.slots)) - self._running.keys())
+        job.log = job.folder / LOG
+        with job.log.open("ab") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _START, json.dumps(list(map(str, sys.path)))],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=self._environment(slot, job),
+                start_new_session=True,  # Ctrl-C is for the sweep, which then ends its jobs
+            )
+        self._running[slot] = job, process
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):  # `wait` tells of its death
+            process.stdin.write(json.dumps(dataclasses.asdict(order)).encode() + b"\n")
+
+    def wait(self) -> Ended:
+        while all(process.poll() is None for _, process in self._running.values()):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        ended = []
+        for slot, (job, process) in list(self._running.items()):
+            if (status := process.returncode) is not None:
+                self._release(slot)
+                over, error = job.outcome()
+                ended.append((job, error if over else _death(status)))
+        return ended
+
+    def close(self) -> None:
+        for slot in list(self._running):
+            self._release(slot)
+
+    def _release(self, slot: int) -> None:
+        _, process = self._running.pop(slot)
+        if process.poll() is None:
+            _kill(process.pid)
+        process.communicate()
+
+    def _environment(self, slot: int, job: Job) -> dict[str, str]:
+        if self.slots == 1:
+            return dict(os.environ)
+        import torch
+
+        variables = {"OMP_NUM_THREADS": str(max(cpu_cores() // self.slots, 1)), **os.environ}
+        gpus = torch.cuda.device_count()
+        if gpus > 1 and job.options.get("device", "auto") in ("auto", "cuda"):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            turn = slot % gpus
+            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[turn] if visible else str(turn)
+        return variables
+
+
+class InProcess:
+    """Runs each job as it is started, so that what was registered from Python is known to it."""
+
+    slots = 1
+
+    def __init__(self) -> None:
+        self._ended: Ended = []
+
+    def start(self, job: Job, order: Order) -> None:
+        job.log = job.folder / LOG
+        with (
+            contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler,
+            logging_to(handler),
+        ):
+            order()
+        self._ended = [(job, job.outcome()[1])]
+
+    def wait(self) -> Ended:
+        return self._ended
+
+    def close(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Sends the library's log to one handler, and nowhere else."""
+    logger = logging.getLogger("allweather")
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
+def serve() -> None:
+    """A job's process. It reads its order, and ends at once if the sweep's end of the pipe closes.
+
+    Every command bears a kill at any moment, and so nothing is tidied up.
+    """
+    pipe = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    line = pipe.readline()
+    if not line.endswith(b"\n"):
+        return
+
+    def watch() -> None:
+        pipe.read()
+        _kill(os.getpid())
+
+    threading.Thread(target=watch, daemon=True).start()
+    with logging_to(logging.StreamHandler()):
+        sys.exit(0 if Order(**json.loads(line))() else 1)
+
+
+def _kill(leader: int) -> None:
+    """Ends a job's process, with those that it has started."""
+    if sys.platform == "win32":
+        os.kill(leader, signal.SIGTERM)
+    else:
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _death(status: int) -> str:
+    if status >= 0:
+        return f"Its process ended with status {status}."
+    hint = ", as when memory runs out" if status == -9 else ""
+    return f"Its process was ended by signal {-status}{hint}."

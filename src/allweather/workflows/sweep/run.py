@@ -1,0 +1,153 @@
+"""`sweep`: checking a file whole, and then doing the jobs that are left."""
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.files import StrPath, make_folder
+from allweather.core.provenance import COMMAND
+from allweather.workflows.sweep.checks import Checker, shows_video
+from allweather.workflows.sweep.file import SweepFile, located, read_sweep
+from allweather.workflows.sweep.grid import MAX_JOBS, expand
+from allweather.workflows.sweep.jobs import Job
+from allweather.workflows.sweep.local import InProcess, Processes
+from allweather.workflows.sweep.slurm import Slurm, check_slurm
+
+log = logging.getLogger(__name__)
+
+MAX_PROCESSES = 256
+SLURM_JOBS = 256
+
+
+def sweep(
+    file: StrPath,
+    *,
+    out: StrPath | None = None,
+    reduced: bool = False,
+    dry_run: bool = False,
+    stages: Sequence[str] = (),
+    jobs: int | None = None,
+    slurm: bool = False,
+    backgrounds: StrPath | None = None,
+) -> list[Job]:
+    """Runs a grid of jobs. The same call skips those that are done, and resumes the rest.
+
+    Args:
+        file: A TOML file of stages, with up to 10,000 jobs. All of it is checked first.
+        out: The folder for all jobs. The default is the file's `out`, or else its name under
+            runs/, with -reduced added for the reduced form.
+        reduced: Runs the file's reduced form.
+        dry_run: Checks the file and lists the jobs, and writes nothing.
+        stages: Runs only these stages, with the jobs that they need.
+        jobs: How many run at once: by default 1, or 256 on Slurm. 0 runs them in this process.
+        slurm: Submits the jobs to Slurm, which queues them again when they are pre-empted.
+        backgrounds: A folder of clips, for each job under a video suite that names none.
+
+    Returns:
+        The jobs, each with its `folder` and its `status`: done, failed, blocked or, in a dry
+        run, pending. One that failed has an `error` and a `log`, and raises nothing.
+    """
+    if jobs is not None:
+        check_int("jobs", jobs, *((1, MAX_JOBS) if slurm else (0, MAX_PROCESSES)))
+    path = Path(file)
+    content = read_sweep(path)
+    if reduced and not content.overlays:
+        raise InputError(f"{path} has no reduced form. Add [reduced.COMMAND.STAGE] tables to it.")
+    usual = Path(content.out or Path("runs") / path.stem)
+    folder = Path(out or f"{usual}{'-reduced' * reduced}").expanduser()
+    goals = [stages] if isinstance(stages, str) else list(stages) or content.goals
+    chosen = _needed(_expand(content, folder, reduced), goals)
+    checker = Checker(here=not slurm and not dry_run)
+    for job in chosen:
+        with located(content.stages[job.stage].place):
+            checker.sources(job)
+            if backgrounds is not None and shows_video(job):
+                job.options.setdefault("backgrounds", str(backgrounds))
+            checker.values(job)
+    if backgrounds is not None and not any(map(shows_video, chosen)):
+        raise InputError("No job here is under a video suite. Leave `backgrounds` out.")
+    for job in chosen:
+        job.status = "done" if job.is_done() else "pending"
+    if dry_run:
+        return chosen
+
+    launcher: Slurm | InProcess | Processes
+    if slurm:
+        check_slurm(folder)
+        launcher = Slurm(jobs or SLURM_JOBS, content.slurm)
+    else:
+        launcher = InProcess() if jobs == 0 else Processes(jobs or 1)
+    make_folder(folder)
+    invocation = COMMAND.get(
+        shlex.join(["allweather", "sweep", str(path), *["--reduced"] * reduced])
+    )
+    try:
+        with contextlib.closing(launcher):
+            _run(chosen, launcher, invocation)
+    except KeyboardInterrupt as interrupt:
+        interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
+        raise
+    return chosen
+
+
+def _expand(content: SweepFile, out: Path, reduced: bool) -> list[Job]:
+    """Lists the jobs of one form. A mistake in the other is refused too."""
+    full = expand(content.stages, out)
+    if not content.overlays:
+        return full
+    try:
+        small = expand(content.reduced(), out)
+    except InputError as error:
+        raise InputError(f"In the reduced form of {str(error).removeprefix('In ')}") from None
+    return small if reduced else full
+
+
+def _needed(jobs: list[Job], goals: Sequence[str]) -> list[Job]:
+    known = dict.fromkeys(job.stage for job in jobs)
+    for goal in goals:
+        check_choice("stage", goal, known)
+    needed = {job for job in jobs if job.stage in goals}
+    for job in reversed(jobs):
+        if job in needed:
+            needed.update(job.needs)
+    return [job for job in jobs if job in needed]
+
+
+def _run(jobs: list[Job], launcher: Slurm | InProcess | Processes, invocation: str) -> None:
+    waiting = [job for job in jobs if job.status == "pending"]
+    for job in jobs:
+        if job.status == "done":
+            job.order(invocation).write_labels()  # a method may have been renamed
+    log.info("%d of %d jobs are left to do, in %s.", len(waiting), len(jobs), jobs[0].out)
+    running, depth = 0, {job.stage: number for number, job in enumerate(jobs)}
+    while waiting or running:
+        ready = [job for job in waiting if all(need.status == "done" for need in job.needs)]
+        ready.sort(key=lambda job: -depth[job.stage])  # so that the first results come early
+        for job in ready[: launcher.slots - running]:
+            waiting.remove(job)
+            log.info("Starting %s.", job.id)
+            job.prepare()
+            launcher.start(job, job.order(invocation))
+            running += 1
+        for job, error in launcher.wait():
+            running -= 1
+            job.status, job.error = "done" if error is None else "failed", error
+            if error is not None:
+                log.warning("%s failed: %s", job.id, error)
+                waiting = _unblocked(waiting)
+            else:
+                done = sum(other.status == "done" for other in jobs)
+                log.info("Finished %s (%d of %d).", job.id, done, len(jobs))
+
+
+def _unblocked(waiting: list[Job]) -> list[Job]:
+    """Marks the jobs that a failure blocks, and returns the others."""
+    for job in waiting:
+        for need in job.needs:
+            if need.status in ("failed", "blocked"):
+                job.status = "blocked"
+                job.error = need.error if need.status == "blocked" else f"{need.id} failed."
+    return [job for job in waiting if job.status == "pending"]
