@@ -122,9 +122,11 @@ class _Grid:
 
     def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Descent]]:
         """Puts jobs in the place of references: one at a time, or in a list all at once."""
-        task = name_of(resolve_task(options["task"])) if options.get("task") else None
+        task = None if options.get("task") is None else name_of(resolve_task(options["task"]))
         found = [(options, _Descent(task, {}, {}))]
-        for key, value in sorted(options.items(), key=lambda item: isinstance(item[1], list)):
+        # The order is not the file's, so that moving a line renames no folder.
+        for key in sorted(options, key=lambda k: (isinstance(options[k], list), k != "policy", k)):
+            value = options[key]
             if key not in (*TAKES, "init") or not any(map(is_reference, listed(value))):
                 continue
             if isinstance(value, list):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from allweather.workflows.sweep.file import Stage
-from allweather.workflows.sweep.jobs import EXTENT, MANNER, Job, listed
+from allweather.workflows.sweep.jobs import EXTENT, MANNER, Job
 
-_UNNAMED = frozenset(["task", "seed", "agent", *MANNER])
+_UNNAMED = frozenset(["task", "seed", *MANNER])
 # In an evaluation or a probe these are the table's other axes, or named already.
 _MEASURED = frozenset(["policy", "run", "adapter", "adapter_output", "suite", *EXTENT])
 
@@ -58,13 +58,11 @@ def label(namings: Mapping[Job, Naming]) -> None:
         keys = {key for job in jobs for key in traits[job]}
         differing[head] = {k for k in keys if len({traits[job].get(k) for job in jobs}) > 1}
     for job, naming in namings.items():
-        head = command, text, given = _head(job, naming)
+        head = command, text, _ = _head(job, naming)
         if command in ("evaluate", "probe"):
             _label_measurement(job, naming)
             continue
-        inputs = {key for key, value in job.options.items() if isinstance(value, Job)}
-        shown = differing[head] & (naming.axes | inputs if given else job.options.keys())
-        text = _with_options(text, job, shown)
+        text = _with_options(text, job, differing[head] & traits[job].keys())
         if command == "train":
             job.method = text
         elif command == "fit":
@@ -79,7 +77,11 @@ def _head(job: Job, naming: Naming) -> tuple[str, str, bool]:
 def _traits(
     job: Job, namings: Mapping[Job, Naming], known: Mapping[Job, Mapping[str, str]]
 ) -> dict[str, str]:
-    """Its options but for the task and the seed, with other jobs known likewise."""
+    """The options that may go into its label, with other jobs known by theirs.
+
+    A text from the file vouches for the fixed options, which may then differ from task to task.
+    """
+    vouched = _head(job, namings[job])[2]
 
     def describe(other: Job) -> int:
         return hash((_head(other, namings[other]), *sorted(known[other].items())))
@@ -88,6 +90,7 @@ def _traits(
         key: json.dumps(value, default=describe, sort_keys=True)
         for key, value in job.options.items()
         if key not in _UNNAMED
+        and (not vouched or key in namings[job].axes or isinstance(value, Job))
     }
 
 
@@ -114,5 +117,5 @@ def _text(value: Any) -> str:
         # Frames are known by the policy that gathered them.
         return own or _text(value.options["policy"])
     if isinstance(value, list):
-        return " ".join(dict.fromkeys(map(_text, listed(value))))
+        return " ".join(dict.fromkeys(map(_text, value)))
     return value if isinstance(value, str) else "none" if value is None else json.dumps(value)

@@ -85,9 +85,10 @@ def settings_of(command: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _kinds(command: str, agent: str | None) -> dict[str, Any]:
+    settings: type | None = Recipe if command == "fit" else None
     if agent is not None:
-        return _signature(command, type(get_agent(agent).presets["default"]))
-    return _signature(command, Recipe if command == "fit" else None)
+        settings = type(get_agent(agent).presets["default"])
+    return _signature(command, settings)
 
 
 @functools.cache

@@ -1,0 +1,66 @@
+"""The files under `sweeps/`."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import allweather as aw
+from allweather.core.files import read_json, read_rows
+
+FOLDER = Path(__file__).parents[3] / "sweeps"
+NAMES = sorted(p.relative_to(FOLDER).with_suffix("").as_posix() for p in FOLDER.rglob("*.toml"))
+QUICK = {"aco-moe/table-2", "belief/table-3"}
+
+
+def plan(name):
+    return aw.sweep(FOLDER / f"{name}.toml", dry_run=True, out="nowhere")
+
+
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    """Lets the tables share their jobs, as they do for a user."""
+    return tmp_path_factory.mktemp("sweeps")
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "ours"])
+def test_the_full_form_passes_the_checks(name):
+    for job in plan(name):
+        if job.command == "train" and "/" in name and "init" not in job.options:
+            assert job.options["env_steps"] == (200_000 if "robosuite" in name else 1_000_000)
+
+
+def test_ours_covers_each_cell_once(monkeypatch):
+    monkeypatch.setattr("allweather.workflows.sweep.checks.load_policy", lambda *given: None)
+    jobs = plan("ours")
+    cells = Counter((j.task, s, j.options["episodes"]) for j in jobs for s in j.options["suites"])
+    assert (len(cells), max(cells.values())) == (9 * 17, 1)
+    assert {(s, n) for _, s, n in cells if n != 5} == {("vdcs", 50), ("motion_blur", 20)}
+    assert {job.options["seed"] for job in jobs} == {2026}
+
+
+def test_tables_share_their_training():
+    def backbones(name):
+        return {job.id: job.identity for job in plan(name) if job.stage in ("dreamer", "belief")}
+
+    assert backbones("aco-moe/table-1") == backbones("aco-moe/table-9") != {}
+    assert backbones("belief/table-1") == backbones("belief/table-3") != {}
+    trained = [job for job in plan("aco-moe/all") if job.command == "train"]
+    assert len({repr(sorted(job.identity.items())) for job in trained}) == len(trained)
+
+
+@pytest.mark.usefixtures("short_episodes")
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+)
+def test_the_reduced_form_runs(name, shared_folder, monkeypatch):
+    monkeypatch.chdir(shared_folder)
+    jobs = aw.sweep(FOLDER / f"{name}.toml", reduced=True, jobs=0)
+    assert [(job.id, job.error) for job in jobs if job.status != "done"] == []
+    scored = [job for job in jobs if job.command == "evaluate"]
+    assert scored
+    for job in scored:
+        rows = read_rows(job.folder / "episodes.jsonl")
+        assert {row["suite"] for row in rows} == {"clean", *job.options["suites"]}
+        assert any(row["adapter"] for row in rows) == bool(job.adapter)
+        assert read_json(job.folder / "labels.json")["method"] == job.method

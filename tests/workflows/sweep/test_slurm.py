@@ -1,0 +1,119 @@
+"""Slurm's commands are small scripts here. `scripts/try-slurm.sh` tries the real ones."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+import allweather as aw
+from allweather.core.files import read_rows
+from allweather.workflows.sweep import slurm
+
+SCORE = """
+[slurm]
+partition = "a b; touch hacked"
+gpus = 1
+sbatch.mail_type = "FAIL"
+
+[evaluate.e]
+task = "toy-dot"
+policy = "random"
+suites = ["clean"]
+episodes = 2
+batch = 1
+video = false
+slurm = { minutes = 600, cpus = 2 }
+"""
+# The job starts once submitit has put its files in place, and again for as long as it is requeued.
+COMMANDS = {
+    "sbatch": 'cp "$1" script.sh; echo >>submissions; touch due; echo Submitted batch job 7',
+    "squeue": """while rm due 2>/dev/null; do
+        SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_JOB_NUM_NODES=1 SLURM_NODEID=0 SLURM_PROCID=0 \
+            SLURM_LOCALID=0 SLURM_JOB_NODELIST=node bash script.sh
+    done; cat queue 2>/dev/null; rm -f queue""",
+    "srun": 'log=${3/\\%j_\\%t/7_0}; shift 4; exec "$@" >>"$log" 2>&1',
+    "scontrol": 'echo "$@" >>controlled; touch due',
+}
+PREEMPTED = """
+import os, pathlib, signal
+
+steps = 0
+
+def act(obs):
+    global steps
+    steps += 1
+    if steps == 75 and not pathlib.Path("controlled").exists():
+        os.kill(os.getpid(), signal.SIGUSR2)
+    return [0.0, 0.0]
+"""
+
+
+@pytest.fixture
+def cluster(write, monkeypatch):
+    def install(**changes):
+        for name, body in (COMMANDS | changes).items():
+            write(f"#!/bin/bash\n{body}\n", f"bin/{name}").chmod(0o755)
+
+    install()
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_LOOKS", (0.01, 0.01))
+    monkeypatch.setattr(slurm, "SECONDS_FOR_A_RECORD", 0)
+    return install
+
+
+def test_a_preempted_job_is_requeued_and_names_stay_text(cluster, write):
+    write(PREEMPTED, "sweep_preempted.py")
+    text = SCORE.replace("random", "sweep_preempted:act") + 'variants."$(touch hacked)" = {}'
+    (job,) = aw.sweep(write(text), slurm=True, out="a 'b' $(touch hacked)")
+    assert job.status == "done"
+    assert Path("controlled").read_text() == "requeue 7\n"
+    assert "preempted" in job.log.read_text()
+    assert len(read_rows(job.folder / "episodes.jsonl")) == 2
+    assert not list(Path().rglob("hacked"))
+    lines = [line for line in Path("script.sh").read_text().splitlines() if "#SBATCH" in line]
+    flags = {flag for line in lines for flag in shlex.split(line)[1:]}
+    assert flags >= {"--requeue", "--partition=a b; touch hacked", "--mail-type=FAIL"}
+    assert flags >= {"--time=600", "--cpus-per-task=2", "--gpus-per-node=1"}
+
+
+def test_a_job_in_the_queue_is_taken_up_and_not_submitted_again(cluster, write):
+    (job,) = aw.sweep(write(SCORE), jobs=0)
+    record = job.folder / "job.json"
+    record.rename("record")
+    write(f"3 another job\n12 {slurm._name(job)}\n", "queue")
+    cluster(squeue=f"cat queue 2>/dev/null && rm queue || mv record {record}")
+    (job,) = aw.sweep("grid.toml", slurm=True)
+    assert (job.status, job.log.name) == ("done", "12_0_log.out")
+    assert not Path("submissions").exists()
+
+
+def test_a_job_that_vanishes_fails_and_one_from_before_gets_another_go(cluster, write):
+    (job,) = aw.sweep(write(SCORE), dry_run=True)
+    write(f"12 {slurm._name(job)}\n", "queue")
+    # In between, Slurm fails to answer once.
+    cluster(squeue="cat queue 2>/dev/null && rm queue && touch down || ! rm down 2>/dev/null")
+    (job,) = aw.sweep("grid.toml", slurm=True)
+    assert job.status == "failed"
+    assert "job 7 was cancelled" in job.error
+    assert Path("submissions").read_text() == "\n"
+
+
+def test_a_refused_submission_is_a_failed_job(cluster, write):
+    cluster(sbatch="echo invalid partition >&2; exit 1")
+    (job,) = aw.sweep(write(SCORE), slurm=True)
+    assert job.status == "failed"
+    assert "invalid partition" in job.error
+
+
+def test_what_slurm_cannot_do_is_refused_at_the_start(cluster, write, monkeypatch):
+    file = write(SCORE)
+    with pytest.raises(aw.InputError, match="misread the %"):
+        aw.sweep(file, slurm=True, out="100%j")
+    cluster(squeue="echo no controller >&2; exit 1")
+    with pytest.raises(aw.AllweatherError, match="no controller"):
+        aw.sweep(file, slurm=True)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(aw.InputError, match="no sbatch"):
+        aw.sweep(file, slurm=True)
+    assert not Path("runs").exists()
