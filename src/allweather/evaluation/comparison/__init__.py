@@ -1,0 +1,1 @@
+"""Many runs side by side: their episodes, pooled into tables, beside the papers' figures."""
