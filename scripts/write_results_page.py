@@ -203,7 +203,12 @@ def page(results):
     arms = find_episodes([results / "robosuite"]) if (results / "robosuite").is_dir() else []
     found = conditions(gather(main))
     seeds = " ".join(map(str, sorted({e.number[0] for e in main})))
-    weights = ", ".join(sorted({e.adapter_weights for e in main if e.adapter})) or "none"
+    weights, *more = sorted({e.adapter_weights for e in main if e.adapter}) or ["none"]
+    if more:  # a label would pool them
+        raise InputError(
+            f"results/dmc/ has unlike weights for dmc: {weights}, {', '.join(more)}. Remove the "
+            "stale rows."
+        )
     missing = [*gaps(found), *["The ablations."] * (not others), *["robosuite."] * (not arms)]
     parts = [
         "<!-- Written by scripts/write_results_page.py from results/. Do not edit. -->",

@@ -105,6 +105,7 @@ def test_the_benchmark_page_owns_up(page, rows, save, tmp_path):
     assert "| reference + single expert | 1 | 700 |" in text
     assert "| 150 | 100% |" in text
     assert "`vdcs`, `rain`" in text.partition("## Not measured")[2]
-    save("dmc/stale.jsonl", rows([450], "vdcs", "dmc", task="hopper-hop", adapter_hash="old"))
-    with pytest.raises(InputError, match="unlike weights"):
-        page(tmp_path / "runs")
+    for stale in ({"adapter_hash": "old"}, {"policy_hash": "old"}):
+        save("dmc/old", rows([4], "rain", "dmc", **stale), method="reference", adapter="dmc")
+        with pytest.raises(InputError, match="unlike weights"):
+            page(tmp_path / "runs")
