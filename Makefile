@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint format gl
+.PHONY: install demo test test-slow lint format gl sims
 
 install: .venv/installed gl
 
 demo: install
 	$(BIN)/allweather evaluate --task walker-walk --policy reference --adapter dmc --episodes 5
 
+sims: .venv/sims
+
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-slow: install
+test-slow: install sims
 	$(BIN)/pytest -m slow
 
 lint: install
@@ -31,4 +33,10 @@ gl: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "allweather needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	@touch $@
+
+# Their own requirements would downgrade NumPy, and add OpenCV and the old gym.
+.venv/sims: .venv/installed
+	$(BIN)/python -m pip install --constraint constraints.txt numba termcolor
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps robosuite robodesk
 	@touch $@

@@ -13,8 +13,10 @@ import allweather as aw
 from allweather.agents.registry import AGENTS
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
-from allweather.envs import gl
+from allweather.envs import gl, sims
 from allweather.envs.dmc import DmControl
+from allweather.envs.robodesk import RoboDesk
+from allweather.envs.robosuite import Robosuite
 from allweather.envs.tasks import TASKS
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -29,6 +31,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("sims") and not all(map(sims.installed, sims.VERSIONS)):
+        pytest.skip("needs `make sims`")
 
 
 @pytest.fixture(autouse=True)
@@ -102,5 +106,6 @@ def interrupt(monkeypatch):
 
 @pytest.fixture
 def short_episodes(monkeypatch):
-    """Ends dm_control episodes after 12 agent steps."""
-    monkeypatch.setattr(DmControl, "max_env_steps", 24)
+    """Ends the simulators' episodes after 12 agent steps."""
+    for simulator in (DmControl, Robosuite, RoboDesk):
+        monkeypatch.setattr(simulator, "max_env_steps", 24)

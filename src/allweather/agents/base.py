@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -169,6 +169,9 @@ class Setup:
 @dataclass(frozen=True)
 class AgentSettings:
     """The base of each agent's settings. By default they leave the task as it is."""
+
+    fixed_pixels: ClassVar[bool] = False
+    """Whether the operators keep their figures for 84 px, whatever the user says."""
 
     def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
         """The size to train at, where the user names none and the task's is `usual`."""

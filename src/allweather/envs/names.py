@@ -27,4 +27,4 @@ TASK_NAMES = [
     f"{domain}-{task}".replace("_", "-").lower()
     for domain, tasks in DMC_DOMAINS.items()
     for task in tasks.split()
-] + ["toy-dot"]
+] + ["robosuite-door", "robosuite-lift", "robodesk-tv", "toy-dot"]

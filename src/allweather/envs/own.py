@@ -25,6 +25,7 @@ from allweather.envs.corrupt import Corrupt
 from allweather.envs.frame_wrapper import rendered_size
 from allweather.envs.masks import MaskChoice, Masker, choose_masks
 from allweather.envs.observed import Observed
+from allweather.envs.options import OPTIONS, base_name
 from allweather.envs.stacks import stack_size
 from allweather.envs.tasks import task_name
 
@@ -36,7 +37,8 @@ class EnvOptions:
     """How to build and read a user's own environment.
 
     Attributes:
-        env_kwargs: Arguments for a Gymnasium id or a factory; as flags, g=9.8 and so on.
+        env_kwargs: Arguments for a Gymnasium id or a factory; as flags, g=9.8 and so on. Also
+            the options of a manipulation task, such as camera=frontview.
         max_steps: Cuts its episodes off. The default is its own time limit, or else 1000.
         masks: Where its foreground masks come from: auto, info, mujoco, colour, none, or
             module:function, a function of (obs, info).
@@ -242,7 +244,11 @@ def resolve_task(task: TaskSource, options: Mapping[str, Any] | None = None) -> 
     if task in gym.registry or re.search(r"-v\d+$|[:/]", task):
         return OwnTask(task, None, settings)
     name = task_name(task)
-    if given := [key for key in ENV_OPTIONS if getattr(settings, key) != getattr(EnvOptions, key)]:
+    given = [key for key in ENV_OPTIONS if getattr(settings, key) != getattr(EnvOptions, key)]
+    if "env_kwargs" in given and base_name(name) in OPTIONS:
+        name = task_name(name, settings.env_kwargs)
+        given.remove("env_kwargs")
+    if given:
         raise InputError(
             f"`{given[0]}` is for a Gymnasium id or a factory, and {name} is a task of "
             "allweather's. Leave it out."

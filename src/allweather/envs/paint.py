@@ -1,6 +1,7 @@
-"""Repainting a dm_control model as if its XML had other colours, without compiling it again."""
+"""Repainting a model as if its XML had other colours, without compiling it again."""
 
 import copy
+from collections.abc import Sequence
 
 import mujoco
 import numpy as np
@@ -12,7 +13,7 @@ _AGENT_MATERIALS = ("self", "skin")  # the dog has a skin
 
 
 def repainted(model: mujoco.MjModel, palette: Palette) -> mujoco.MjModel:
-    """Returns a copy in new colours. Goal markers, effectors, floor marks and stars keep theirs."""
+    """Returns a dm_control model in new colours. Markers, effectors and stars keep theirs."""
     model = copy.copy(model)
     for material in map(model.mat, range(model.nmat)):
         if material.name in _AGENT_MATERIALS:
@@ -29,6 +30,21 @@ def repainted(model: mujoco.MjModel, palette: Palette) -> mujoco.MjModel:
         table = (gain * (np.arange(256) + 0.5)).clip(0, 255).astype(np.uint8)
         sky[..., channel] = table.take(sky[..., channel])
     sky[stars] = 255
+    return model
+
+
+def tinted(model: mujoco.MjModel, palette: Palette, parts: Sequence[np.ndarray]) -> mujoco.MjModel:
+    """Returns any other model, with its colours moved as far as the palette is from the stock one.
+
+    `parts` holds a (geoms,) bool for the agent, for the floor and for the sky.
+    """
+    model = copy.copy(model)
+    for geoms, new, stock in zip(parts, palette, STOCK_PALETTE, strict=True):
+        # A geom's colour counts only where it is not MuJoCo's default. Else its material's does.
+        own = (model.geom_matid < 0) | (model.geom_rgba != (0.5, 0.5, 0.5, 1)).any(1)
+        materials = np.unique(model.geom_matid[geoms & ~own])
+        for table, rows in ((model.geom_rgba, geoms & own), (model.mat_rgba, materials)):
+            table[rows, :3] = (table[rows, :3] + new - stock).clip(0, None)
     return model
 
 

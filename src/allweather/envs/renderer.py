@@ -4,7 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mujoco
@@ -12,7 +12,8 @@ import numpy as np
 
 from allweather.core.frames import Size
 from allweather.corruptions.scenes import Palette
-from allweather.envs import gl, paint
+from allweather.envs import gl, meshes
+from allweather.envs.staging import Staging
 
 FAST_QUALITY = {"shadowsize": 256, "offsamples": 0, "numslices": 12, "numstacks": 8, "numquads": 1}
 _BACKGROUND_EFFECTS = [
@@ -20,13 +21,15 @@ _BACKGROUND_EFFECTS = [
     for effect in ("SHADOW", "REFLECTION", "SKYBOX", "HAZE", "FOG")
 ]
 _SHADOW = _BACKGROUND_EFFECTS[0]
+_FLAT = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
+_NO_RED, _ALL_RED = 255, 254  # the red of a geom's flat colour is the low byte of its number + 1
 _HIDDEN_GROUP = 5
 
 
 class Buffers:
     """Framebuffers, textures and meshes in GL memory. Like environments share one set."""
 
-    def __init__(self, model: mujoco.MjModel, size: Size, fast: bool) -> None:
+    def __init__(self, model: mujoco.MjModel, size: Size, fast: bool, mesh_cell: float = 0) -> None:
         while _retired:
             gl.context().call(_retired.pop().free)
         settings = copy.copy(model)
@@ -34,6 +37,8 @@ class Buffers:
         if fast:
             for name, value in FAST_QUALITY.items():
                 setattr(settings.vis.quality, name, value)
+            if mesh_cell:
+                meshes.coarsen(settings, mesh_cell)
         context = gl.context()
         self.mjr = context.call(
             lambda: mujoco.MjrContext(settings, mujoco.mjtFontScale.mjFONTSCALE_50)
@@ -57,6 +62,7 @@ class Renderer:
         size: (H, W).
         fast: Whether to trade the model's own quality settings for `FAST_QUALITY`.
         assets: Names the model's textures and meshes. Renderers with the same share them.
+        staging: What is scenery, and so on. The default suits dm_control.
     """
 
     def __init__(
@@ -67,6 +73,7 @@ class Renderer:
         size: Size,
         fast: bool,
         assets: Hashable,
+        staging: Staging | None = None,
     ) -> None:
         self._model, self._data, self._size, self._fast = model, data, size, fast
         # A height field can differ between two environments of one task.
@@ -78,25 +85,27 @@ class Renderer:
         self._options = mujoco.MjvOption()
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
         self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
-        ground = [int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD)]
-        self._ground = np.flatnonzero(np.isin(model.geom_type, ground))
-        # The manipulator and the stacker stand before a wall, which counts as their sky.
-        wall = [i for i in range(model.nmat) if model.mat(i).name == "background"]
-        self._backcloth = np.flatnonzero(np.isin(model.geom_matid, wall))
+        self._staging = staging or Staging.of_dm_control(model)
+        self._effects[1] &= not (fast and self._staging.furnished)
+        self._culls = fast and self._staging.furnished and not model.light_castshadow.any()
+        self._options.geomgroup[list(self._staging.hidden_groups)] = False
         self.palette: Palette | None = None
-        self._painted_materials = model.mat_rgba.copy()
+        self._paints: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     @functools.cached_property
     def _buffers(self) -> Buffers:
         """Made at the first draw, so that building an environment is safe before a fork."""
-        buffers = _shared.get(self._key) or Buffers(self._model, self._size, self._fast)
+        buffers = _shared.get(self._key) or self._new_buffers()
         _shared[self._key] = buffers
         return buffers
 
     @functools.cached_property
     def _painted_buffers(self) -> Buffers:
         """Not shared, because they hold this environment's own textures."""
-        return Buffers(self._model, self._size, self._fast)
+        return self._new_buffers() if self._staging.painted_textures else self._buffers
+
+    def _new_buffers(self) -> Buffers:
+        return Buffers(self._model, self._size, self._fast, self._staging.mesh_cell)
 
     def reload_terrain(self) -> None:
         """Copies the model's height fields to GL memory, after a task has changed them."""
@@ -107,9 +116,12 @@ class Renderer:
 
     def repaint(self, palette: Palette) -> None:
         """Sets the colours of draws that ask to be painted. The live model keeps its own."""
-        model = paint.repainted(self._model, palette)
-        self.palette, self._painted_materials = palette, model.mat_rgba.copy()
-        for name in paint.TEXTURES:
+        model = self._staging.repainted(self._model, palette)
+        self.palette, self._paints = palette, []
+        for name in ("mat_rgba", "geom_rgba"):
+            new, live = getattr(model, name), getattr(self._model, name)
+            self._paints.append((live, new != live, new[new != live]))
+        for name in self._staging.painted_textures:
             texture = model, self._painted_buffers.mjr, model.tex(name).id
             gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
 
@@ -121,7 +133,7 @@ class Renderer:
 
     def foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Returns the scene with no floor, wall, sky, shadow or reflection, and its mask."""
-        return self._without(self._ground, painted=painted)
+        return self._without(self._staging.scenery, painted=painted)
 
     def cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns a frame, and the mask of its foreground, with the floor if that is asked for.
@@ -130,8 +142,13 @@ class Renderer:
         """
         if self._fast and not floor:
             # The floor, its reflection and the sky are most of the cost of the whole scene.
-            return self._without(self._ground, shadows=True)
-        return self.full(), self._without(self._backcloth if floor else self._ground)[1]
+            return self._without(self._staging.scenery, shadows=True)
+        return self.full(), self.mask(floor)
+
+    def mask(self, floor: bool) -> np.ndarray:
+        """Returns that mask alone."""
+        geoms = self._staging.backcloth if floor else self._staging.scenery
+        return self._outside(geoms) if self._staging.furnished else self._without(geoms)[1]
 
     def close(self) -> None:
         """Lets go of the GL buffers. Another draw takes them again."""
@@ -150,13 +167,40 @@ class Renderer:
             self._update_scene(painted)
         self._scene.flags[_BACKGROUND_EFFECTS] = False
         self._scene.flags[_SHADOW] = shadows
+        if self._staging.furnished:
+            frame = self._draw(None, self._buffers)
+            mask = self._outside(geoms)
+            return frame * mask[..., None], mask
         depth = np.zeros(self._size, np.float32)
         frame = self._draw(depth if self._fast else None, self._buffers)
         return frame, (depth[::-1] > 0) | (frame[..., 0] | frame[..., 1] | frame[..., 2] > 0)
 
+    def _outside(self, geoms: np.ndarray) -> np.ndarray:
+        """Returns the pixels that show anything but `geoms`, which still hide what is behind them.
+
+        Two flat colours bear multisampling, where a colour for each geom would blend into others.
+        """
+        with _changed(self._model.geom_group, self._staging.backcloth, _HIDDEN_GROUP):
+            self._update_scene(painted=False)
+        black, scene = set(geoms.tolist()), self._scene
+        for geom in scene.geoms[: scene.ngeom]:
+            is_black = geom.objtype == mujoco.mjtObj.mjOBJ_GEOM and geom.objid in black
+            geom.segid = _NO_RED if is_black else _ALL_RED
+        scene.flags[_BACKGROUND_EFFECTS] = False
+        with _changed(scene.flags, _FLAT, True):
+            return self._draw(None, self._buffers)[..., 0] > 0
+
     def _update_scene(self, painted: bool) -> None:
         model, everything = self._model, mujoco.mjtCatBit.mjCAT_ALL
-        with _changed(model.mat_rgba, ..., self._painted_materials) if painted else nullcontext():
+        with ExitStack() as undoing:
+            for paint in self._paints if painted else ():
+                undoing.enter_context(_changed(*paint))
+            if self._staging.furnished:  # robosuite's guide lines have an opacity below zero
+                clear = model.site_rgba[:, 3] <= 0
+                undoing.enter_context(_changed(model.site_group, clear, _HIDDEN_GROUP))
+            if self._culls:
+                unseen = meshes.out_of_view(model, self._data, self._camera.fixedcamid, self._size)
+                undoing.enter_context(_changed(model.geom_group, unseen, _HIDDEN_GROUP))
             mujoco.mjv_updateScene(
                 model, self._data, self._options, None, self._camera, everything, self._scene
             )
@@ -166,6 +210,8 @@ class Renderer:
         mjr = buffers.mjr
 
         def draw() -> None:
+            for name in self._staging.live_textures:  # another environment may have drawn last
+                mujoco.mjr_uploadTexture(self._model, mjr, self._model.tex(name).id)
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
             mujoco.mjr_render(self._viewport, self._scene, mjr)
             mujoco.mjr_readPixels(pixels, depth, self._viewport, mjr)

@@ -31,8 +31,9 @@ class Simulator(Protocol):
         step_seconds: The simulated time of one env step.
         treads_floor: Whether the floor is part of the task, so that the grey video suites keep it.
 
-    It may also have `uses_gl = False`; `backdrop(usual)`, to play backgrounds of its own; and
-    `positions()`, (D,) bool, which says what a probe should find of the state in a frame.
+    It may also have `uses_gl = False`; `backdrop(usual)`, to play backgrounds of its own;
+    `positions()`, (D,) bool, which says what a probe should find of the state in a frame; and
+    `facts()`, a dict for `info`, such as of `success`.
     """
 
     name: str
@@ -124,7 +125,10 @@ class StateEnv(gym.Env[np.ndarray, np.ndarray]):
         return action.clip(-1, 1)
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        return self.simulator.state(), {}
+        return self.simulator.state(), self._facts()
+
+    def _facts(self) -> dict[str, Any]:
+        return self.simulator.facts() if hasattr(self.simulator, "facts") else {}
 
 
 @functools.cache
@@ -181,7 +185,7 @@ class PixelEnv(StateEnv):
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         frame = self._draw()
-        info: dict[str, Any] = {"state": self.simulator.state()} if self._state else {}
+        info = self._facts() | ({"state": self.simulator.state()} if self._state else {})
         if self._masks:
             foreground, mask = self.simulator.draw_foreground()
             clean = frame

@@ -100,7 +100,7 @@ def evaluate(
     Args:
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
         policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
-        adapter: A shipped adapter's name (dmc), a file, a folder from fit or harden,
+        adapter: A shipped adapter's name (dmc, robosuite), a file, a folder from fit or harden,
             hf:owner/name, or module:callable.
         suites: Such as vdcs, rain@0.9, unseen or video-hard+vdcs. Clean is always run.
         severities: Such as 0.25 0.5 0.75 1: also runs each operator of the suites alone at each
@@ -111,10 +111,10 @@ def evaluate(
         scene: The scene that the adapter is given, by default the full one. With no adapter, the
             scene that the policy is given, by default its own.
         size: The side of a frame, for a policy that has no size of its own.
-        render: fast, or exact for dm_control's own frames.
+        render: fast, or exact for the simulator's own frames.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
-        backgrounds: A folder of videos or of frame folders, for the video suites. The default is
-            generated scenes.
+        backgrounds: A folder of videos or of frame folders, for the video suites and RoboDesk's
+            TV. The default is generated scenes.
         split: The clips to use: test, or all for a folder that nothing was trained on.
         batch: How many episodes run at once, up to 256.
         video: Whether the report has clips, which need PyAV, or still pictures.
@@ -155,7 +155,7 @@ def evaluate(
     swept = plan_sweeps(suites, severities)
     asked = protocol.conditions(suites)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
-    if protocol.own and metric == "return":
+    if protocol.needs_baseline and metric == "return":
         conditions.append(BASELINE)
     setting, rendering, steps = _describe(protocol)
     config = {

@@ -9,10 +9,11 @@ from allweather.adapter.runtime import Adapter, Output
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 from allweather.core.frames import check_size
-from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.suites import get_suite
+from allweather.envs.options import base_name
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.tasks import task_clips
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Metric
 from allweather.policies.load import PolicySource, load_policy
@@ -49,13 +50,13 @@ def plan(
     name, own = name_of(task), task if isinstance(task, OwnTask) else None
     # The policy comes first, as its module may register a suite.
     loaded = load_policy(policy, task, device, vecnormalize)
-    clips = clips_for(suites, backgrounds, split)
+    clips = task_clips(name, suites, backgrounds, split)
     spec = loaded.spec
     if size is not None and spec.size and check_size(size) != check_size(spec.size):
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
     if own and scene not in (None, "full"):
         raise InputError(f"{name} has only the scene that it draws. Leave `scene` out.")
-    if not own and metric == "success":
+    if not own and metric == "success" and not name.startswith("robosuite-"):
         raise InputError(f"{name} has no notion of success. Leave `metric` out.")
     if adapter_output and adapter is None:
         raise InputError("`adapter_output` needs an adapter. Name one, or leave it out.")
@@ -74,6 +75,8 @@ def plan(
         bare_scene = "full" if own else own_scene
         seen = "foreground" if _cuts_out(adapter.output) else adapted_scene
         doubts += adapter_doubts(adapter, name, adapted_scene)
+    if not own and spec.task and spec.task != name and base_name(spec.task) == base_name(name):
+        doubts.append(f"The policy was trained on {spec.task}, and this is {name}.")
     if seen != own_scene:
         doubts.append(
             f"The policy was trained on the {own_scene} scene and will see the {seen} one. "

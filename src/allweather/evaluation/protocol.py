@@ -15,9 +15,10 @@ from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs.cameras import Camera
+from allweather.envs.options import OPTIONS, base_name
 from allweather.envs.own import OwnTask
 from allweather.envs.simulator import RenderMode, Scene
-from allweather.envs.tasks import make
+from allweather.envs.tasks import make, make_state_env, plays_clips
 from allweather.evaluation.repair import BatchRepair
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, Record, See, run_episodes
@@ -74,6 +75,11 @@ class Protocol:
         """The camera that is filmed, where the observation is not simply a frame."""
         return self.own.survey.cameras[0] if self.own else None
 
+    @property
+    def needs_baseline(self) -> bool:
+        """Whether returns count from a random policy's, as they may be far from 0 by chance."""
+        return self.own is not None or base_name(self.task) in OPTIONS
+
     def condition(self, suite: str, adapted: bool = False) -> Condition:
         """A suite on its scene. Colour and video suites always start from the full one."""
         scene = self.adapted_scene if adapted else self.bare_scene
@@ -102,6 +108,8 @@ class Protocol:
         suite = dataclasses.replace(get_suite(condition.suite), size=None)  # all share one size
         if self.own and condition.baseline:
             return self.own.make_blind()
+        if condition.baseline:
+            return make_state_env(self.task, self.policy.spec.action_repeat, self._clips("clean"))
         if self.own:
             return self.own.make(suite, self._clips(condition.suite), self.fixed_pixels)
         return make(
@@ -116,7 +124,8 @@ class Protocol:
         )
 
     def _clips(self, suite: str) -> Clips | None:
-        return self.clips if isinstance(get_suite(suite).scene, Video) else None
+        shown = isinstance(get_suite(suite).scene, Video) or plays_clips(self.task)
+        return self.clips if shown else None
 
     def run(
         self,
@@ -175,6 +184,8 @@ class Protocol:
         }
         if self.own:
             row |= self.own.describe() | {"success": episode.success, "baseline": False}
+        elif episode.success is not None:
+            row |= {"success": episode.success}
         if condition.baseline:
             row |= {"policy": "random", "policy_hash": "random", "training_seed": None}
             row |= {"baseline": True}

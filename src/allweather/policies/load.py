@@ -12,6 +12,7 @@ from allweather.core.devices import pick_device
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.weights import SHIPPED, Weights
+from allweather.envs.options import base_name
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.tasks import make_state_env
 from allweather.policies.callables import import_policy, wrap_callable
@@ -64,7 +65,7 @@ def load_policy(
                 f"No reference policy ships for {task.name}. Give your own: a Stable-Baselines3 "
                 "zip, or module:name."
             )
-        policy = _from_file(_reference(task), source, device)
+        policy = _from_file(_reference(base_name(task)), source, device)
     elif path is None:
         policy = wrap_callable(source)
     elif path.exists():
@@ -81,7 +82,8 @@ def load_policy(
         made_for = name_of(resolve_task(made_for))
     # A factory may build any task, so its name says nothing.
     named = task and not (isinstance(task, OwnTask) and task.factory) and name_of(task)
-    if named and made_for and named not in (made_for, f"allweather/{made_for}-v0"):
+    base = base_name(made_for or "")  # another camera or fewer distractors are fair tests
+    if named and base and base_name(named) not in (base, f"allweather/{base}-v0"):
         other = f"train one with `allweather train distill --task {task}`"
         raise InputError(
             f"The policy {policy.name} was made for {made_for}, not {named}. Use the task "

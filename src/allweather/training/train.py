@@ -22,10 +22,10 @@ from allweather.core.presets import resolve_preset
 from allweather.core.provenance import cpu_cores, provenance
 from allweather.core.runs import open_run
 from allweather.core.tuning import Tuning
-from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.suites import get_suite
 from allweather.envs.own import ENV_OPTIONS, OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import Scene
+from allweather.envs.tasks import task_clips
 from allweather.rollout.policy import PolicySpec
 from allweather.training.journal import check_tensorboard
 from allweather.training.loop import Job, Trainer, replay_rows, run_stage
@@ -103,6 +103,7 @@ def train(
     entry = get_agent(agent)
     source = resolve_task(task, {key: settings.pop(key) for key in ENV_OPTIONS if key in settings})
     chosen = resolve_preset(entry.presets, preset, settings)
+    fixed_pixels = fixed_pixels or chosen.fixed_pixels
     where, name = pick_device(device), name_of(source)
     check_int("seed", seed, 0)
     seconds = (
@@ -129,7 +130,7 @@ def train(
         source,
         get_suite(suite),
         scene,
-        clips_for([suite], backgrounds, "train"),
+        task_clips(name, [suite], backgrounds, "train"),
         fixed_pixels,
         _open_adapter(adapter, adapter_output, start, device, name, scene),
         earlier.size if size is None else check_size(size),

@@ -18,7 +18,7 @@ from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.trainer import Trainer
 from allweather.core.devices import autocast, describe_device, keep_freed_memory, pick_device
-from allweather.core.errors import check_range
+from allweather.core.errors import InputError, check_range
 from allweather.core.frames import to_tensor
 from allweather.core.graphs import Graphed
 from allweather.core.memory import peak_memory
@@ -31,6 +31,7 @@ from allweather.corruptions.stream import Stream
 from allweather.envs.gl import describe_gl
 from allweather.envs.tasks import make
 from allweather.workflows.bench_agents import AGENTS, agent_calls, memory_growth
+from allweather.workflows.bench_sims import TASKS, sim_calls
 
 TASK = "walker-walk"
 POSES = 16
@@ -57,15 +58,20 @@ class Bench(NamedTuple):
     notes: list[str]
 
 
-def bench(seconds: float = 1.0, device: str = "auto", agents: bool = False) -> Bench:
+def bench(
+    seconds: float = 1.0, device: str = "auto", agents: bool = False, sims: bool = False
+) -> Bench:
     """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
 
     Args:
         seconds: How long each measurement runs. Its figure is the median.
         device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
         agents: Measures the agents instead: an update, an action, and the memory of training.
+        sims: Measures the manipulation tasks instead, beside stock robosuite and RoboDesk.
     """
     check_range("seconds", seconds, 0.001, 600)
+    if agents and sims:
+        raise InputError("Measure the agents and the simulators one at a time.")
     where = pick_device(device)
     os.environ["LP_NUM_THREADS"] = "0"
     threads = torch.get_num_threads()
@@ -87,6 +93,9 @@ def bench(seconds: float = 1.0, device: str = "auto", agents: bool = False) -> B
         if agents:
             notes += memory_growth(device)
             parts = [_agent(ms, agent, where) for agent in AGENTS]
+        elif sims:
+            parts = [_simulator(ms, task) for task in TASKS]
+            notes.append(f"Renderer: {describe_gl()}")
         else:
             frames = _poses()
             parts = [_rendering(ms), _stepping(ms)]
@@ -186,6 +195,11 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     stored, steps = frames.nearest(device), itertools.count()
     frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
     yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
+
+
+def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
+    for name, ours, baseline, theirs, note in sim_calls(task):
+        yield Timing(name, ms(ours), baseline, ms(theirs), note)
 
 
 def _agent(ms: Timer, agent: str, device: torch.device) -> Iterator[Timing]:

@@ -18,11 +18,10 @@ from allweather.core.frames import Size, resize, resize_masks, to_frames, to_ten
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import episode_seed
-from allweather.corruptions.backgrounds import clips_for
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode
 from allweather.envs.speed import describe_rendering
-from allweather.envs.tasks import make
+from allweather.envs.tasks import make, task_clips
 from allweather.policies.load import PolicySource, load_policy
 from allweather.rollout.episodes import write_episodes
 from allweather.rollout.policy import NoisyPolicy, Policy
@@ -91,7 +90,7 @@ def collect(
     check_replaceable(path, overwrite)
     if tuples is not None and isinstance(task, OwnTask):
         raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
-    clips = clips_for([tuples or "clean"], backgrounds, split)
+    clips = task_clips(name_of(task), [tuples or "clean"], backgrounds, split)
     driver = load_policy(policy, task, vecnormalize=vecnormalize)
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):

@@ -4,14 +4,16 @@ import importlib.util
 from collections.abc import Iterator
 
 from allweather.core.devices import describe_device, has_bfloat16, pick_device
+from allweather.core.errors import AllweatherError
 from allweather.core.provenance import versions
 from allweather.core.timing import seconds_per_call
+from allweather.envs import sims
 from allweather.envs.gl import describe_gl
 from allweather.envs.tasks import make
 
 
 def doctor() -> Iterator[tuple[str, str]]:
-    """Reports the versions, the device, the GL renderer and the measured frame rate.
+    """Reports the versions, the device, the GL renderer the frame rate and the optional simulators.
 
     Yields:
         Each finding as it is made, so that those before a failure are still seen.
@@ -35,3 +37,17 @@ def doctor() -> Iterator[tuple[str, str]]:
         env.reset(seed=0)
         rates.append(f"{1 / seconds_per_call(env.unwrapped.render, 0.3):.0f} {name}")
     yield "Frames/s", f"{', '.join(rates)} (walker, 84 px)"
+    yield "robosuite", _optional("robosuite", "robosuite-lift")
+    yield "RoboDesk", _optional("robodesk", "robodesk-tv")
+
+
+def _optional(simulator: str, task: str) -> str:
+    if not sims.installed(simulator):
+        return f"not installed. {sims.INSTALL}"
+    try:
+        env = make(task)
+    except AllweatherError as error:
+        return str(error)
+    side = len(env.reset(seed=0)[0])
+    rate = 1 / seconds_per_call(env.unwrapped.render, 0.3)
+    return f"{sims.installed(simulator)}; {rate:.0f} frames/s ({task}, {side} px)"

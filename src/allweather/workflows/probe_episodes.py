@@ -17,11 +17,10 @@ from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import episode_seed
 from allweather.core.weights import Weights
-from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
-from allweather.envs.tasks import make_state_env
+from allweather.envs.tasks import make_state_env, task_clips
 from allweather.evaluation.probes import MIN_EPISODES, split
 from allweather.policies.load import load_policy, policy_file
 from allweather.rollout.interface import InterfacedPolicy
@@ -81,7 +80,7 @@ class Subject:
         self.shows_video = isinstance(chosen.scene, Video)
         self._adapter = _open_adapter(adapter, trained, spec.scene, name_of(source))
         scene: Any = "full" if adapter else trained.get("scene", spec.scene)
-        clips = clips_for([chosen], backgrounds, "test")
+        clips = task_clips(name_of(source), [chosen], backgrounds, "test")
         self._trained, fixed = trained, trained.get("fixed_pixels", False)
         world = World(source, chosen, scene, clips, fixed, None, spec.size, spec.action_repeat)
         if isinstance(loaded, InterfacedPolicy) and not isinstance(source, OwnTask):

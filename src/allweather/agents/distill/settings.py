@@ -12,8 +12,8 @@ class Settings(AgentSettings):
 
     Attributes:
         env_steps: The budget of teacher and student together.
-        teacher: A teacher to reuse, as a run folder or its file. The student then has the whole
-            budget.
+        teacher: A teacher to reuse, as a run folder or its file, or `script` for the written one of
+            robosuite-lift. The student then has the whole budget.
         rehearse: The teacher is a trained student, which goes on to copy itself under `jitter`.
         teacher_share: The teacher's share of the budget. At 1 no student is trained.
         teacher_width: Units in each hidden layer of the actor and the critics.
@@ -21,6 +21,8 @@ class Settings(AgentSettings):
         teacher_discount: The discount for each agent step.
         teacher_n_step: Rewards in a critic target.
         teacher_state_noise: Noise on the actor's input in training, in deviations of the state.
+        teacher_standardise: Scales each part of the state by its running mean and deviation.
+        teacher_pessimistic: A critic target takes the lower of two values, rather than their mean.
         teacher_batch: Transitions in an update.
         teacher_updates_per_step: Updates for each agent step.
         stack: Frames that the student looks at.
@@ -53,6 +55,8 @@ class Settings(AgentSettings):
     student_replay: int = 80_000
     episode_steps: int = 250
     eval_every: int = 0
+    teacher_standardise: bool = False
+    teacher_pessimistic: bool = True
 
     def __post_init__(self) -> None:
         if self.teacher is not None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Learner, Setup
+from allweather.agents.distill.scripts import LiftScript
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
 from allweather.core.devices import autocast, channels_last
@@ -20,7 +21,6 @@ from allweather.core.weights import Weights
 from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs
 from allweather.rollout.runner import Info
 
-TEACHER_DRIVES_UNTIL = 0.1
 MAX_ACTION_NOISE = 0.5
 STATE_LOSS_WEIGHT = 0.3
 
@@ -116,35 +116,48 @@ class StudentPolicy(Policy):
 
 
 class Student(Learner):
-    def __init__(self, settings: Settings, setup: Setup, taught: Weights) -> None:
+    """Copies a trained teacher, which is given as its weights, or a script."""
+
+    teacher_drives_until = 0.1
+
+    def __init__(self, settings: Settings, setup: Setup, taught: Weights | LiftScript) -> None:
         super().__init__()
-        self._provenance = {"teacher": taught.provenance}
+        self._provenance = {
+            "teacher": taught.provenance if isinstance(taught, Weights) else "script"
+        }
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
         self.device = setup.device
         net, teacher = self._begin(taught)
         self.net, self.window = channels_last(net, self.device), (self.spec.stack - 1, 0)
-        self.teacher = teacher.to(self.device).requires_grad_(False)
+        self.teacher = teacher
         self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
         self.optimizers = self.optimizer.parts
         self._teacher_drives, self._jitter = True, settings.jitter
 
-    def _begin(self, taught: Weights) -> tuple[StudentNet, nn.Module]:
-        """Returns the network to train, and the teacher's."""
+    def _begin(self, taught: Any) -> tuple[StudentNet, Any]:
+        """Returns the network to train, and the teacher."""
+        assert self.spec.size is not None
+        if isinstance(taught, LiftScript):
+            sizes = taught.action_size, taught.feature_size
+            return StudentNet(self.spec.size, self.spec.stack, *sizes), taught
         teacher = Actor(**taught.config["actor"])
         taught.fill(teacher)
-        assert self.spec.size is not None
         sizes = teacher.shape["action_size"], teacher.shape["state_size"]
-        return StudentNet(self.spec.size, self.spec.stack, *sizes), teacher
+        net = StudentNet(self.spec.size, self.spec.stack, *sizes)
+        return net, teacher.to(self.device).requires_grad_(False)
 
-    def _label(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return self.teacher(batch["states"][:, -1])[0].tanh()
+    def _targets(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns the actions to copy, and the features of the state to predict."""
+        state = batch["states"][:, -1]
+        return self.teacher.mode(state), self.teacher.features(state)
 
     def explorer(self, progress: float, episodes: int) -> Policy:
         """The teacher drives at first, then the student. Noise shows both how to recover."""
         driver = self.policy()
-        if isinstance(self.teacher, Actor) and progress < TEACHER_DRIVES_UNTIL:
-            driver = TeacherPolicy(self.teacher, explore=False)
-        self._teacher_drives = isinstance(driver, TeacherPolicy)
+        self._teacher_drives = progress < self.teacher_drives_until
+        if self._teacher_drives:
+            scripted = isinstance(self.teacher, LiftScript)
+            driver = self.teacher if scripted else TeacherPolicy(self.teacher, explore=False)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
         return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
 
@@ -161,14 +174,12 @@ class Student(Learner):
         return {"frames": obs, "states": info["state"]}
 
     def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
-        true_state = batch["states"][:, -1]
-        label = self._label(batch)
+        label, features = self._targets(batch)
         frames = jitter(batch["frames"], self._jitter) if self._jitter else batch["frames"]
         with autocast(self.device):
             action, state = self.net.train()(frames)
         action_loss = F.smooth_l1_loss(action, label, beta=0.2)
-        # Symlog brings velocities to the scale of angles.
-        state_loss = F.smooth_l1_loss(state, true_state.sign() * true_state.abs().log1p(), beta=0.2)
+        state_loss = F.smooth_l1_loss(state, features, beta=0.2)
         self.net.zero_grad()
         (action_loss + STATE_LOSS_WEIGHT * state_loss).backward()
         self.optimizer.step(warmup_decay(progress))
@@ -182,10 +193,15 @@ class Student(Learner):
 class Rehearsal(Student):
     """A trained student that goes on to copy its earlier self, which sees the frames unjittered."""
 
-    def _begin(self, taught: Weights) -> tuple[StudentNet, nn.Module]:
+    teacher_drives_until = 0.0
+
+    def _begin(self, taught: Any) -> tuple[StudentNet, Any]:
         earlier = StudentPolicy.load(taught, self.device)
         self.spec = earlier.spec
-        return StudentPolicy.load(taught, self.device).net, earlier.net
+        return StudentPolicy.load(taught, self.device).net, earlier.net.requires_grad_(False)
 
-    def _label(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return self.teacher(batch["frames"])[0]
+    def _targets(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        action, predicted = self.teacher(batch["frames"])
+        state = batch["states"][:, -1]
+        # A script's pupil predicts the script's features, which only it now knows.
+        return action, Actor.features(state) if state.shape == predicted.shape else predicted

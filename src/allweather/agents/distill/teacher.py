@@ -24,6 +24,8 @@ from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Info
 
 TARGET_RATE = 0.02
+WATCH_RATE = 0.001
+MIN_DEVIATION = 0.01
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
@@ -37,18 +39,50 @@ def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
     )
 
 
+class Standardise(nn.Module):
+    """Scales states by the running mean and deviation of those that it has watched."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("deviation", torch.ones(size))
+
+    def watch(self, states: Tensor, rate: float) -> None:
+        self.mean.lerp_(states.mean(0), rate)
+        self.deviation.lerp_(states.std(0) + MIN_DEVIATION, rate)
+
+    def forward(self, state: Tensor) -> Tensor:
+        return (state - self.mean) / self.deviation
+
+
 class Actor(nn.Module):
     """A Gaussian squashed by tanh."""
 
-    def __init__(self, state_size: int, action_size: int, width: int) -> None:
+    def __init__(
+        self, state_size: int, action_size: int, width: int, standardise: bool = False
+    ) -> None:
         super().__init__()
         self.shape = {"state_size": state_size, "action_size": action_size, "width": width}
+        self.shape |= {"standardise": True} if standardise else {}
+        self.scale = Standardise(state_size) if standardise else nn.Identity()
         self.net = mlp(state_size, width, 2 * action_size)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the log deviation before the tanh, (B, A) each."""
-        mean, raw = self.net(state).float().chunk(2, dim=-1)
+        mean, raw = self.net(self.scale(state)).float().chunk(2, dim=-1)
         return mean, -5 + 6 * torch.sigmoid(raw + 1)
+
+    def mode(self, state: Tensor) -> Tensor:
+        """Returns the likeliest actions, (B, A)."""
+        return self(state)[0].tanh()
+
+    @staticmethod
+    def features(state: Tensor) -> Tensor:
+        """What a student predicts of the state. Symlog brings velocities to the scale of angles."""
+        return state.sign() * state.abs().log1p()
 
     def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns actions, (B, A), and their log densities, (B,)."""
@@ -94,7 +128,9 @@ class Teacher(Learner):
         super().__init__()
         self.settings, self.setup = settings, setup
         self.window = (0, settings.teacher_n_step)
-        self.actor = Actor(state_size, action_size, settings.teacher_width)
+        self.actor = Actor(
+            state_size, action_size, settings.teacher_width, settings.teacher_standardise
+        )
         self.critic = Critic(state_size, action_size, settings.teacher_width)
         self.target = frozen_copy(self.critic)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
@@ -127,6 +163,8 @@ class Teacher(Learner):
             optimizer.param_groups[0]["lr"] = self.settings.teacher_rate * min(
                 1, 2.1 - 2 * progress
             )
+        if isinstance(self.actor.scale, Standardise):
+            self.actor.scale.watch(batch["states"][:, 0], max(1 / (1 + self.updates), WATCH_RATE))
         metrics = self._update_critic(batch)
         self.updates += 1
         if self.updates % 2 == 0:
@@ -142,8 +180,10 @@ class Teacher(Learner):
         with autocast(self.setup.device):
             with torch.no_grad():
                 later_action, log_prob = self.actor.sample(later)
-                value = self.target(later, later_action).amin(0) - self.log_alpha.exp() * log_prob
-            q = self.critic(state, action)
+                values = self.target(self.actor.scale(later), later_action)
+                value = values.amin(0) if self.settings.teacher_pessimistic else values.mean(0)
+                value -= self.log_alpha.exp() * log_prob
+            q = self.critic(self.actor.scale(state), action)
         loss = (q - (reward + discount * value)).square().mean()
         self._descend(self.optimizers[0], loss)
         return {"critic_loss": loss.detach(), "value": value.mean()}
@@ -153,7 +193,8 @@ class Teacher(Learner):
         alpha = self.log_alpha.detach().exp()
         with autocast(self.setup.device):
             action, log_prob = self.actor.sample(seen)
-            actor_loss = (alpha * log_prob - self.critic(state, action).mean(0)).mean()
+            value = self.critic(self.actor.scale(state), action).mean(0)
+            actor_loss = (alpha * log_prob - value).mean()
         entropy = -log_prob.detach().mean()
         alpha_loss = self.log_alpha * (entropy - self.target_entropy)
         self._descend(self.optimizers[1], actor_loss + alpha_loss)

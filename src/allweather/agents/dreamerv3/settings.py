@@ -88,6 +88,11 @@ class _At84(Settings):
     side = 84
 
 
+@dataclass(frozen=True)
+class _At96(Settings):
+    side = 96
+
+
 def _sized(depth: int, deter: int) -> Settings:
     channels = tuple(depth * factor for factor in (2, 3, 4, 4))
     return Settings(deter=deter, classes=depth, width=16 * depth, channels=channels)
@@ -103,6 +108,7 @@ PRESETS = {
     "200m": _sized(64, 8192),
     "400m": _sized(96, 12288),
     "aco-moe": replace(_At84(**vars(_sized(32, 1024))), env_steps=1_000_000),
+    "robodesk": _At96(env_steps=1_000_000, eval_every=5000),
     "small": Settings(
         env_steps=120_000,
         envs=16,

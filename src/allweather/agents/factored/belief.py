@@ -17,6 +17,7 @@ from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
 from allweather.core.errors import InputError, check_choice
 from allweather.core.frames import Size
+from allweather.envs.options import base_name
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
 
@@ -71,6 +72,8 @@ class Settings(shared.Settings):
 
     def published(self, setup: Setup) -> dict[str, Any]:
         task, noiseless = setup.spec.task, setup.suite == "clean"
+        if base_name(task or "") == "robodesk-tv":
+            return super().published(setup) | {"alpha": 2.0, "beta": 0.125, "symmetric": False}
         if "video-uniform" in setup.suite:
             beta = 0.25 if task == "ball-in-cup-catch" else 0.125
         else:
@@ -177,6 +180,7 @@ class Belief(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
+    "robodesk": Settings(**shared.ROBODESK),
     "large": replace(Settings(), deter=512, stoch=32),
     "small": Settings(**shared.SMALL, deter=64, stoch=16, free_nats=0.0),
     "debug": Settings(**shared.TINY, deter=8, stoch=3),

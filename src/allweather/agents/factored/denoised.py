@@ -105,6 +105,7 @@ class DenoisedMdp(FactoredLearner):
 PRESETS = {
     "default": Settings(),
     "xyz": Settings(deter=(120, 70, 70), stoch=(20, 10, 10), z_reads_y=False),
+    "robodesk": Settings(**shared.ROBODESK, alpha=2.0, beta=0.125),
     "large": Settings(deter=(512, 512), stoch=(32, 32)),
     # At the published beta, y absorbs the dot of toy-dot.
     "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),

@@ -157,6 +157,7 @@ class IFactor(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
+    "robodesk": Settings(**shared.ROBODESK),
     "large": Settings(deter=(512, 170, 170, 170), stoch=(32, 16, 16, 16)),
     "small": Settings(**shared.SMALL, deter=(64, 24, 24, 24), stoch=(12, 8, 8, 8)),
     "debug": Settings(**shared.TINY, deter=(8, 4, 5, 6), stoch=(3, 2, 1, 4), information_delay=1),

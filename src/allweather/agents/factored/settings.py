@@ -81,6 +81,9 @@ class Settings(ModelSchedule):
         return super().for_task(setup)
 
 
+ROBODESK: dict[str, Any] = {"eval_every": 5000}
+"""What the `robodesk` presets share. The frames are the task's own, of 96 px."""
+
 SMALL: dict[str, Any] = {
     "env_steps": 44_000,
     "envs": 16,

@@ -123,6 +123,7 @@ class Tia(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
+    "robodesk": Settings(**shared.ROBODESK),
     "large": Settings(deter=512, stoch=32),
     "small": Settings(
         **shared.SMALL,

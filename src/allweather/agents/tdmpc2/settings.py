@@ -70,8 +70,15 @@ class Settings(StackSettings):
         }
 
 
+@dataclass(frozen=True)
+class _At168(Settings):
+    side = 168
+    fixed_pixels = True
+
+
 PRESETS = {
     "default": Settings(),
+    "robosuite": _At168(env_steps=200_000),
     "small": Settings(
         env_steps=22_000,
         envs=4,
