@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from PIL import Image
 
 import allweather as aw
 from allweather.core.errors import AllweatherError, InputError
@@ -170,3 +171,13 @@ def test_doctor_reports_on_each(monkeypatch):
     found = dict(doctor())
     assert found["robosuite"].startswith("1.5.2; ")
     assert "make sims" in found["RoboDesk"]
+
+
+@pytest.mark.sims
+def test_a_gallery_shows_other_tasks_too(tmp_path):
+    page = aw.preview("toy-dot", "all", tmp_path / "g.md", also=["robodesk-tv"])
+    assert "## rain\n" in page.read_text()
+    assert "(g/robodesk-tv.jpg)" in page.read_text()
+    assert np.asarray(Image.open(tmp_path / "g" / "robodesk-tv.jpg")).std() > 30
+    with pytest.raises(InputError, match="--suite all"):
+        aw.preview("toy-dot", "rain", tmp_path / "a.png", also=["robodesk-tv"])

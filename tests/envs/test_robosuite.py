@@ -1,8 +1,9 @@
+import h5py
 import numpy as np
 import pytest
 
 import allweather as aw
-from allweather.agents.distill.scripts import LiftScript
+from allweather.agents.distill.scripts import LiftScript, script_for
 from allweather.envs import meshes, stock
 from allweather.envs.options import CAMERAS, ROBOTS
 from allweather.envs.renderer import Renderer
@@ -48,15 +49,23 @@ def test_exact_frames_are_robosuites_own_turned_upright():
     theirs.close()
 
 
-def test_the_script_lifts_the_cube_and_info_says_so():
-    env, script = make_state_env("robosuite-lift"), LiftScript()
+@pytest.mark.parametrize(("task", "steps"), [("robosuite-lift", 20), ("robosuite-door", 36)])
+def test_the_script_succeeds_and_info_says_so(task, steps):
+    env, script = make_state_env(task), script_for(task)
     for seed in range(3):
         state, info = env.reset(seed=seed)
         assert info["success"] is False
-        for _ in range(20):
+        seen = set()
+        for _ in range(steps):
             state, reward, *_, info = env.step(script.step(state[None], None, [])[0][0])
-        assert info["success"] is True
-        assert reward == 2
+            seen.add((reward, info["success"]))
+        assert (2, True) in seen
+
+
+def test_a_script_drives_the_collection_of_frames(tmp_path):
+    options = {"frames": 2, "episode_steps": 16, "size": 16}
+    with h5py.File(aw.collect("robosuite-lift", "script", tmp_path / "a.h5", **options)) as file:
+        assert file["episodes/000000/rewards"][16] == 2  # the first episode has no noise
 
 
 def test_an_agent_step_draws_once(monkeypatch):

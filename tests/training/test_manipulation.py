@@ -60,5 +60,5 @@ def test_a_student_of_the_script_is_scored_by_success_too(tmp_path):
     page = result.report.read_text()
     assert "Success" in page
     assert "was trained on robosuite-lift, and this is" in page
-    with pytest.raises(InputError, match="script only for robosuite-lift"):
+    with pytest.raises(InputError, match="script only for robosuite-door"):
         aw.train("distill", "cartpole-swingup", tmp_path / "other", **options)

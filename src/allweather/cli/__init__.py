@@ -20,7 +20,7 @@ COMMANDS = {
     "export": "Write an adapter as an ONNX file",
     "train": "Train an agent",
     "sweep": "Run a grid of jobs from a file, here or on Slurm",
-    "report": "Draw the learning curves of training runs over their seeds",
+    "report": "Merge runs into one page of tables and learning curves",
     "imagine": "Draw what a world model expects beside the true frames",
     "probe": "Measure what an agent's latents know of the state and of the noise",
     "corrupt": "Corrupt a video, an image or a folder of them",

@@ -22,6 +22,7 @@ MESH_CELL = 0.008
 # Where things lie in the state. The object's own values, and then the arm's joints, follow.
 GRIP, GRIP_AXES, TO_TARGET = slice(0, 3), slice(3, 12), slice(12, 15)
 OPENING, OPENING_SPEED = 15, 16
+HINGE, LATCH = 17, 18  # the door's own
 
 
 def stock_env(task: str, robot: str = ROBOTS[0], **options: Any) -> Any:

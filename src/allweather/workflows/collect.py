@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from allweather.agents.distill.scripts import Script, script_for
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
@@ -57,7 +58,8 @@ def collect(
 
     Args:
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
-        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
+        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name; or on
+            a robosuite task, script, which acts from the true state.
         out: The HDF5 file to write.
         frames: How many to record, rounded up to whole episodes, of which there are at least two.
         episode_steps: Where episodes are cut off. Short ones give more starts, and a finer split.
@@ -91,7 +93,10 @@ def collect(
     if tuples is not None and isinstance(task, OwnTask):
         raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
     clips = task_clips(name_of(task), [tuples or "clean"], backgrounds, split)
-    driver = load_policy(policy, task, vecnormalize=vecnormalize)
+    scripted = policy == "script" and not Path("script").exists()
+    driver = (
+        script_for(name_of(task)) if scripted else load_policy(policy, task, "cpu", vecnormalize)
+    )
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
@@ -170,7 +175,8 @@ def _noisy_episodes(
 ) -> Iterator[Episode]:
     def see(obs: Any, infos: Sequence[Info]) -> Any:
         scene = "foreground" if policy.spec.scene == "foreground" else "clean"
-        return obs if own else np.stack([info[scene] for info in infos])
+        key = "state" if isinstance(policy, Script) else scene
+        return obs if own else np.stack([info[key] for info in infos])
 
     record = _record_cameras(own) if own else _record_tuples if tuples else _record_truth
     for first in itertools.count(step=len(envs)):

@@ -1,5 +1,6 @@
 """The gallery: a Markdown page with a strip of frames for every suite."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -16,9 +17,10 @@ from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import SUITES, get_suite
 from allweather.envs.own import OwnTask
 from allweather.evaluation.clips import film
-from allweather.evaluation.protocol import Protocol
+from allweather.evaluation.protocol import Condition, Protocol
 
 FRAMES = 6
+SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")
 
 
 def all_suites(task: str | OwnTask | None = None) -> list[str]:
@@ -30,21 +32,41 @@ def all_suites(task: str | OwnTask | None = None) -> list[str]:
     return [name for name, s in changes.items() if not s or (isinstance(s, Video) and task.masker)]
 
 
-def write_gallery(path: Path, protocol: Protocol, suites: Sequence[str], overwrite: bool) -> None:
+def write_gallery(
+    path: Path,
+    protocol: Protocol,
+    suites: Sequence[str],
+    overwrite: bool,
+    others: Sequence[Protocol] = (),
+) -> None:
     """Writes the page, and its pictures in a folder beside it that has its name."""
-    pictures = {suite: path.with_suffix("") / f"{suite}.jpg" for suite in suites}
+    strips = {suite: functools.partial(_strip, protocol, suite) for suite in suites}
+    strips |= {other.task: functools.partial(_task_strip, other) for other in others}
+    pictures = {title: path.with_suffix("") / f"{title}.jpg" for title in strips}
     for picture in pictures.values():
         check_replaceable(picture, overwrite)
-    lines = ["# Gallery", "", f"Every suite on {protocol.task}, as this command draws it:"]
+    shown = f"Every suite on {protocol.task}{', and then other tasks' * bool(others)}"
+    lines = ["# Gallery", "", f"{shown}, as this command draws it:"]
     lines += ["", "```sh", COMMAND.get(), "```"]
-    with progress("Drawing the gallery", len(suites)) as bar:
-        for suite, picture in pictures.items():
-            strip, caption = _strip(protocol, suite)
+    with progress("Drawing the gallery", len(strips)) as bar:
+        for title, picture in pictures.items():
+            strip, caption = strips[title]()
             write_picture(picture, strip)
             link = quote(picture.relative_to(path.parent).as_posix())
-            lines += ["", f"## {suite}", "", f"![{suite}: {caption}]({link})", "", f"{caption}."]
+            lines += ["", f"## {title}", "", f"![{title}: {caption}]({link})", "", f"{caption}."]
             bar.advance()
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _task_strip(protocol: Protocol) -> tuple[np.ndarray, str]:
+    """Shows one moment of a task in both scenes and under a few suites."""
+    shown = {"foreground": Condition("clean", False, "foreground")}
+    shown |= {suite: Condition(suite, False, "full") for suite in SAMPLE}
+    panels = [
+        panel(film(protocol, condition, 8).columns["frames"][-1], name)
+        for name, condition in shown.items()
+    ]
+    return grid([panels]), "One moment, in the foreground scene and under five suites"
 
 
 def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:

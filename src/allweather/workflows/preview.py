@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from allweather.core.pictures import grid, panel
 from allweather.corruptions.suites import suite_names
 from allweather.envs.own import TaskSource, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.tasks import task_name
 from allweather.evaluation.clips import Comparison, film
 from allweather.evaluation.planning import plan
 from allweather.evaluation.protocol import Protocol
 from allweather.policies.load import PolicySource
-from allweather.workflows.gallery import all_suites, write_gallery
+from allweather.workflows.gallery import SAMPLE, all_suites, write_gallery
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def preview(
     render: RenderMode = "fast",
     backgrounds: StrPath | None = None,
     raw: bool = False,
+    also: Sequence[str] = (),
     overwrite: bool = False,
     vecnormalize: StrPath | None = None,
     **env_options: Any,
@@ -63,6 +65,7 @@ def preview(
         render: fast or exact.
         backgrounds: A folder of clips, for a video suite. The default is generated scenes.
         raw: Writes the observations alone, at their own size. As .mkv, that is lossless.
+        also: More registered tasks, of which a gallery shows a strip each.
         overwrite: Replaces the file if it exists.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
@@ -76,6 +79,8 @@ def preview(
         check_choice("file ending", ending, [*media.PICTURES, *media.VIDEOS, *media.ANIMATIONS])
     elif ending != ".md" or adapter or raw:
         raise InputError("A gallery is a Markdown page, with no adapter. Pass --out gallery.md.")
+    if also and suite != "all":
+        raise InputError("`also` adds tasks to a gallery. Pass --suite all, or leave it out.")
     check_replaceable(path, overwrite)
     check_int("steps", steps, 1, MAX_STEPS)
     task = resolve_task(task, env_options)
@@ -98,7 +103,9 @@ def preview(
         vecnormalize=vecnormalize,
     )
     if suite == "all":
-        write_gallery(path, protocol, suites, overwrite)
+        names = map(task_name, [also] if isinstance(also, str) else also)
+        others = [plan(name, "random", None, seed=seed, suites=SAMPLE) for name in names]
+        write_gallery(path, protocol, suites, overwrite, others)
     else:
         _write_one(path, protocol, suites[0], steps, raw)
     log.info("Saved %s.", path)

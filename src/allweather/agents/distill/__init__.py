@@ -6,13 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from allweather.agents.base import Agent, Setup, Stage
-from allweather.agents.distill.scripts import SCRIPTS, LiftScript
+from allweather.agents.distill.scripts import Script, script_for
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
 from allweather.core.errors import InputError, check_int
 from allweather.core.weights import Weights
-from allweather.envs.options import base_name, written_options
 from allweather.envs.tasks import make_state_env
 from allweather.rollout.policy import PolicySpec
 
@@ -31,10 +30,10 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     simulator = make_state_env(task).simulator
     state = simulator.state()
     teacher_folder = Path(settings.teacher or setup.folder)
-    load: Callable[[Path, PolicySpec], Weights | LiftScript]
+    load: Callable[[Path, PolicySpec], Weights | Script]
     load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)
     if settings.teacher == "script" and not teacher_folder.exists():
-        load, learner = load_script, Student
+        load, learner = lambda *_: script_for(task), Student
     if settings.teacher:
         load(teacher_folder, spec)
     teacher_steps = (
@@ -79,17 +78,6 @@ def load_teacher(path: Path, spec: PolicySpec) -> Weights:
             f"with {spec.action_repeat}. Name another, or leave it out to train one."
         )
     return weights
-
-
-def load_script(_: Path, spec: PolicySpec) -> LiftScript:
-    """Returns the written teacher of a task, if it has one."""
-    task = spec.task or ""
-    if base_name(task) not in SCRIPTS or "robot" in written_options(task):
-        raise InputError(
-            f"There is a script only for {', '.join(SCRIPTS)}, with the Panda. For {task}, leave "
-            "`teacher` out to train one."
-        )
-    return SCRIPTS[base_name(task)]()
 
 
 def load_student(path: Path, spec: PolicySpec) -> Weights:

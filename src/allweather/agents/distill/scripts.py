@@ -1,5 +1,9 @@
-"""Teachers that are written, not learnt. Each acts from the state alone, as DAgger needs."""
+"""Teachers that are written, not learnt. Each acts from the state alone, as DAgger needs.
 
+They are for the Panda. Lengths are in metres, and angles in radians.
+"""
+
+import abc
 from typing import Any
 
 import numpy as np
@@ -7,22 +11,54 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.envs.robosuite import GRIP, GRIP_AXES, OPENING, OPENING_SPEED, TO_TARGET
+from allweather.core.errors import InputError
+from allweather.envs.options import base_name, written_options
+from allweather.envs.robosuite import (
+    GRIP,
+    GRIP_AXES,
+    HINGE,
+    LATCH,
+    OPENING,
+    OPENING_SPEED,
+    TO_TARGET,
+)
 from allweather.rollout.policy import Policy, Rngs
 
+GAIN = 25.0
 
-class LiftScript(Policy):
-    """Moves the Panda's open hand over the cube, lowers it, closes it, and lifts.
 
-    It never turns the hand to the cube: the fingers open wider than the cube's diagonal.
-    Lengths are in metres.
-    """
+class Script(Policy):
+    """Acts from (B, D) states."""
 
+    name = "script"
     action_size, feature_size = 7, 5
-    GAIN, HOLD_AT = 25.0, 0.93
+
+    @abc.abstractmethod
+    def plan(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns where the hand should move and point, (B, 3) each, and if it closes, (B,)."""
 
     def mode(self, state: Tensor) -> Tensor:
-        """Maps (B, D) states to (B, 7) actions."""
+        """Returns the actions, (B, 7)."""
+        move, pointing, closes = self.plan(state)
+        turn = torch.linalg.cross(state[:, GRIP_AXES][:, 2::3], pointing)
+        return torch.cat([GAIN * move, turn, 2.0 * closes[:, None] - 1], 1).clamp(-1, 1)
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        return self.mode(torch.as_tensor(obs)).numpy(), None
+
+    def features(self, state: Tensor) -> Tensor:
+        """What the script looks at most, on a scale of 1, for the student to predict."""
+        height, opening = state[:, GRIP][:, 2:] - 0.85, state[:, OPENING, None] - 0.05
+        return torch.cat([30 * state[:, TO_TARGET], 10 * height, 30 * opening], 1).asinh()
+
+
+class LiftScript(Script):
+    """Moves the open hand over the cube, lowers it, closes it, and lifts.
+
+    It never turns the hand to the cube: the fingers open wider than the cube's diagonal.
+    """
+
+    def plan(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         offset, opening = state[:, TO_TARGET], state[:, OPENING]
         aside, above = offset[:, :2].norm(dim=1), -offset[:, 2]
         # Closed on nothing, the fingers come nearer than any cube is wide.
@@ -33,21 +69,41 @@ class LiftScript(Policy):
         # Until the hand is open and over the cube, it keeps above it.
         unready = 4 * (aside - 0.014) + 2 * (0.066 - opening).clamp(min=0) * ~around
         approach = torch.cat([offset[:, :2], (unready.clamp(0, 0.07) - above)[:, None]], 1)
-        rise = F.pad(self.HOLD_AT - state[:, GRIP][:, 2:], (2, 0))
-        move = self.GAIN * torch.where(holds[:, None], rise, approach)
-
-        pointing = state[:, GRIP_AXES][:, 2::3]
-        down = pointing.new_tensor([0, 0, -1]).expand_as(pointing)
-        close = torch.where(around, 1.0, -1.0)[:, None]
-        return torch.cat([move, torch.linalg.cross(pointing, down), close], 1).clamp(-1, 1)
-
-    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        return self.mode(torch.as_tensor(obs)).numpy(), None
-
-    def features(self, state: Tensor) -> Tensor:
-        """What the script looks at, on a scale of 1, for the student to predict."""
-        height, opening = state[:, GRIP][:, 2:] - 0.85, state[:, OPENING, None] - 0.05
-        return torch.cat([30 * state[:, TO_TARGET], 10 * height, 30 * opening], 1).asinh()
+        rise = F.pad(0.93 - state[:, GRIP][:, 2:], (2, 0))
+        down = rise.new_tensor([0, 0, -1]).expand_as(rise)
+        return torch.where(holds[:, None], rise, approach), down, around
 
 
-SCRIPTS = {"robosuite-lift": LiftScript}
+class DoorScript(Script):
+    """Takes the handle from above, presses it down, and pulls. The open door may slip from it."""
+
+    def plan(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hinge, latch, none = state[:, HINGE], state[:, LATCH], torch.zeros_like(state[:, 0])
+        # Aiming nearer the pivot keeps the fingers from sliding off the handle's end.
+        offset = state[:, TO_TARGET] + 0.025 * torch.stack([latch.cos(), none, latch.sin()], 1)
+        distance, aside = offset.norm(dim=1), offset[:, :2].norm(dim=1)
+        holds = (distance < 0.05) & (state[:, OPENING] < 0.06) & (state[:, OPENING_SPEED] < 0.06)
+        closing = (distance < 0.04) & (state[:, OPENING_SPEED] < -0.03)
+
+        ajar = hinge > 0.08
+        pull = (0.4 * (0.39 - hinge)).clamp(max=0.04) * (ajar | (latch > 1.05))
+        press = (0.1 * (latch - torch.where(ajar, 0.6, 1.3))).clamp(-0.04, 0.04)
+        work = offset / 2 + torch.stack([none, pull, press], 1)
+        approach = offset + F.pad((3 * (aside - 0.02)).clamp(0, 0.08)[:, None], (2, 0))
+        # It leans away from the door, and rolls with the handle, so as to strike neither.
+        pointing = torch.stack([(0.7 * latch).sin(), none - 0.42, -(0.7 * latch).cos()], 1)
+        closes = holds | closing | (distance < 0.02)
+        return torch.where(holds[:, None], work, approach), pointing, closes
+
+
+SCRIPTS: dict[str, type[Script]] = {"robosuite-door": DoorScript, "robosuite-lift": LiftScript}
+
+
+def script_for(task: str) -> Script:
+    """Returns a task's script, if it has one."""
+    if base_name(task) not in SCRIPTS or "robot" in written_options(task):
+        raise InputError(
+            f"There is a script only for {' and '.join(SCRIPTS)}, with the Panda. For {task}, "
+            "train a teacher or a policy."
+        )
+    return SCRIPTS[base_name(task)]()

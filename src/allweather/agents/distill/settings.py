@@ -13,7 +13,7 @@ class Settings(AgentSettings):
     Attributes:
         env_steps: The budget of teacher and student together.
         teacher: A teacher to reuse, as a run folder or its file, or `script` for the written one of
-            robosuite-lift. The student then has the whole budget.
+            a robosuite task. The student then has the whole budget.
         rehearse: The teacher is a trained student, which goes on to copy itself under `jitter`.
         teacher_share: The teacher's share of the budget. At 1 no student is trained.
         teacher_width: Units in each hidden layer of the actor and the critics.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Learner, Setup
-from allweather.agents.distill.scripts import LiftScript
+from allweather.agents.distill.scripts import Script
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
 from allweather.core.devices import autocast, channels_last
@@ -120,7 +120,7 @@ class Student(Learner):
 
     teacher_drives_until = 0.1
 
-    def __init__(self, settings: Settings, setup: Setup, taught: Weights | LiftScript) -> None:
+    def __init__(self, settings: Settings, setup: Setup, taught: Weights | Script) -> None:
         super().__init__()
         self._provenance = {
             "teacher": taught.provenance if isinstance(taught, Weights) else "script"
@@ -137,7 +137,7 @@ class Student(Learner):
     def _begin(self, taught: Any) -> tuple[StudentNet, Any]:
         """Returns the network to train, and the teacher."""
         assert self.spec.size is not None
-        if isinstance(taught, LiftScript):
+        if isinstance(taught, Script):
             sizes = taught.action_size, taught.feature_size
             return StudentNet(self.spec.size, self.spec.stack, *sizes), taught
         teacher = Actor(**taught.config["actor"])
@@ -156,7 +156,7 @@ class Student(Learner):
         driver = self.policy()
         self._teacher_drives = progress < self.teacher_drives_until
         if self._teacher_drives:
-            scripted = isinstance(self.teacher, LiftScript)
+            scripted = isinstance(self.teacher, Script)
             driver = self.teacher if scripted else TeacherPolicy(self.teacher, explore=False)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
         return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
