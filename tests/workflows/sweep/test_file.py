@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 import allweather as aw
+from allweather.agents.registry import AGENTS
 from allweather.cli import main
+from allweather.workflows.sweep import options
+from allweather.workflows.sweep.jobs import COMMANDS
 
 TRAIN = '[train.a]\nagent = "drqv2"\ntask = "toy-dot"\n'
 SCORE = '[evaluate.e]\ntask = "toy-dot"\npolicy = "random"\n'
@@ -33,8 +36,8 @@ grid.adapter = ["@own", "@joint", "none"]
 
 @pytest.fixture
 def plan(write):
-    def plan(text, stage=None, **options):
-        jobs = aw.sweep(write(text), dry_run=True, **options)
+    def plan(text, stage=None, **arguments):
+        jobs = aw.sweep(write(text), dry_run=True, **arguments)
         assert not Path("runs").exists()
         return [job for job in jobs if stage in (None, job.stage)]
 
@@ -167,9 +170,14 @@ def test_backgrounds_go_to_the_jobs_that_show_clips(plan, walker_frames):
     text = TRAIN + 'grid.suite = ["rain", "video-hard"]\n[probe.p]\nrun = "@a"'
     jobs = plan(text, backgrounds="clips")
     assert [job.options.get("backgrounds") for job in jobs] == [None, "clips"] * 2
+    desk = TRAIN.replace("toy-dot", "robodesk-tv") + "grid.env_kwargs = [{}, { video = false }]"
+    assert [j.options.get("backgrounds") for j in plan(desk, backgrounds="clips")] == [
+        "clips",
+        None,
+    ]
     with pytest.raises(aw.InputError, match="nowhere"):
         plan(text, backgrounds="nowhere")
-    with pytest.raises(aw.InputError, match="No job here is under a video suite"):
+    with pytest.raises(aw.InputError, match="No job here shows clips"):
         plan(TRAIN, backgrounds="clips")
 
 
@@ -272,3 +280,17 @@ def test_a_dry_run_lists_each_job_on_a_line(write, capsys):
     ]
     assert main(["sweep", "grid.toml", "--reduced"]) == 2
     assert "no reduced form" in capsys.readouterr().err
+
+
+def test_a_missing_simulator_stops_a_run_but_not_a_dry_one(plan, monkeypatch):
+    monkeypatch.setattr("allweather.envs.sims.installed", lambda package: None)
+    assert plan('[train.a]\nagent = "distill"\ntask = "robosuite-lift"\nteacher = "script"')
+    with pytest.raises(aw.AllweatherError, match="needs robosuite"):
+        aw.sweep("grid.toml")
+    assert not Path("runs").exists()
+
+
+def test_every_option_has_a_type_that_a_file_can_give():
+    kinds = [options._kinds("train", agent) for agent in AGENTS]
+    kinds += [options._kinds(command, None) for command in COMMANDS]
+    assert [key for known in kinds for key, kind in known.items() if not options._words(kind)] == []

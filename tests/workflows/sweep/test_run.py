@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,22 @@ def test_a_process_that_dies_fails_alone(write):
     assert (dead.status, dead.error) == ("failed", "Its process ended with status 7.")
     assert alive.status == "done"
     assert "Saved" in alive.log.read_text()
+
+
+def test_a_job_that_another_sweep_is_doing_is_awaited_and_not_repeated(write):
+    file = write('[collect.c]\ntask = "toy-dot"\npolicy = "random"\nframes = 20')
+    (job,) = aw.sweep(file, jobs=0)
+    written = job.result.stat().st_mtime_ns
+    (job.folder / "job.json").rename("record")
+    job.log.unlink()
+    with ThreadPoolExecutor() as pool, (job.folder / ".job.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        second = pool.submit(aw.sweep, file, jobs=0)
+        while not (job.log.exists() or second.done()):
+            time.sleep(0.005)
+        Path("record").rename(job.folder / "job.json")
+    assert [job.status for job in second.result()] == ["done"]
+    assert job.result.stat().st_mtime_ns == written
 
 
 def test_processes_share_the_cores_and_take_the_gpus_in_turn(monkeypatch):

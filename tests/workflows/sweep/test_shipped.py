@@ -17,6 +17,10 @@ def plan(name):
     return aw.sweep(FOLDER / f"{name}.toml", dry_run=True, out="nowhere")
 
 
+def marks(name):
+    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.sims] * ("robo" in name)
+
+
 @pytest.fixture(scope="module")
 def shared_folder(tmp_path_factory):
     """Lets the tables share their jobs, as they do for a user."""
@@ -50,9 +54,7 @@ def test_tables_share_their_training():
 
 
 @pytest.mark.usefixtures("short_episodes")
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in NAMES])
 def test_the_reduced_form_runs(name, shared_folder, monkeypatch):
     monkeypatch.chdir(shared_folder)
     jobs = aw.sweep(FOLDER / f"{name}.toml", reduced=True, jobs=0)

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from allweather.core.errors import InputError, check_choice, check_int, check_ra
 from allweather.core.frames import check_size
 from allweather.core.media import check_video_support
 from allweather.core.presets import resolve_preset
-from allweather.corruptions.backgrounds import SPLITS, clips_for
+from allweather.corruptions.backgrounds import SPLITS
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
-from allweather.envs.own import ENV_OPTIONS, OwnTask, resolve_task
+from allweather.envs import sims
+from allweather.envs.own import ENV_OPTIONS, OwnTask, name_of, resolve_task
+from allweather.envs.tasks import plays_clips, task_clips
 from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES
 from allweather.evaluation.sweeps import plan_sweeps
 from allweather.policies.load import load_policy
@@ -43,6 +45,7 @@ _COUNTS = {
     **dict.fromkeys(("frames", "episode_steps", "action_repeat", "updates"), (1, math.inf)),
 }
 _PATHS = ("data", "videos", "teacher", "run", "vecnormalize")
+_NAMES = {("guide", "simulator"), ("teacher", "script")}
 
 
 def suites_of(job: Job) -> list[str]:
@@ -57,9 +60,23 @@ def suites_of(job: Job) -> list[str]:
 
 
 def shows_video(job: Job) -> bool:
-    """Whether a job's frames have clips behind them."""
-    stored = job.command != "fit" and job.options.get("data")
-    return not stored and any(isinstance(get_suite(s).scene, Video) for s in suites_of(job))
+    """Whether clips are shown in a job's frames, by a suite or by the task itself."""
+    if job.command != "fit" and job.options.get("data"):
+        return False
+    swapped = any(isinstance(get_suite(suite).scene, Video) for suite in suites_of(job))
+    return swapped or plays_clips(_task_name(job))
+
+
+def _task_name(job: Job) -> str:
+    """Names the task with its options, or nothing for a job that has no environment."""
+    task, given = job.options.get("task"), {"env_kwargs": job.options.get("env_kwargs")}
+    return "" if task is None else name_of(resolve_task(task, given))
+
+
+def check_simulators(jobs: Iterable[Job]) -> None:
+    """Refuses tasks whose optional simulator is not installed."""
+    for simulator in {(job.task or "").partition("-")[0] for job in jobs} & sims.VERSIONS.keys():
+        sims.require(simulator)
 
 
 class Checker:
@@ -74,7 +91,7 @@ class Checker:
         self._task = functools.cache(_open_task)
         self._policy = functools.cache(self._check_policy)
         self._adapter = functools.cache(_check_adapter)
-        self._clips = functools.cache(clips_for)
+        self._clips = functools.cache(task_clips)
 
     def sources(self, job: Job) -> None:
         """Checks the task and the policy. Their modules may register suites, so this is first."""
@@ -103,7 +120,8 @@ class Checker:
         check_choice("split", options.get("split", "train"), SPLITS)
         if "backgrounds" in options and not isinstance(options.get("run"), str):
             split = "test" if job.command in ("evaluate", "probe") else "train"
-            self._clips(tuple(suites), options["backgrounds"], options.get("split", split))
+            shown = _task_name(job), tuple(suites), options["backgrounds"]
+            self._clips(*shown, options.get("split", split))
         if "adapter_output" in options and "adapter" not in options:
             raise InputError("`adapter_output` needs an adapter. Name one, or leave it out.")
         if job.command == "train":
@@ -125,14 +143,14 @@ class Checker:
         paths = [*_PATHS, *["init"] * (command == "train")]
         for key in (key for key in paths if key in options):
             for path in listed(options[key]):
-                if isinstance(path, str) and not Path(path).exists():
+                if isinstance(path, str) and (key, path) not in _NAMES and not Path(path).exists():
                     raise InputError(
                         f"There is no {key} at {path!r}. Give a path from the current folder, "
                         'or a stage as "@name".'
                     )
         for key in ("adapter", "specialist", "guide", *["init"] * (command == "fit")):
             source = options.get(key)
-            if isinstance(source, str) and (key, source) != ("guide", "simulator"):
+            if isinstance(source, str) and (key, source) not in _NAMES:
                 self._adapter(source, options.get("task"))
 
     def _check_policy(self, source: str, task: tuple[str, str]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, make_folder
 from allweather.core.provenance import COMMAND
-from allweather.workflows.sweep.checks import Checker, shows_video
+from allweather.workflows.sweep.checks import Checker, check_simulators, shows_video
 from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
 from allweather.workflows.sweep.jobs import Job
@@ -44,7 +44,7 @@ def sweep(
         stages: Runs only these stages, with the jobs that they need.
         jobs: How many run at once: by default 1, or 256 on Slurm. 0 runs them in this process.
         slurm: Submits the jobs to Slurm, which queues them again when they are pre-empted.
-        backgrounds: A folder of clips, for each job under a video suite that names none.
+        backgrounds: A folder of clips, for each job that shows clips and names no folder.
 
     Returns:
         The jobs, each with its `folder` and its `status`: done, failed, blocked or, in a dry
@@ -68,12 +68,13 @@ def sweep(
                 job.options.setdefault("backgrounds", str(backgrounds))
             checker.values(job)
     if backgrounds is not None and not any(map(shows_video, chosen)):
-        raise InputError("No job here is under a video suite. Leave `backgrounds` out.")
+        raise InputError("No job here shows clips. Leave `backgrounds` out.")
     for job in chosen:
         job.status = "done" if job.is_done() else "pending"
     if dry_run:
         return chosen
 
+    check_simulators(chosen)
     launcher: Slurm | InProcess | Processes
     if slurm:
         check_slurm(folder)
