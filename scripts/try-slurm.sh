@@ -7,9 +7,8 @@
 # Usage, as root on Debian: scripts/try-slurm.sh [ALLWEATHER], by default .venv/bin/allweather
 #   apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2
 #
-# All of it runs in a network namespace that has only a loopback interface, because srun listens on
-# every address whatever slurm.conf says. Its state is in a temporary folder, so a Slurm or a munge
-# that the machine already runs is neither used nor touched.
+# Slurm is bound to loopback, and runs in a network namespace that has no other interface. Its state
+# is in a temporary folder, so a Slurm or a munge that the machine already runs is left alone.
 set -euo pipefail
 
 fail() {
@@ -144,7 +143,7 @@ has_started() { [ "$(cat "$training"/slurm/*log.out | grep -c "# agent/")" -ge "
 sweep=$!
 await "training to start" has_logged 20
 job=$(squeue --noheader --format=%i)
-echo "With job $job running, the namespace's listeners are $(listeners)."
+[ -z "$(listeners | tr ' ' '\n' | grep -v '^127\.')" ] || fail "Slurm listens on $(listeners)."
 
 echo "Pre-empting job $job with a more urgent one."
 sbatch --quiet --partition=urgent --output=/dev/null --wrap="sleep 1"
