@@ -29,9 +29,10 @@ def test_the_actors_density_is_a_squashed_gaussians():
     assert torch.allclose(log_prob, plain.log_prob(action).sum(-1), atol=1e-3)
 
 
-def test_the_teacher_solves_a_one_step_task():
+@pytest.mark.parametrize("quick", [{}, {"teacher_standardise": True, "teacher_pessimistic": False}])
+def test_the_teacher_solves_a_one_step_task(quick):
     torch.manual_seed(0)
-    teacher = Teacher(Settings(teacher_width=32, teacher_rate=5e-3), SETUP, 2, 1)
+    teacher = Teacher(Settings(teacher_width=32, teacher_rate=5e-3, **quick), SETUP, 2, 1)
     for _ in range(600):
         states, actions = 2 * torch.rand(64, 2, 2) - 1, 2 * torch.rand(64, 2, 1) - 1
         rewards = -4 * (actions[..., 0] - states[:, :1, 0] / 2).square()
@@ -98,3 +99,14 @@ def test_a_student_rehearses_from_its_own_weights(tmp_path):
     assert after.provenance["teacher"] == before.provenance
     with pytest.raises(aw.InputError, match="has the scene foreground"):
         aw.train("distill", "walker-walk", tmp_path / "b", **options)
+
+
+def test_a_standardising_teacher_scales_by_what_it_has_watched():
+    actor = Actor(2, 1, 4, standardise=True)
+    actor.scale.watch(torch.tensor([[1.0, 5.0], [3.0, 5.0], [5.0, 5.0]]), rate=1)
+    actor.scale.watch(torch.tensor([[5.0, 5.0], [7.0, 5.0], [9.0, 5.0]]), rate=0.25)
+    # The means are 4 and 5, and the deviations 2 and 0, each plus 0.01.
+    scaled = actor.scale(torch.tensor([[8.02, 5.02]]))
+    assert scaled[0].tolist() == pytest.approx([2, 2], abs=1e-3)
+    state = torch.randn(3, 2)
+    assert torch.equal(student_of(actor).teacher.mode(state), actor.mode(state))

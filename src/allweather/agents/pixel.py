@@ -145,6 +145,17 @@ class PixelLearner(Learner):
         return 3 * math.prod(setup.spec.size) + 4 * setup.actions.size + 21
 
 
+class WorldModelLearner(PixelLearner):
+    """One whose settings are a `ModelSchedule`, and whose `net` is a world model and an `actor`."""
+
+    def phase(self) -> int:
+        """In phase 0 only the world model learns."""
+        return int(self.counters.updates >= self.settings.model_only_updates)
+
+    def model_weights(self) -> list[nn.Parameter]:
+        return [p for name, p in self.net.named_parameters() if not name.startswith("actor.")]
+
+
 class _Explorer(Policy):
     def __init__(self, learner: PixelLearner) -> None:
         self._learner, setup = learner, learner.setup

@@ -67,6 +67,11 @@ def to_grey(frames: np.ndarray) -> np.ndarray:
     return np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
 
 
+def resize_frames(frames: np.ndarray, size: Size) -> np.ndarray:
+    """Scales (B, H, W, C) uint8 frames. Those that have the size already are not copied."""
+    return frames if frames.shape[1:3] == size else to_frames(resize(to_tensor(frames), size))
+
+
 def resize_masks(masks: np.ndarray, size: Size) -> np.ndarray:
     """Scales (B, H, W) bool masks. A pixel is foreground if more than half of it is."""
     return (resize(to_tensor(masks[..., None]), size)[:, 0] > 0.5).numpy()

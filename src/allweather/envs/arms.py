@@ -2,22 +2,19 @@
 
 import abc
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from allweather.corruptions.scenes import Palette
-
-if TYPE_CHECKING:
-    from allweather.envs.renderer import Renderer
+from allweather.envs.drawn import Drawn
 
 
-class Arm(abc.ABC):
+class Arm(Drawn, abc.ABC):
     """The base of such a `Simulator`. A copy of one is built anew, and replays its episode."""
 
     action_repeat = 2
     treads_floor = True
-    _renderer: "Renderer"
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._build = functools.partial(type(self), *arguments, **options)
@@ -49,18 +46,3 @@ class Arm(abc.ABC):
             self.step(action)
         if palette:
             self.repaint(palette)
-
-    def repaint(self, palette: Palette) -> None:
-        self._renderer.repaint(palette)
-
-    def draw_full(self, painted: bool = False) -> np.ndarray:
-        return self._renderer.full(painted)
-
-    def draw_foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        return self._renderer.foreground(painted)
-
-    def draw_cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
-        return self._renderer.cutout(floor)
-
-    def close(self) -> None:
-        self._renderer.close()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from allweather.core.frames import Size
-from allweather.corruptions.scenes import Palette
 from allweather.envs import gl
+from allweather.envs.drawn import Drawn
 from allweather.envs.names import DMC_DOMAINS
 from allweather.envs.simulator import RenderMode
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _NO_POSITION = re.compile("vel|force|touch|imu|inertial|actuator")
 
 
-class DmControl:
+class DmControl(Drawn):
     """A `Simulator` for one task. `reset(seed)` starts where dm_control's `random=seed` does."""
 
     action_repeat = 2
@@ -88,21 +88,6 @@ class DmControl:
     def positions(self) -> np.ndarray:
         parts = self._task.get_observation(self.physics).items()
         return np.concatenate([np.full(np.size(v), not _NO_POSITION.search(k)) for k, v in parts])
-
-    def repaint(self, palette: Palette) -> None:
-        self._renderer.repaint(palette)
-
-    def draw_full(self, painted: bool = False) -> np.ndarray:
-        return self._renderer.full(painted)
-
-    def draw_foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        return self._renderer.foreground(painted)
-
-    def draw_cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
-        return self._renderer.cutout(floor)
-
-    def close(self) -> None:
-        self._renderer.close()
 
 
 def _blank() -> DmControl:

@@ -10,7 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import MIN_SIDE, Size, check_size, resize, to_frames, to_tensor
+from allweather.core.frames import (
+    MIN_SIDE,
+    Size,
+    check_size,
+    resize_frames,
+)
 from allweather.envs.cameras import Camera, find_cameras
 from allweather.envs.editor import Editor, Info, Turn
 from allweather.envs.stacks import stack_size
@@ -138,6 +143,4 @@ def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
     if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,) or frame.dtype != np.uint8:
         got = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else repr(frame)
         raise InputError(f"render() must return an (H, W, 3) uint8 array; got {got}.")
-    if size is None or frame.shape[:2] == size:
-        return frame
-    return to_frames(resize(to_tensor(frame[None]), size))[0]
+    return frame if size is None else resize_frames(frame[None], size)[0]

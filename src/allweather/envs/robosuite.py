@@ -6,7 +6,7 @@ The frames are drawn here, once an agent step and upright, in the process's one 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from allweather.envs import robosuite_compat
 from allweather.envs.arms import Arm
 from allweather.envs.options import CAMERAS, ROBOTS
 from allweather.envs.simulator import RenderMode
+
+if TYPE_CHECKING:
+    from allweather.envs.staging import Staging
 
 SIDE = 168
 MESH_CELL = 0.008
@@ -61,7 +64,7 @@ class Robosuite(Arm):
         )
         self.reset(0)
 
-    def _staging(self) -> Any:
+    def _staging(self) -> "Staging":
         from allweather.envs.staging import Staging
 
         model = self._model

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
+from allweather.core.frames import Size, resize_frames, resize_masks
 from allweather.envs.cameras import Camera
 from allweather.envs.layout import Layout
 from allweather.rollout.batches import unstack
@@ -77,9 +77,7 @@ class Interface:
         """Returns one observation's frame, (H, W, 3) uint8."""
         frames = self.camera.read(obs)[-1:]
         frames = repair(frames) if repair else frames
-        if frames.shape[1:3] != self.size:
-            frames = to_frames(resize(to_tensor(frames), self.size))
-        return frames[0].copy()
+        return resize_frames(frames, self.size)[0].copy()
 
     def action(self, action: np.ndarray) -> np.ndarray:
         """Returns the environment's form of one action."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, file_hash
-from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
+from allweather.core.frames import Size, resize_frames, resize_masks
 from allweather.rollout.episodes import EpisodeFile
 from allweather.rollout.runner import Columns
 
@@ -46,7 +46,7 @@ class StoredEpisodes:
         shown = "degraded" if "degraded" in self._file.shapes else "frames"
         names = [shown, *_NEEDED[1:], *(name for name in _OPTIONAL if name in self._file.shapes)]
         for episode in self._file.read(names):
-            episode["frames"] = to_frames(resize(to_tensor(episode.pop(shown)), size))
+            episode["frames"] = resize_frames(episode.pop(shown), size)
             if "masks" in episode:
                 episode["masks"] = resize_masks(episode["masks"], size)
             yield episode

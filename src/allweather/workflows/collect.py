@@ -15,7 +15,7 @@ import numpy as np
 from allweather.agents.distill.scripts import Script, script_for
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, check_replaceable
-from allweather.core.frames import Size, resize, resize_masks, to_frames, to_tensor
+from allweather.core.frames import resize_frames, resize_masks
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import episode_seed
@@ -207,17 +207,13 @@ def _record_cameras(own: OwnTask) -> Record:
     cameras, size = own.survey.cameras, own.frame_size
 
     def record(obs: Any, info: Info) -> dict[str, Any]:
-        kept = {"frames": np.stack([_scaled(c.read(obs)[-1], size) for c in cameras])}
+        kept = {"frames": np.concatenate([resize_frames(c.read(obs)[-1:], size) for c in cameras])}
         if own.masker:
             masks = [resize_masks(info["mask"][c.name][None], size) for c in cameras]
             kept["masks"] = np.concatenate(masks)
         return kept
 
     return record
-
-
-def _scaled(image: np.ndarray, size: Size) -> np.ndarray:
-    return image if image.shape[:2] == size else to_frames(resize(to_tensor(image[None]), size))[0]
 
 
 def _by_camera(columns: Columns) -> Iterator[Columns]:

@@ -16,7 +16,7 @@ from allweather.agents.dreamerv3.layers import Mlp
 from allweather.agents.dreamerv3.model import BINS, Net
 from allweather.agents.dreamerv3.rssm import free_kl, one_hot
 from allweather.agents.dreamerv3.settings import PRESETS, Settings
-from allweather.agents.pixel import PixelLearner, pixel_agent
+from allweather.agents.pixel import WorldModelLearner, pixel_agent
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Columns, Episode
 
@@ -24,7 +24,7 @@ WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
 SLOW_RATE, SPREAD_RATE = 0.02, 0.01
 
 
-class DreamerV3(PixelLearner):
+class DreamerV3(WorldModelLearner):
     Net = Net
     takes_discrete = True
     starts_random = False
@@ -39,7 +39,7 @@ class DreamerV3(PixelLearner):
         self.critic = Mlp(sum(self.net.sizes), settings.width, settings.layers, BINS, scale=0)
         self.slow_critic = frozen_copy(self.critic)
         self.register_buffer("percentiles", torch.zeros(2))
-        model = [p for name, p in self.net.named_parameters() if not name.startswith("actor.")]
+        model = self.model_weights()
         rates = settings.rate, settings.rate, settings.rate * settings.actor_share
         self.optimizers = [
             LaProp(weights, rate, settings.rate_warmup)
@@ -47,10 +47,6 @@ class DreamerV3(PixelLearner):
                 (model, self.critic.parameters(), self.net.actor.parameters()), rates, strict=True
             )
         ]
-
-    def phase(self) -> int:
-        """In phase 0 only the world model learns."""
-        return int(self.counters.updates >= self.settings.model_only_updates)
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
         net = self.net

@@ -12,7 +12,7 @@ from allweather.agents.base import Batch, Metrics, Setup
 from allweather.agents.blocks.returns import lambda_returns
 from allweather.agents.factored.cell import Gaussian, Latent, Latents, between, kl
 from allweather.agents.factored.layers import centred, glorot
-from allweather.agents.pixel import PixelLearner
+from allweather.agents.pixel import WorldModelLearner
 
 CLIP, EPSILON = 100.0, 1e-7
 
@@ -27,7 +27,7 @@ def own_reward_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: flo
     return lambda_returns(reward.roll(1, 1), discount.roll(1, 1), value, lam)
 
 
-class FactoredLearner(PixelLearner):
+class FactoredLearner(WorldModelLearner):
     """A subclass writes `model_loss`. Its sequences lie in one episode, and start from zeros."""
 
     whole_windows = True
@@ -42,13 +42,9 @@ class FactoredLearner(PixelLearner):
         self.actor_adam = self.adam(self.net.actor.parameters(), settings.actor_rate, eps=EPSILON)
         self.critic_adam = self.adam(self.critic.parameters(), settings.critic_rate, eps=EPSILON)
 
-    def phase(self) -> int:
-        """In phase 0 only the world model learns."""
-        return int(self.counters.updates >= self.settings.model_only_updates)
-
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         """Yields the world model's weights, in groups whose gradients are clipped apart."""
-        yield [p for name, p in self.net.named_parameters() if not name.startswith("actor.")], CLIP
+        yield self.model_weights(), CLIP
 
     @abc.abstractmethod
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
