@@ -130,6 +130,7 @@ def test_options_have_one_spelling():
         ("robodesk-tv", {"fliker": False}, "flicker"),
         ("robodesk-tv", {"swing": 3}, "Choose from on, off"),
         ("robodesk-tv@swing", {}, "are written as"),
+        ("robodesk-tv@swing=on,swing=off", {}, "each once"),
         ("walker-walk", {"robot": "Panda"}, "has no options"),
     ],
 )

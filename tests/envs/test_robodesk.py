@@ -7,6 +7,7 @@ from allweather.corruptions.backgrounds import open_clips
 from allweather.envs import robodesk_noise as noise
 from allweather.envs import stock
 from allweather.envs.options import DISTRACTORS
+from allweather.envs.own import resolve_task
 from allweather.envs.robodesk import reward
 from allweather.envs.tasks import make_state_env
 
@@ -57,6 +58,33 @@ def test_the_video_scrolls_a_pixel_a_step():
     assert first.shape == (60, 120, 3)
     assert not np.array_equal(first[:, :60], first[:, 60:])
     assert np.array_equal(video.picture(), np.roll(first, 1, axis=1))
+
+
+def test_each_half_of_the_tv_has_a_pool_of_its_own():
+    played = set()
+
+    class Watched:
+        name = staticmethod(str)
+
+        def open(self, number, size):
+            return lambda step: played.add((number, step)) or np.zeros((2, 2, 3))
+
+    for seed in range(2):
+        video = noise.Video(np.random.default_rng(seed), Watched())
+        for _ in range(1000):
+            video.advance(), video.picture()
+    assert played == {(number, step) for number in range(8) for step in range(250)}
+
+
+@pytest.mark.sims
+def test_the_true_state_comes_with_the_tvs_picture_before_it_is_greened():
+    infos = [
+        aw.make("robodesk-tv", size=16, state=True, **switches).reset(seed=0)[1]
+        for switches in ({}, {"button": np.False_}, {"video": False})
+    ]
+    assert infos[0]["background"].shape == (8, 8, 3)
+    assert np.array_equal(infos[0]["background"], infos[1]["background"])
+    assert "background" not in infos[2]
 
 
 def test_the_distractors_statistics():
@@ -163,4 +191,5 @@ def test_training_and_evaluation_show_different_clips(tmp_path, monkeypatch):
     )
     assert set(result.rows[0]["clip"].split("|")) <= shown <= splits["test"]
     assert result.rows[0]["split"] == "test"
+    assert resolve_task("allweather/robodesk-tv-v0") == "robodesk-tv"
     assert not splits["train"] & splits["test"]

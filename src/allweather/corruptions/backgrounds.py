@@ -56,6 +56,11 @@ def open_clips(backgrounds: StrPath | Clips | None, split: str) -> Clips:
     return Footage(Path(backgrounds).expanduser(), split)
 
 
+def thumbnail(picture: np.ndarray) -> np.ndarray:
+    """Shrinks an (H, W, 3) uint8 picture to what `info["background"]` holds."""
+    return np.asarray(Image.fromarray(picture).resize((THUMBNAIL,) * 2, Image.Resampling.BOX))
+
+
 class Backdrop:
     """Plays a clip behind the foreground, one frame a step. Episodes take the clips in turn.
 
@@ -80,8 +85,7 @@ class Backdrop:
 
     def facts(self) -> dict[str, np.ndarray]:
         """What is known of the background that was last drawn, for `info`."""
-        small = Image.fromarray(self._picture).resize((THUMBNAIL,) * 2, Image.Resampling.BOX)
-        return {"background": np.asarray(small)}
+        return {"background": thumbnail(self._picture)}
 
     def __call__(self, frame: np.ndarray, keep: np.ndarray) -> np.ndarray:
         """Returns (H, W, 3) uint8: `frame` where `keep` is true, and the clip elsewhere."""

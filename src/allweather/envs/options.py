@@ -5,6 +5,8 @@ So results, policies and sweep files tell the variants of a task apart with no f
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from allweather.core.errors import InputError, check_choice
 
 ROBOTS = ("Panda", "IIWA", "Jaco", "Kinova3", "Sawyer", "UR5e", "XArm7")
@@ -35,12 +37,13 @@ def written_options(task: str) -> dict[str, str]:
     """Returns the options in a task's name."""
     _, marked, text = task.partition("@")
     pairs = [part.partition("=") for part in text.split(",")] if marked else []
-    if not all(equals for _, equals, _ in pairs):
+    options = {key.strip(): value.strip() for key, equals, value in pairs if equals}
+    if len(options) < len(pairs):
         raise InputError(
-            f"A task's options are written as robosuite-lift@robot=IIWA,camera=frontview; got "
-            f"{task!r}."
+            f"A task's options are written as robosuite-lift@robot=IIWA,camera=frontview, each "
+            f"once; got {task!r}."
         )
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    return options
 
 
 def with_options(base: str, options: Mapping[str, object]) -> str:
@@ -51,11 +54,14 @@ def with_options(base: str, options: Mapping[str, object]) -> str:
     """
     known = OPTIONS.get(base, {})
     if options and not known:
-        raise InputError(f"{base} has no options, so leave `{next(iter(options))}` out.")
+        raise InputError(
+            f"{base} has no options, and `{next(iter(options))}` is no argument of `make`. Check "
+            "its spelling, or leave it out."
+        )
     chosen = {}
     for key, value in options.items():
         check_choice(f"option of {base}", key, known)
-        chosen[key] = ("on" if value else "off") if isinstance(value, bool) else value
+        chosen[key] = ("on" if value else "off") if isinstance(value, bool | np.bool_) else value
         if chosen[key] not in known[key]:
             raise InputError(f"{base} has no {key} {value!r}. Choose from {', '.join(known[key])}.")
     changed = [

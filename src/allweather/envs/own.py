@@ -241,6 +241,8 @@ def resolve_task(task: TaskSource, options: Mapping[str, Any] | None = None) -> 
         )
     if re.fullmatch(r"[\w.]+:\w+", task):
         return OwnTask(task, import_object(task, "environment"), settings)
+    # Through its id a task would always show the test clips, and RoboDesk's TV always shows some.
+    task = "robodesk-tv" if task == "allweather/robodesk-tv-v0" else task
     if task in gym.registry or re.search(r"-v\d+$|[:/]", task):
         return OwnTask(task, None, settings)
     name = task_name(task)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from allweather.core.frames import Size
 from allweather.core.seeds import derive_rng
-from allweather.corruptions.backgrounds import Clips, open_clips
+from allweather.corruptions.backgrounds import Clips, open_clips, thumbnail
 from allweather.envs import gl, sims
 from allweather.envs import robodesk_noise as noise
 from allweather.envs.arms import Arm
@@ -127,10 +127,15 @@ class RoboDesk(Arm):
         video, button = self._noise.get("video"), self._noise.get("button")
         self._readings = -self._data.qpos[self._lamps] / TRAVEL + (button.error if button else 0)
         picture = video.picture() if video else np.full((noise.TILE, 2 * noise.TILE, 3), 127.0)
-        self.tv = noise.greened(picture, self._readings[1])
+        self._picture, self.tv = picture, noise.greened(picture, self._readings[1])
 
     def facts(self) -> dict[str, Any]:
         return {"clip": video.name} if (video := self._noise.get("video")) else {}
+
+    def distractions(self) -> dict[str, np.ndarray]:
+        if "video" not in self._noise:
+            return {}
+        return {"background": thumbnail(self._picture.round().astype(np.uint8))}
 
     def state(self) -> np.ndarray:
         """The way from the hand to the green button, the joints' positions, and their speeds."""

@@ -3,6 +3,7 @@
 Each has a random stream of its own, and moves on once an env step.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -10,25 +11,29 @@ import numpy as np
 from allweather.corruptions.backgrounds import Clips
 
 TILE = 60
-POOL = 1000
+POOL, EXCERPT = 1000, 250
 
 
 class Video:
-    """Two clips side by side, which scroll by a pixel a step."""
+    """Two streams side by side, which scroll by a pixel a step.
+
+    Each plays a pool of 1000 frames, made of the starts of four clips, from a random place.
+    """
 
     def __init__(self, rng: np.random.Generator, clips: Clips) -> None:
-        numbers, self._starts = rng.integers(2**31, size=2).tolist(), rng.integers(POOL, size=2)
-        self.name = "|".join(map(clips.name, numbers))
-        self._streams = [clips.open(number, (TILE, TILE)) for number in numbers]
-        self._step = 0
+        self.name = "|".join(dict.fromkeys(map(clips.name, range(2 * POOL // EXCERPT))))
+        self._starts, self._step = rng.integers(POOL, size=2), 0
+        self._open = functools.lru_cache(2)(lambda number: clips.open(number, (TILE, TILE)))
 
     def advance(self) -> None:
         self._step += 1
 
     def picture(self) -> np.ndarray:
         """Returns (60, 120, 3) floats, 0 to 255."""
-        steps = ((self._starts + self._step) % POOL).tolist()
-        tiles = [enhanced(stream(step)) for stream, step in zip(self._streams, steps, strict=True)]
+        tiles = []
+        for stream, start in enumerate(self._starts.tolist()):
+            excerpt, frame = divmod((start + self._step) % POOL, EXCERPT)
+            tiles.append(enhanced(self._open(2 * excerpt + stream)(frame)))
         return np.roll(np.hstack(tiles), self._step, axis=1)
 
 

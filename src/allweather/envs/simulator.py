@@ -32,8 +32,9 @@ class Simulator(Protocol):
         treads_floor: Whether the floor is part of the task, so that the grey video suites keep it.
 
     It may also have `uses_gl = False`; `backdrop(usual)`, to play backgrounds of its own;
-    `positions()`, (D,) bool, which says what a probe should find of the state in a frame; and
-    `facts()`, a dict for `info`, such as of `success`.
+    `positions()`, (D,) bool, which says what a probe should find of the state in a frame;
+    `facts()`, a dict for `info`, such as of `success`; and `distractions()`, one that comes with
+    the true state, of what a probe should find in the noise.
     """
 
     name: str
@@ -186,6 +187,8 @@ class PixelEnv(StateEnv):
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         frame = self._draw()
         info = self._facts() | ({"state": self.simulator.state()} if self._state else {})
+        if self._state and hasattr(self.simulator, "distractions"):
+            info |= self.simulator.distractions()
         if self._masks:
             foreground, mask = self.simulator.draw_foreground()
             clean = frame

@@ -10,13 +10,12 @@ from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 from allweather.core.frames import check_size
 from allweather.corruptions.suites import get_suite
-from allweather.envs.options import base_name
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import task_clips
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Metric
-from allweather.policies.load import PolicySource, load_policy
+from allweather.policies.load import PolicySource, load_policy, policy_doubts
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +74,7 @@ def plan(
         bare_scene = "full" if own else own_scene
         seen = "foreground" if _cuts_out(adapter.output) else adapted_scene
         doubts += adapter_doubts(adapter, name, adapted_scene)
-    if not own and spec.task and spec.task != name and base_name(spec.task) == base_name(name):
-        doubts.append(f"The policy was trained on {spec.task}, and this is {name}.")
+    doubts += policy_doubts(loaded, name)
     if seen != own_scene:
         doubts.append(
             f"The policy was trained on the {own_scene} scene and will see the {seen} one. "

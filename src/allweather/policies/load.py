@@ -92,6 +92,14 @@ def load_policy(
     return policy
 
 
+def policy_doubts(policy: Policy, task: str) -> list[str]:
+    """Says if a task has other options than the policy was trained with."""
+    made_for = policy.spec.task
+    if made_for and made_for != task and base_name(made_for) == base_name(task):
+        return [f"The policy was trained on {made_for}, and this is {task}."]
+    return []
+
+
 def _is_sb3_model(source: object) -> bool:
     sb3 = sys.modules.get("stable_baselines3.common.base_class")  # whoever holds one has it
     return sb3 is not None and isinstance(source, sb3.BaseAlgorithm)

@@ -23,7 +23,7 @@ from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode
 from allweather.envs.speed import describe_rendering
 from allweather.envs.tasks import make, task_clips
-from allweather.policies.load import PolicySource, load_policy
+from allweather.policies.load import PolicySource, load_policy, policy_doubts
 from allweather.rollout.episodes import write_episodes
 from allweather.rollout.policy import NoisyPolicy, Policy
 from allweather.rollout.runner import Columns, Episode, Info, Record, run_episodes
@@ -72,7 +72,7 @@ def collect(
         tuples: A suite. Also stores each frame as that suite shows it, which makes the paper's
             fixed dataset, and the episodes that world models learn from offline. Only for the
             built-in tasks.
-        backgrounds: A folder of clips, if that suite shows any.
+        backgrounds: A folder of clips, if that suite or RoboDesk's TV shows any.
         split: The share of the backgrounds to use: train, test or all.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
@@ -97,6 +97,8 @@ def collect(
     driver = (
         script_for(name_of(task)) if scripted else load_policy(policy, task, "cpu", vecnormalize)
     )
+    for doubt in policy_doubts(driver, name_of(task)):
+        log.warning("%s", doubt)
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")

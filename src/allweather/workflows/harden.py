@@ -18,10 +18,11 @@ from allweather.core.files import StrPath, copy_file
 from allweather.core.media import check_video_support
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.backgrounds import clips_for
-from allweather.corruptions.suites import suite_names
+from allweather.corruptions.scenes import Video
+from allweather.corruptions.suites import get_suite, suite_names
 from allweather.envs.own import ENV_OPTIONS, TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode
+from allweather.envs.tasks import plays_clips, task_clips
 from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
 from allweather.evaluation.planning import output_for, plan
 from allweather.evaluation.statistics import Metric
@@ -114,7 +115,8 @@ def harden(
         simulator = protocol.make_env(protocol.condition("clean")).get_wrapper_attr("simulator")
         frame_size, described = simulator.size, {}
         collect_size = size or (None if protocol.policy.spec.size else frame_size[0])
-    clips = clips_for(suites, backgrounds, "train")
+    clips = task_clips(protocol.task, suites, backgrounds, "train")
+    behind = any(isinstance(get_suite(suite).scene, Video) for suite in suites)
     recipe, where = resolve_recipe(preset, settings, quiet=True), pick_device(device)
     if recipe.steps != PRESETS[preset].steps:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
@@ -150,6 +152,7 @@ def harden(
                 seed=seed,
                 max_minutes=MAX_COLLECTING_SHARE * minutes,
                 overwrite=True,
+                backgrounds=backgrounds if plays_clips(protocol.task) else None,
             )
             run.log({"step": "collect", "seconds": time.monotonic() - started})
         if not adapter.exists():
@@ -159,7 +162,7 @@ def harden(
                 run.path / "fit",
                 minutes=left,
                 suites=suites,
-                backgrounds=backgrounds,
+                backgrounds=backgrounds if behind else None,
                 preset=preset,
                 output=output_for(protocol.bare_scene),
                 seed=seed,

@@ -38,6 +38,7 @@ def imagine(
     horizon: int = 14,
     seed: int = 0,
     task: TaskSource | None = None,
+    backgrounds: StrPath | None = None,
     overwrite: bool = False,
     **env_options: Any,
 ) -> Path:
@@ -55,6 +56,7 @@ def imagine(
         horizon: Steps that it then imagines.
         seed: Fixes the episode and its corruption.
         task: The default is the one that it was trained on. A factory must be named again.
+        backgrounds: A folder of clips, for a video suite or RoboDesk's TV.
         overwrite: Replaces `out` if it exists.
         **env_options: For your own environment, the fields of `EnvOptions`.
 
@@ -73,7 +75,7 @@ def imagine(
         raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3 or belief.")
     if not (task := task or loaded.spec.task):
         raise InputError(f"{run} was trained on a factory's environment. Name it with --task.")
-    settings: dict[str, Any] = {"scene": None, "size": None, "render": "fast", "device": "cpu"}
+    settings: dict[str, Any] = {"device": "cpu", "backgrounds": backgrounds}
     seed = check_int("seed", seed, 0)
     protocol = plan(
         resolve_task(task, env_options), run, adapter, seed=seed, suites=[suite], **settings

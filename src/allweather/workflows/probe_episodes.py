@@ -22,7 +22,7 @@ from allweather.corruptions.suites import get_suite
 from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.tasks import make_state_env, task_clips
 from allweather.evaluation.probes import MIN_EPISODES, split
-from allweather.policies.load import load_policy, policy_file
+from allweather.policies.load import load_policy, policy_doubts, policy_file
 from allweather.rollout.interface import InterfacedPolicy
 from allweather.rollout.policy import NoisyPolicy, Policy, RandomPolicy
 from allweather.rollout.runner import Columns, Info, run_episodes
@@ -129,6 +129,7 @@ class Subject:
     def doubts(self, episodes: Sequence[Columns]) -> list[str]:
         """Returns what makes the scores on these episodes less than they seem."""
         stored, trained, doubts = self._stored, self._trained, []
+        doubts += policy_doubts(self._policy, name_of(self._world.task))
         known, held_out = split(episodes)
         if trained.get("adapter") and not self._adapter:
             doubts.append("It was trained behind an adapter. To keep that, name it with --adapter.")
