@@ -110,3 +110,13 @@ def test_a_standardising_teacher_scales_by_what_it_has_watched():
     assert scaled[0].tolist() == pytest.approx([2, 2], abs=1e-3)
     state = torch.randn(3, 2)
     assert torch.equal(student_of(actor).teacher.mode(state), actor.mode(state))
+
+
+def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
+    options = {"preset": "debug", "teacher_share": 1, "env_steps": 120}
+    run = aw.train("distill", "toy-dot", tmp_path / "a", teacher_blind=[0, 2], **options)
+    actor = Student(Settings(), SETUP, Weights.load(run / "teacher.safetensors", "teacher")).teacher
+    moved = actor.mode(torch.eye(6)) != actor.mode(torch.zeros(6, 6))
+    assert moved.any(1).tolist() == [False, True, False, True, True, True]
+    with pytest.raises(aw.InputError, match="teacher_blind"):
+        aw.train("distill", "toy-dot", tmp_path / "b", teacher_blind=[6], **options)

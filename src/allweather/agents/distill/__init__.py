@@ -29,6 +29,8 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     check_int("For distill, the side of a frame", min(size), 16)
     simulator = make_state_env(task).simulator
     state = simulator.state()
+    for part in settings.teacher_blind:
+        check_int(f"Each of teacher_blind, on {task},", part, 0, len(state) - 1)
     teacher_folder = Path(settings.teacher or setup.folder)
     load: Callable[[Path, PolicySpec], Weights | Script]
     load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)

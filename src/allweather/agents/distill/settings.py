@@ -23,6 +23,8 @@ class Settings(AgentSettings):
         teacher_state_noise: Noise on the actor's input in training, in deviations of the state.
         teacher_standardise: Scales each part of the state by its running mean and deviation.
         teacher_pessimistic: A critic target takes the lower of two values, rather than their mean.
+        teacher_blind: Parts of the state, by number, that only the critics see. Name those that
+            no frame shows, such as the height of a body that the camera follows.
         teacher_batch: Transitions in an update.
         teacher_updates_per_step: Updates for each agent step.
         stack: Frames that the student looks at.
@@ -57,10 +59,14 @@ class Settings(AgentSettings):
     eval_every: int = 0
     teacher_standardise: bool = False
     teacher_pessimistic: bool = True
+    teacher_blind: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.teacher is not None:
             object.__setattr__(self, "teacher", str(self.teacher))
+        if not isinstance(self.teacher_blind, tuple | list):
+            raise InputError(f"teacher_blind is a list of numbers; got {self.teacher_blind!r}.")
+        object.__setattr__(self, "teacher_blind", tuple(self.teacher_blind))
         for name, value in vars(self).items():
             default = getattr(Settings, name)
             if type(default) is int:

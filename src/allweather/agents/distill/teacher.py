@@ -7,7 +7,7 @@ cannot see in pixels.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,20 +59,29 @@ class Standardise(nn.Module):
 
 
 class Actor(nn.Module):
-    """A Gaussian squashed by tanh."""
+    """A Gaussian squashed by tanh. It does not see the parts of the state numbered in `blind`."""
+
+    seen: Tensor
 
     def __init__(
-        self, state_size: int, action_size: int, width: int, standardise: bool = False
+        self,
+        state_size: int,
+        action_size: int,
+        width: int,
+        standardise: bool = False,
+        blind: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.shape = {"state_size": state_size, "action_size": action_size, "width": width}
-        self.shape |= {"standardise": True} if standardise else {}
+        self.shape: dict[str, Any] = {"state_size": state_size, "action_size": action_size}
+        self.shape |= {"width": width, "standardise": standardise, "blind": list(blind)}
+        seen = torch.tensor([float(part not in blind) for part in range(state_size)])
+        self.register_buffer("seen", seen, persistent=False)
         self.scale = Standardise(state_size) if standardise else nn.Identity()
         self.net = mlp(state_size, width, 2 * action_size)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the log deviation before the tanh, (B, A) each."""
-        mean, raw = self.net(self.scale(state)).float().chunk(2, dim=-1)
+        mean, raw = self.net(self.seen * self.scale(state)).float().chunk(2, dim=-1)
         return mean, -5 + 6 * torch.sigmoid(raw + 1)
 
     def mode(self, state: Tensor) -> Tensor:
@@ -129,7 +138,11 @@ class Teacher(Learner):
         self.settings, self.setup = settings, setup
         self.window = (0, settings.teacher_n_step)
         self.actor = Actor(
-            state_size, action_size, settings.teacher_width, settings.teacher_standardise
+            state_size,
+            action_size,
+            settings.teacher_width,
+            settings.teacher_standardise,
+            settings.teacher_blind,
         )
         self.critic = Critic(state_size, action_size, settings.teacher_width)
         self.target = frozen_copy(self.critic)
