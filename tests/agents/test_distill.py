@@ -120,3 +120,10 @@ def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
     assert moved.any(1).tolist() == [False, True, False, True, True, True]
     with pytest.raises(aw.InputError, match="teacher_blind"):
         aw.train("distill", "toy-dot", tmp_path / "b", teacher_blind=[6], **options)
+
+
+def test_sight_fades_over_the_second_half_of_its_share():
+    teacher = Teacher(Settings(teacher_blind=(1,), teacher_sees_until=0.4), SETUP, 2, 1)
+    for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:
+        teacher.explorer(progress, 1)
+        assert teacher.actor.seen.tolist() == pytest.approx([1, sight])

@@ -25,6 +25,8 @@ class Settings(AgentSettings):
         teacher_pessimistic: A critic target takes the lower of two values, rather than their mean.
         teacher_blind: Parts of the state, by number, that only the critics see. Name those that
             no frame shows, such as the height of a body that the camera follows.
+        teacher_sees_until: The share of its budget at which those parts have faded from the
+            actor's sight, which is whole for half as long. It finds a gait sooner with them.
         teacher_batch: Transitions in an update.
         teacher_updates_per_step: Updates for each agent step.
         stack: Frames that the student looks at.
@@ -60,6 +62,7 @@ class Settings(AgentSettings):
     teacher_standardise: bool = False
     teacher_pessimistic: bool = True
     teacher_blind: tuple[int, ...] = ()
+    teacher_sees_until: float = 0.0
 
     def __post_init__(self) -> None:
         if self.teacher is not None:

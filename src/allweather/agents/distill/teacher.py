@@ -162,6 +162,9 @@ class Teacher(Learner):
         self.updates = int(state)
 
     def explorer(self, progress: float, episodes: int) -> Policy:
+        if until := self.settings.teacher_sees_until:
+            sight = min(max(2 * (1 - progress / until), 0), 1)
+            self.actor.seen[list(self.settings.teacher_blind)] = sight
         return TeacherPolicy(self.actor, explore=True)
 
     def policy(self) -> Policy:
