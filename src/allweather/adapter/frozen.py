@@ -38,9 +38,10 @@ class Frozen:
         self._stacked = stack_module_state(list(self.net.experts))[0] if gather else None
 
     @torch.no_grad()
-    def __call__(self, x: Tensor, task: Tensor | int = 0) -> Repair:
+    def __call__(self, x: Tensor, task: Tensor | int = 0, judge: bool = True) -> Repair:
+        """Repairs `x`. With `judge`, a monitor, where there is one, adds its confidence."""
         repair, bottleneck = self._repair(x, task)
-        if self.net.monitor is None:
+        if self.net.monitor is None or not judge:
             return repair
         logit = self.net.monitor(evidence(x, repair, bottleneck))
         return repair._replace(confidence=logit.sigmoid())

@@ -72,7 +72,7 @@ class Network:
             )
         self.head = self.traits.tasks.index(task) if net.mask_heads > 1 else 0
         self._frozen = Frozen(net.to(self.device), gather=self.device.type == "cuda")
-        self._run = Graphed(self._infer)
+        self._graphed = Graphed(self._infer_on_gpu)
 
     def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
         size = frames.shape[1], frames.shape[2]
@@ -82,7 +82,7 @@ class Network:
         parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
         for start in range(0, len(frames), batch):
             x = to_unit(resize(to_tensor(frames[start : start + batch], self.device), working))
-            repair = self._run(x)
+            repair = self._infer(x, judge="confidence" in names)
             for name in names:
                 result = read_off(name, x, repair)
                 if name == "confidence":
@@ -97,10 +97,11 @@ class Network:
         # A worker process builds its own network and CUDA graphs.
         return Network, self._arguments
 
-    def _infer(self, x: Tensor) -> Repair:
+    def _infer(self, x: Tensor, judge: bool) -> Repair:
         # A CPU keeps float32, so that results do not depend on which processor it is.
-        if not x.is_cuda:
-            return self._frozen(x, self.head)
+        return self._graphed(x) if x.is_cuda else self._frozen(x, self.head, judge)
+
+    def _infer_on_gpu(self, x: Tensor) -> Repair:
         with autocast(self.device):
             return self._frozen(x, self.head)
 

@@ -62,18 +62,22 @@ class Comparison:
         *_, self.behind = self.runs.values()
         self.outputs = protocol.adapter.outputs(self.behind["frames"]) if protocol.adapter else None
 
+    def __len__(self) -> int:
+        return max(len(run["frames"]) for run in self.runs.values())
+
     def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.picture, range(len(self)))
+
+    def picture(self, step: int) -> np.ndarray:
         """Above, the policy in each condition; below, the adapter. An ended run stands still."""
-        large = 226
-        for step in range(max(len(run["frames"]) for run in self.runs.values())):
-            panels = []
-            for run in self.runs.values():
-                t = min(step, len(run["frames"]) - 1)
-                state = run["captions"][t] if t == step else "ended"
-                text = f"{state}, return {run['rewards'][: t + 1].sum():.0f}"
-                panels.append(panel(run["frames"][t], text, large))
-            rows = [[banner(title, large) for title in self.runs], panels]
-            yield grid(rows + self._adapter_row(min(step, len(self.behind["frames"]) - 1)))
+        large, panels = 226, []
+        for run in self.runs.values():
+            t = min(step, len(run["frames"]) - 1)
+            state = run["captions"][t] if t == step else "ended"
+            text = f"{state}, return {run['rewards'][: t + 1].sum():.0f}"
+            panels.append(panel(run["frames"][t], text, large))
+        rows = [[banner(title, large) for title in self.runs], panels]
+        return grid(rows + self._adapter_row(min(step, len(self.behind["frames"]) - 1)))
 
     def _adapter_row(self, t: int) -> list[list[np.ndarray]]:
         if (outputs := self.outputs) is None:

@@ -2,12 +2,9 @@
 
 import math
 import tempfile
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from allweather.core.files import write_text
 from allweather.core.media import write_clip, write_picture
@@ -86,26 +83,19 @@ def _clip(
     protocol: Protocol, suite: str, clean: Footage, steps: int, video: bool
 ) -> dict[str, Any]:
     """Films a comparison. Its pictures stream into the video, and the last is its poster."""
-    clip: dict[str, Any] = {"suite": suite, "video": None, "confidence": None}
     comparison = Comparison(protocol, suite, clean, steps)
+    last = len(comparison) - 1
+    clip: dict[str, Any] = {"suite": suite, "steps": last, "video": None, "confidence": None}
     if comparison.outputs is not None and comparison.outputs.confidence is not None:
         corruptions = comparison.behind["corruptions"].tolist()
         chart = confidence_chart(comparison.outputs.confidence, corruptions)
         clip["confidence"] = data_uri("image/svg+xml", chart)
-
-    def pictures() -> Iterator[np.ndarray]:
-        for step, picture in enumerate(comparison):
-            clip.update(steps=step, still=picture)
-            yield picture
-
     with tempfile.TemporaryDirectory() as folder:
         still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
         if video:
-            write_clip(movie, pictures(), clean.fps)
+            write_clip(movie, comparison, clean.fps)
             clip["video"] = data_uri("video/mp4", movie.read_bytes())
-        else:
-            deque(pictures(), maxlen=0)
-        write_picture(still, clip["still"])
+        write_picture(still, comparison.picture(last))
         return clip | {"still": data_uri("image/png", still.read_bytes())}
 
 

@@ -68,18 +68,20 @@ def jitter(frames: Tensor, strength: float) -> Tensor:
     an object that leaves the frame, and fails on any frame that is slightly off. Black stays
     black. Returns floats, 0 to 255.
     """
-    x = frames.float()
-    each = (*x.shape[:2], 1, 1, 1)
-    amount = strength * torch.rand(each, device=x.device)
-    for axis in (2, 3):  # a shift by a fraction of a pixel
+    # A row's colours lie side by side, since broadcasting over an axis of three is slow.
+    x, width, device = frames.float().flatten(3), frames.shape[3], frames.device
+    each = (*x.shape[:2], 1, 1)
+    amount = strength * torch.rand(each, device=device)
+    for axis, pixel in ((2, 1), (3, 3)):  # a shift by a fraction of a pixel
         way = 1 if torch.rand(()) < 0.5 else -1
-        x.lerp_(x.roll(way, axis), amount * torch.rand(each, device=x.device))
-    columns = torch.arange(x.shape[3], device=x.device)[:, None]
-    margin = 8 * strength * torch.rand(len(x), 1, 1, 1, 1, device=x.device)
-    x.mul_(torch.minimum(columns, columns.flip(0)) + 1 > margin)
-    tint = torch.randn(*each[:-1], 3, device=x.device) + torch.randn(each, device=x.device)
-    grain = torch.randn(x.shape[1:], device=x.device)
-    return x.mul_(torch.addcmul(1 + 0.25 * amount * tint, 0.4 * amount, grain)).clamp_(0, 255)
+        x.lerp_(x.roll(way * pixel, axis), amount * torch.rand(each, device=device))
+    columns = torch.arange(3 * width, device=device) // 3
+    margin = 8 * strength * torch.rand(len(x), 1, 1, 1, device=device)
+    x.mul_((torch.minimum(columns, columns.flip(0)) + 1 > margin).float())
+    tint = torch.randn(*each[:-1], 3, device=device) + torch.randn(each, device=device)
+    grain = torch.randn(x.shape[1:], device=device)
+    gain = torch.addcmul((1 + 0.25 * amount * tint).repeat(1, 1, 1, width), 0.4 * amount, grain)
+    return x.mul_(gain).clamp_(0, 255).view(frames.shape)
 
 
 class StudentPolicy(Policy):
