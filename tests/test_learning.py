@@ -69,6 +69,15 @@ def test_the_shipped_weights(task, least, tmp_path):
         assert result.score(suite, adapted=True).recovery.value >= floor, suite
 
 
+@pytest.mark.sims
+def test_the_shipped_weights_for_lift(tmp_path):
+    options = {"suites": ["vdcs"], "episodes": 100, "seed": 2026, "metric": "success"}
+    result = aw.evaluate("robosuite-lift", "reference", "robosuite", out=tmp_path, **options)
+    assert result.score("clean").mean.value >= 0.95
+    assert result.score("vdcs").mean.value < 0.5
+    assert result.score("vdcs", adapted=True).recovery.value >= 0.95
+
+
 def test_harden_in_five_minutes(tmp_path):
     result = aw.harden("walker-walk", "reference", minutes=5, episodes=20, out=tmp_path)
     assert result.score("vdcs", adapted=True).recovery.value >= 0.9
