@@ -127,3 +127,17 @@ def test_sight_fades_over_the_second_half_of_its_share():
     for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:
         teacher.explorer(progress, 1)
         assert teacher.actor.seen.tolist() == pytest.approx([1, sight])
+
+
+def test_the_bonus_adds_to_the_reward_and_fades(monkeypatch):
+    teacher, seen = Teacher(Settings(teacher_bonus=(2, -1)), SETUP, 3, 1), []
+    monkeypatch.setattr(teacher, "_update_critic", lambda batch: seen.append(batch) or {})
+    states = torch.tensor([[[1.0, 0, 9], [3, 2, 9]]])
+    teacher.update({"states": states, "rewards": torch.tensor([[0, 0.5]])}, progress=0.75)
+    assert seen[0]["rewards"].tolist() == [[0.5, 1.5]]
+
+
+@pytest.mark.parametrize("bonus", [[1] * 7, ["high"], 1])
+def test_a_bonus_that_does_not_fit_the_state_is_refused(bonus, tmp_path):
+    with pytest.raises(aw.InputError, match="teacher_bonus"):
+        aw.train("distill", "toy-dot", tmp_path, teacher_bonus=bonus)

@@ -31,6 +31,9 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     state = simulator.state()
     for part in settings.teacher_blind:
         check_int(f"Each of teacher_blind, on {task},", part, 0, len(state) - 1)
+    check_int(
+        f"The length of teacher_bonus, on {task},", len(settings.teacher_bonus), 0, len(state)
+    )
     teacher_folder = Path(settings.teacher or setup.folder)
     load: Callable[[Path, PolicySpec], Weights | Script]
     load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)

@@ -27,6 +27,8 @@ class Settings(AgentSettings):
             no frame shows, such as the height of a body that the camera follows.
         teacher_sees_until: The share of its budget at which those parts have faded from the
             actor's sight, which is whole for half as long. It finds a gait sooner with them.
+        teacher_bonus: Weights on the first parts of the state. Their sum is added to the teacher's
+            reward, and fades to nothing over its budget. It leads the way where rewards are rare.
         teacher_batch: Transitions in an update.
         teacher_updates_per_step: Updates for each agent step.
         stack: Frames that the student looks at.
@@ -63,19 +65,23 @@ class Settings(AgentSettings):
     teacher_pessimistic: bool = True
     teacher_blind: tuple[int, ...] = ()
     teacher_sees_until: float = 0.0
+    teacher_bonus: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         if self.teacher is not None:
             object.__setattr__(self, "teacher", str(self.teacher))
-        if not isinstance(self.teacher_blind, tuple | list):
-            raise InputError(f"teacher_blind is a list of numbers; got {self.teacher_blind!r}.")
-        object.__setattr__(self, "teacher_blind", tuple(self.teacher_blind))
         for name, value in vars(self).items():
             default = getattr(Settings, name)
-            if type(default) is int:
+            if isinstance(default, tuple):
+                if not isinstance(value, tuple | list):
+                    raise InputError(f"{name} is a list of numbers; got {value!r}.")
+                object.__setattr__(self, name, tuple(value))
+            elif type(default) is int:
                 check_int(name, value, 2 if name.endswith("batch") else min(default, 1))
             elif isinstance(default, float):
                 check_range(name, value, 0, 16 if name.endswith("per_step") else 1)
+        for weight in self.teacher_bonus:
+            check_range("Each of teacher_bonus", weight, -100, 100)
         if self.rehearse and not (self.teacher and self.jitter):
             raise InputError("To rehearse, name a trained student as the teacher, and set jitter.")
         if self.teacher is None and self.teacher_share == 0:

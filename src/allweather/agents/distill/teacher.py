@@ -181,6 +181,9 @@ class Teacher(Learner):
             )
         if isinstance(self.actor.scale, Standardise):
             self.actor.scale.watch(batch["states"][:, 0], max(1 / (1 + self.updates), WATCH_RATE))
+        if weights := self.settings.teacher_bonus:
+            bonus = batch["states"][..., : len(weights)] @ batch["states"].new_tensor(weights)
+            batch = {**batch, "rewards": batch["rewards"] + (1 - progress) * bonus}
         metrics = self._update_critic(batch)
         self.updates += 1
         if self.updates % 2 == 0:
