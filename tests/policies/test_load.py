@@ -99,7 +99,7 @@ def test_a_failure_in_users_code_says_where(module):
     ("source", "task", "message"),
     [
         ("reference", None, "Name the task"),
-        ("reference", "fish-swim", "there is one for cartpole-swingup, walker-walk"),
+        ("reference", "fish-swim", "there is one for cartpole-swingup, cheetah-run"),
         ("refrence", "walker-walk", "Give reference, random"),
         (".", None, "holds no policy"),
         ("nowhere:act", None, "No module named 'nowhere'"),

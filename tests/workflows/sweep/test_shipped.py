@@ -27,15 +27,14 @@ def shared_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("sweeps")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "ours"])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_full_form_passes_the_checks(name):
     for job in plan(name):
         if job.command == "train" and "/" in name and "init" not in job.options:
             assert job.options["env_steps"] == (200_000 if "robosuite" in name else 1_000_000)
 
 
-def test_ours_covers_each_cell_once(monkeypatch):
-    monkeypatch.setattr("allweather.workflows.sweep.checks.load_policy", lambda *given: None)
+def test_ours_covers_each_cell_once():
     jobs = plan("ours")
     cells = Counter((j.task, s, j.options["episodes"]) for j in jobs for s in j.options["suites"])
     assert (len(cells), max(cells.values())) == (9 * 17, 1)
