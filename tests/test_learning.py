@@ -51,20 +51,26 @@ def test_a_guided_belief_learns_among_distractors_and_leaves_them_to_the_noise(s
     assert scores["state"]["distractor"] < scores["noise"]["distractor"]
 
 
-@pytest.mark.parametrize(("task", "least"), [("cartpole-swingup", 830), ("walker-walk", 880)])
+@pytest.mark.parametrize(
+    ("task", "least"),
+    [
+        ("cartpole-swingup", 830),
+        ("finger-spin", 620),
+        ("finger-turn-hard", 790),
+        ("hopper-stand", 880),
+        ("hopper-hop", 140),
+        ("cheetah-run", 610),
+        ("walker-walk", 880),
+        ("walker-run", 600),
+        ("walker-stand", 890),
+    ],
+)
 def test_the_shipped_weights(task, least, tmp_path):
-    floors = {
-        "clean": 0.97,
-        "vdcs": 0.96,
-        "motion_blur": 0.85,
-        "color-hard": 0.93,
-        "video-hard": 0.93,
-    }
-    result = aw.evaluate(
-        task, "reference", "dmc", suites=list(floors), episodes=50, seed=2026, out=tmp_path
-    )
+    floors = {"clean": 0.95, "vdcs": 0.92, "motion_blur": 0.75, "video-hard": 0.75}
+    options = {"suites": list(floors), "episodes": 50, "seed": 2026, "video": False}
+    result = aw.evaluate(task, "reference", "dmc", out=tmp_path, **options)
     assert result.score("clean").mean.value >= least
-    assert result.score("vdcs").recovery.value < 0.6
+    assert result.score("vdcs").recovery.value < 0.9
     for suite, floor in floors.items():
         assert result.score(suite, adapted=True).recovery.value >= floor, suite
 

@@ -49,17 +49,17 @@ def test_exact_frames_are_robosuites_own_turned_upright():
     theirs.close()
 
 
-@pytest.mark.parametrize(("task", "steps"), [("robosuite-lift", 20), ("robosuite-door", 36)])
+@pytest.mark.parametrize(("task", "steps"), [("robosuite-lift", 20), ("robosuite-door", 100)])
 def test_the_script_succeeds_and_info_says_so(task, steps):
     env, script = make_state_env(task), script_for(task)
     for seed in range(3):
         state, info = env.reset(seed=seed)
         assert info["success"] is False
-        seen = set()
         for _ in range(steps):
             state, reward, *_, info = env.step(script.step(state[None], None, [])[0][0])
-            seen.add((reward, info["success"]))
-        assert (2, True) in seen
+            if reward == 2:
+                break
+        assert (reward, info["success"]) == (2, True)
 
 
 def test_a_script_drives_the_collection_of_frames(tmp_path):

@@ -61,7 +61,7 @@ def find_file(source: StrPath) -> Path:
     """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
     if isinstance(source, str) and source.startswith(hub.PREFIX):
         return hub.download(source, FILE_NAME)
-    shipped = {path.stem: path for path in (SHIPPED / "adapters").glob("*.safetensors")}
+    shipped = {path.stem: path for path in sorted((SHIPPED / "adapters").glob("*.safetensors"))}
     path = shipped.get(source, Path(source)) if isinstance(source, str) else Path(source)
     path = path.expanduser()
     if not path.exists():
