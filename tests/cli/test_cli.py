@@ -93,3 +93,17 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
     assert "the same command carries on" in error
     assert "Traceback" not in error
     assert read_rows(rows)[0]["length"] == 500
+
+
+def test_an_interrupt_inside_compiled_code_is_still_an_interrupt(monkeypatch, capsys):
+    def fail(cause):
+        def run(args):
+            raise SystemError("returned a result with an exception set") from cause
+
+        monkeypatch.setattr("allweather.cli.doctor.run", run)
+        return main(["doctor"])
+
+    assert fail(KeyboardInterrupt()) == 130
+    assert capsys.readouterr().err == "Interrupted.\n"
+    with pytest.raises(SystemError):
+        fail(ValueError())

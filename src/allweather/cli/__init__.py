@@ -49,6 +49,13 @@ class _Notices(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Numba, which robosuite uses, wraps a Ctrl-C that lands in its code in a SystemError."""
+    while isinstance(error, SystemError):
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status.
 
@@ -76,7 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("Error: Out of memory. Use a smaller batch, frame or network.", file=sys.stderr)
         return 2
-    except KeyboardInterrupt as interrupt:
+    except (KeyboardInterrupt, SystemError) as interrupt:
+        if not _was_interrupted(interrupt):
+            raise
         print(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
         return 130
     finally:
