@@ -167,6 +167,11 @@ def gaps(found):
 
 def ablations(lines):
     yield "## Ablations"
+    yield prose(
+        "These are from [`sweeps/ours-ablations.toml`](../sweeps/ours-ablations.toml), with one "
+        "training seed. Its students and adapters are its own, on far smaller budgets than the "
+        "shipped ones, and those of a task are equal."
+    )
     for task in tables.tasks_of(lines):
         own = [line for line in lines if task in line.runs]
         own = [o for o in own if o.adapter or o.reference or o.suite != "clean"]
