@@ -88,7 +88,11 @@ class Robosuite(Arm):
         mujoco.mj_step1(model, data)
         env._pre_action(action, policy_step=True)
         mujoco.mj_step2(model, data)
-        hold = _holding_goal(self._robot, model, data)
+        # The IIWA's and the XArm7's goals are set in a frame that turns with their first joint.
+        if model.body_weldid[model.site("robot0_right_center").bodyid[0]]:
+            hold: Callable[[], None] = functools.partial(env._pre_action, action, policy_step=False)
+        else:
+            hold = _holding_goal(self._robot, model, data)
         for _ in range(round(env.control_timestep / env.model_timestep) - 1):
             mujoco.mj_step1(model, data)
             hold()
