@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import gc
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ class Arm(Drawn, abc.ABC):
     treads_floor = True
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
+        # Dropped arms lie in reference cycles, at 100 MiB each, which Python seldom looks for.
+        gc.collect()
         self._build = functools.partial(type(self), *arguments, **options)
         self._seed = 0
         self._actions: list[np.ndarray] = []
