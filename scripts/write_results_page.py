@@ -139,7 +139,10 @@ def all_suites(found):
         "mean of the recoveries. Published figures are from Tables 2, 6, 11 and 13."
     )
     yield grid([*heads, "IQM", "Published"], means)
-    yield "Each task's share of its clean return, in percent, bare → with the adapter:"
+    yield prose(
+        "Below is each task's share of its clean return, in percent, bare → with the adapter. With "
+        "five episodes, one poor clean episode lifts a task's shares well over 100."
+    )
     yield grid(["Suite", *TASKS], shares)
 
 
