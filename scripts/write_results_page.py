@@ -173,7 +173,10 @@ def ablations(lines):
     yield prose(
         "These are from [`sweeps/ours-ablations.toml`](../sweeps/ours-ablations.toml), with one "
         "training seed. Its students and adapters are its own, on far smaller budgets than the "
-        "shipped ones, and those of a task are equal."
+        "shipped ones. The adapters have equal updates. The control, a student on corrupted "
+        "frames, has the env steps of the clean student and its adapter together. A student that "
+        "is not frozen has a tenth more. `suite=` names the suite that a student trained on. "
+        "[Results](results.md#ablations) says what the tables show."
     )
     for task in tables.tasks_of(lines):
         own = [line for line in lines if task in line.runs]
