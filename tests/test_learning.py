@@ -61,7 +61,7 @@ def test_a_guided_belief_learns_among_distractors_and_leaves_them_to_the_noise(s
         ("hopper-hop", 140),
         ("cheetah-run", 610),
         ("walker-walk", 880),
-        ("walker-run", 600),
+        ("walker-run", 660),
         ("walker-stand", 890),
     ],
 )
