@@ -16,7 +16,7 @@ import torch
 from kornia import augmentation as K
 
 import allweather as aw
-from allweather.core.devices import keep_freed_memory
+from allweather.compute.devices import keep_freed_memory
 from allweather.core.timing import seconds_per_call
 from allweather.corruptions.generator import GeneratedClips
 

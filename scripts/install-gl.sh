@@ -3,7 +3,7 @@
 # Usage: install-gl.sh PYTHON, where PYTHON can import allweather.
 set -eu
 
-"$1" -c 'from allweather.envs.gl import find_backend; find_backend()' 2>/dev/null && exit 0
+"$1" -c 'from allweather.envs.mujoco.gl import find_backend; find_backend()' 2>/dev/null && exit 0
 
 sudo=""
 [ "$(id -u)" -eq 0 ] || sudo="sudo "

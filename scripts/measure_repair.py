@@ -11,8 +11,9 @@ import sys
 import numpy as np
 
 import allweather as aw
-from allweather.agents.distill.scripts import script_for
 from allweather.core.seeds import episode_seed
+from allweather.envs.robosuite.scripts import script_for
+from allweather.rollout.policy import ScriptPolicy
 from allweather.rollout.runner import run_episodes
 
 SUITES = ("clean", "vdcs", "video-hard", "video-hard+vdcs")
@@ -24,7 +25,7 @@ def watch(task, suite):
     episodes = run_episodes(
         [aw.make(task, suite, size=84, masks=True, state=True) for _ in SEEDS],
         SEEDS,
-        script_for(task),
+        ScriptPolicy(script_for(task)),
         see=lambda obs, infos: np.stack([info["state"] for info in infos]),
         record=lambda obs, info: {"x": obs, "true": info["foreground"], "mask": info["mask"]},
         max_steps=50,

@@ -15,12 +15,12 @@ from pathlib import Path
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.corruptions.operators import UNSEEN, VDCS
-from allweather.evaluation.comparison import published, tables
-from allweather.evaluation.comparison.episodes import find_episodes
-from allweather.evaluation.comparison.formats import markdown_table, markdown_text
-from allweather.evaluation.comparison.lines import gather, suite_order
-from allweather.evaluation.comparison.names import grouped
-from allweather.evaluation.comparison.tables import MISSING, Entry, Table, entry, pooled, span
+from allweather.reporting.comparison import published, tables
+from allweather.reporting.comparison.episodes import find_episodes
+from allweather.reporting.comparison.formats import markdown_table, markdown_text
+from allweather.reporting.comparison.lines import gather, suite_order
+from allweather.reporting.comparison.names import grouped
+from allweather.reporting.comparison.tables import MISSING, Entry, Table, entry, pooled, span
 
 ROOT = Path(__file__).resolve().parent.parent
 PAPER = published.papers()[0]

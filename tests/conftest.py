@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,10 +14,11 @@ import allweather as aw
 from allweather.agents.registry import AGENTS
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
-from allweather.envs import gl, sims
-from allweather.envs.dmc import DmControl
-from allweather.envs.robodesk import RoboDesk
-from allweather.envs.robosuite import Robosuite
+from allweather.envs import requirements
+from allweather.envs.mujoco import gl
+from allweather.envs.mujoco.dmc import DmControl
+from allweather.envs.robodesk.simulator import RoboDesk
+from allweather.envs.robosuite.simulator import Robosuite
 from allweather.envs.tasks import TASKS
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -31,7 +33,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("sims") and not all(map(sims.installed, sims.VERSIONS)):
+    if item.get_closest_marker("sims") and not all(
+        map(requirements.installed, requirements.VERSIONS)
+    ):
         pytest.skip("needs `make sims`")
 
 
@@ -63,6 +67,12 @@ def small_data(tmp_path_factory):
     """An episode file of 20 short cartpole episodes at 32 px."""
     path = tmp_path_factory.mktemp("data") / "frames.h5"
     return aw.collect("cartpole-swingup", "random", path, frames=200, episode_steps=9, size=32)
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter():
+    path = Path(__file__).parent / "formats" / "v1" / "adapter.safetensors"
+    return aw.Adapter.load(path, output="restored", device="cpu")
 
 
 @pytest.fixture

@@ -18,14 +18,12 @@ if TYPE_CHECKING:
     from allweather.corruptions.operators import corrupt
     from allweather.corruptions.stream import Stream
     from allweather.corruptions.suites import register_operator, register_suite
-    from allweather.envs.corrupt import Corrupt
     from allweather.envs.tasks import make, register_task
-    from allweather.evaluation.evaluate import evaluate
     from allweather.policies.load import load_policy
     from allweather.rollout.policy import Policy, PolicySpec
-    from allweather.training.train import train
     from allweather.workflows.collect import collect
     from allweather.workflows.corrupt_files import corrupt_files
+    from allweather.workflows.evaluate import evaluate
     from allweather.workflows.fit import fit
     from allweather.workflows.harden import harden
     from allweather.workflows.imagine import imagine
@@ -35,18 +33,20 @@ if TYPE_CHECKING:
     from allweather.workflows.restore import restore
     from allweather.workflows.score import score
     from allweather.workflows.sweep.run import sweep
+    from allweather.workflows.train import train
+    from allweather.wrappers.corrupt import Corrupt
 
 _HOMES = {
     "Adapt": "adapter.adapt",
     "Adapter": "adapter.runtime",
-    "Corrupt": "envs.corrupt",
+    "Corrupt": "wrappers.corrupt",
     "Policy": "rollout.policy",
     "PolicySpec": "rollout.policy",
     "Stream": "corruptions.stream",
     "collect": "workflows.collect",
     "corrupt": "corruptions.operators",
     "corrupt_files": "workflows.corrupt_files",
-    "evaluate": "evaluation.evaluate",
+    "evaluate": "workflows.evaluate",
     "fit": "workflows.fit",
     "export": "adapter.export",
     "harden": "workflows.harden",
@@ -63,7 +63,7 @@ _HOMES = {
     "restore": "workflows.restore",
     "score": "workflows.score",
     "sweep": "workflows.sweep.run",
-    "train": "training.train",
+    "train": "workflows.train",
 }
 
 __all__ = [

@@ -14,10 +14,10 @@ from huggingface_hub import constants
 
 import allweather as aw
 from allweather.adapter import export
-from allweather.adapter.model import AcoMoe, Architecture
+from allweather.adapter.models.aco_moe import AcoMoe, Architecture
 from allweather.adapter.sources import find_file, load_weights
 from allweather.cli import main
-from allweather.core.weights import Weights
+from allweather.compute.weights import Weights
 
 FRAMES = np.random.default_rng(0).integers(256, size=(5, 20, 30, 3), dtype=np.uint8)
 
@@ -47,7 +47,7 @@ def test_loading_uses_onnx_runtime_if_it_is_there_and_faster(
     exported, walker_frames, monkeypatch, runtime
 ):
     times = iter([1, 2] if runtime == "faster" else [2, 1])
-    monkeypatch.setattr("allweather.adapter.onnx_files.seconds_per_call", lambda *_: next(times))
+    monkeypatch.setattr("allweather.adapter.backends.onnx.seconds_per_call", lambda *_: next(times))
     if runtime == "absent":
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
     adapter, plain = (aw.Adapter.load(source, device="cpu") for source in (exported, "dmc"))

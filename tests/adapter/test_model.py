@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 
-from allweather.adapter.frozen import Frozen
-from allweather.adapter.model import AcoMoe, Architecture, Repair, compose, repair_loss
-from allweather.adapter.recipe import PRESETS
-from allweather.core.devices import autocast
-from allweather.core.graphs import Graphed
+from allweather.adapter.models.aco_moe import AcoMoe, Architecture, Repair, compose, repair_loss
+from allweather.adapter.models.frozen import Frozen
+from allweather.compute.devices import autocast
+from allweather.compute.graphs import Graphed
+from allweather.fitting.recipe import PRESETS
 
 
 @pytest.fixture

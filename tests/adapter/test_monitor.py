@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import allweather as aw
-from allweather.adapter.engine import Traits
-from allweather.adapter.model import Repair
-from allweather.adapter.monitor import Monitor, evidence, goodness
+from allweather.adapter.backends.base import Traits
+from allweather.adapter.models.aco_moe import Repair
+from allweather.adapter.models.monitor import Monitor, evidence, goodness
 
 
 def test_the_evidence_on_two_pixels():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import allweather as aw
-from allweather.core.weights import SHIPPED, Weights
+from allweather.compute.weights import SHIPPED, Weights
 from allweather.corruptions.operators import VDCS
 
 

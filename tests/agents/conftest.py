@@ -7,7 +7,7 @@ import torch
 import allweather as aw
 from allweather.agents.base import Setup
 from allweather.agents.registry import get_agent
-from allweather.core.tuning import Tuning
+from allweather.compute.acceleration import Acceleration
 from allweather.rollout.interface import Actions
 from allweather.training.replay import Replay
 
@@ -16,10 +16,12 @@ from allweather.training.replay import Replay
 def build():
     """Builds an agent's learner as the trainer does, by default from its debug preset."""
 
-    def build(agent, preset="debug", size=32, actions=None, device="cpu", tuning=None, **changes):
+    def build(
+        agent, preset="debug", size=32, actions=None, device="cpu", acceleration=None, **changes
+    ):
         entry, spec = get_agent(agent), aw.PolicySpec("toy-dot", (size, size), "full", 1, 1)
         setup = Setup(spec, actions or Actions(2), 50, aw.make, device=torch.device(device))
-        setup = dataclasses.replace(setup, tuning=tuning or Tuning())
+        setup = dataclasses.replace(setup, acceleration=acceleration or Acceleration())
         settings = dataclasses.replace(entry.presets[preset], **changes).for_task(setup)
         torch.manual_seed(0)
         return entry.stages(settings, setup)[0].make_learner()

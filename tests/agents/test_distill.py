@@ -8,7 +8,7 @@ from allweather.agents.base import Setup
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.student import Student, StudentPolicy, jitter
 from allweather.agents.distill.teacher import Actor, Teacher
-from allweather.core.weights import SHIPPED, Weights
+from allweather.compute.weights import SHIPPED, Weights
 from allweather.rollout.interface import Actions
 
 SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), Actions(1), 10, None)

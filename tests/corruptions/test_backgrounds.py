@@ -6,9 +6,9 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core import cache
-from allweather.core.media import write_clip
-from allweather.corruptions import footage
+from allweather.corruptions import clip_folder
 from allweather.corruptions.backgrounds import open_clips
+from allweather.media.clips import write_clip
 
 BLACK, NOTHING = np.zeros((16, 24, 3), np.uint8), np.zeros((16, 24), bool)
 
@@ -80,8 +80,8 @@ def test_a_video_is_decoded_once_and_again_when_it_changes(tmp_path, monkeypatch
     def first_pixel():
         return aw.Stream("video-hard", backgrounds=tmp_path)(BLACK, NOTHING)[0, 0, 0]
 
-    decodes, decode = [], footage._decode
-    monkeypatch.setattr(footage, "_decode", lambda *args: decodes.append(1) or decode(*args))
+    decodes, decode = [], clip_folder._decode
+    monkeypatch.setattr(clip_folder, "_decode", lambda *args: decodes.append(1) or decode(*args))
     write_clip(tmp_path / "a.mkv", [BLACK + 50] * 2, 10)
     assert (first_pixel(), first_pixel(), len(decodes)) == (50, 50, 1)
     write_clip(tmp_path / "a.mkv", [BLACK + 90] * 3, 10)

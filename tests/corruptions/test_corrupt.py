@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import allweather as aw
-from allweather.core.frames import to_tensor
 from allweather.corruptions.draws import BatchDraws
 from allweather.corruptions.operators import OPERATORS
+from allweather.media.frames import to_tensor
 
 NAMES = list(OPERATORS)
 # Dropped frames need a sequence.

@@ -12,8 +12,8 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core.errors import AllweatherError, InputError
-from allweather.envs import sims
-from allweather.envs.own import resolve_task
+from allweather.envs import requirements
+from allweather.envs.external.task import resolve_task
 from allweather.rollout.policy import RandomPolicy
 from allweather.rollout.runner import run_episodes
 from allweather.rollout.workers import open_envs
@@ -143,8 +143,8 @@ def test_without_the_simulators_their_tasks_name_the_command(python):
     result = python("""
 import allweather as aw, sys
 from allweather.cli import main
-from allweather.envs import sims
-sims.installed = lambda package: None
+from allweather.envs import requirements
+requirements.installed = lambda package: None
 aw.make("walker-walk").reset()
 assert not {"robosuite", "numba"} & sys.modules.keys()
 for task in ("robosuite-door", "robodesk-tv"):
@@ -160,15 +160,17 @@ for task in ("robosuite-door", "robodesk-tv"):
 )
 def test_an_unsupported_pair_names_one_that_works(versions, monkeypatch):
     usual = {"robosuite": "1.5.2", "mujoco": "4.2.0", "numba": "1", "termcolor": "1"}
-    monkeypatch.setattr(sims, "installed", (usual | versions).get)
+    monkeypatch.setattr(requirements, "installed", (usual | versions).get)
     with pytest.raises(AllweatherError, match=r"robosuite 1\.5\.2 works with MuJoCo 4\.2\.0"):
-        sims.require("robosuite")
+        requirements.require("robosuite")
 
 
 @pytest.mark.sims
 def test_doctor_reports_on_each(monkeypatch):
-    installed = sims.installed
-    monkeypatch.setattr(sims, "installed", lambda p: None if p == "robodesk" else installed(p))
+    installed = requirements.installed
+    monkeypatch.setattr(
+        requirements, "installed", lambda p: None if p == "robodesk" else installed(p)
+    )
     found = dict(doctor())
     assert found["robosuite"].startswith("1.5.2; ")
     assert "make sims" in found["RoboDesk"]

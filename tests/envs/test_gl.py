@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import allweather as aw
-from allweather.envs import gl
+from allweather.envs.mujoco import gl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="headless GL is for Linux")
 
@@ -26,7 +26,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import allweather as aw
-from allweather.envs import gl
+from allweather.envs.mujoco import gl
 
 def factory(adapter):
     return aw.Adapt(aw.make("walker-walk", "vdcs"), adapter)

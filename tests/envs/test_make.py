@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 
 import allweather as aw
 from allweather.corruptions.suites import SUITES
-from allweather.envs.dmc import TASKS
+from allweather.envs.mujoco.dmc import TASKS
 from allweather.envs.tasks import task_name
 
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import ndimage
 
 import allweather as aw
-from allweather.envs import gl
-from allweather.envs.dmc import TASKS
+from allweather.envs.mujoco import gl
+from allweather.envs.mujoco.dmc import TASKS
 
 # The four dog gaits share one heavy model.
 DISTINCT = [task for task in TASKS if task not in ("dog-stand", "dog-trot", "dog-run")]

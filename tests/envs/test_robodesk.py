@@ -4,11 +4,11 @@ from PIL import Image
 
 import allweather as aw
 from allweather.corruptions.backgrounds import open_clips
-from allweather.envs import robodesk_noise as noise
 from allweather.envs import stock
+from allweather.envs.external.task import resolve_task
 from allweather.envs.options import DISTRACTORS
-from allweather.envs.own import resolve_task
-from allweather.envs.robodesk import reward
+from allweather.envs.robodesk import noise
+from allweather.envs.robodesk.simulator import reward
 from allweather.envs.tasks import make_state_env
 
 QUIET = dict.fromkeys(DISTRACTORS, False)

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 import allweather as aw
-from allweather.agents.distill.scripts import LiftScript, script_for
-from allweather.envs import meshes, stock
+from allweather.envs import stock
+from allweather.envs.mujoco import meshes
+from allweather.envs.mujoco.renderer import Renderer
 from allweather.envs.options import CAMERAS, ROBOTS
-from allweather.envs.renderer import Renderer
-from allweather.envs.robosuite import stock_env
+from allweather.envs.robosuite.scripts import LiftScript, script_for
+from allweather.envs.robosuite.simulator import stock_env
 from allweather.envs.tasks import make_state_env
+from allweather.rollout.policy import ScriptPolicy
 
 pytestmark = pytest.mark.sims
 
@@ -31,7 +33,7 @@ def test_steps_and_rewards_are_robosuites(task, robot):
     rng, rewards = np.random.default_rng(0), []
     for _ in range(36):
         if (task, robot) == ("Lift", "Panda"):  # through contact, to success
-            action = LiftScript().step(state[None], None, [])[0][0].astype(float)
+            action = ScriptPolicy(LiftScript()).step(state[None], None, [])[0][0].astype(float)
         else:
             action = rng.uniform(-1, 1, 7)
         state, reward, *_ = ours.step(action)
@@ -53,7 +55,7 @@ def test_exact_frames_are_robosuites_own_turned_upright():
 
 @pytest.mark.parametrize(("task", "steps"), [("robosuite-lift", 20), ("robosuite-door", 100)])
 def test_the_script_succeeds_and_info_says_so(task, steps):
-    env, script = make_state_env(task), script_for(task)
+    env, script = make_state_env(task), ScriptPolicy(script_for(task))
     for seed in range(3):
         state, info = env.reset(seed=seed)
         assert info["success"] is False

@@ -7,7 +7,7 @@ from PIL import Image
 import allweather as aw
 from allweather.corruptions.scenes import STOCK_PALETTE, Palette
 from allweather.corruptions.suites import get_suite
-from allweather.envs.dmc import TASKS
+from allweather.envs.mujoco.dmc import TASKS
 
 PAPER_TASKS = [
     *("cartpole-swingup", "finger-spin", "finger-turn-hard", "hopper-stand", "hopper-hop"),

@@ -7,7 +7,7 @@ from PIL import Image
 import allweather as aw
 from allweather.core.files import read_rows
 from allweather.evaluation.footage import list_conditions
-from allweather.evaluation.footage_metrics import Tally, ssim_map
+from allweather.evaluation.image_metrics import Tally, ssim_map
 
 EVERYWHERE = np.ones((24, 24), bool)
 

@@ -7,8 +7,8 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core.files import write_rows
-from allweather.core.records import first_row
-from allweather.evaluation.footage_report import FootageScores
+from allweather.media.sidecar import first_row
+from allweather.reporting.footage_page import FootageScores
 
 V1 = Path(__file__).parent / "v1/footage"
 

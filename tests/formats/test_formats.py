@@ -8,7 +8,7 @@ import pytest
 
 import allweather as aw
 from allweather.core.files import read_json, read_rows
-from allweather.rollout.episodes import EpisodeFile
+from allweather.data.episodes import EpisodeFile
 
 V1 = Path(__file__).parent / "v1"
 FRAME = (np.arange(16 * 16 * 3) % 251).astype(np.uint8).reshape(16, 16, 3)

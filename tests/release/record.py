@@ -222,7 +222,9 @@ def training():
         found[name]["config"] = config(run / "config.json")
     options = {"frames": 160, "episode_steps": 20}
     found["probe"] = aw.probe("guided", "probe", **options)
-    found["probe of a room"] = aw.probe("discrete", "p", task=room, env_kwargs={"discrete": True}, **options)
+    found["probe of a room"] = aw.probe(
+        "discrete", "p", task=room, env_kwargs={"discrete": True}, **options
+    )
     return found
 
 

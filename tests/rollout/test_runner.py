@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from allweather import InputError
-from allweather.rollout.episodes import EpisodeFile, write_episodes
+from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.rollout.policy import NoisyPolicy, Policy, RandomPolicy
 from allweather.rollout.runner import run_episodes
 

@@ -18,11 +18,11 @@ import allweather as aw
 from allweather.agents.drqv2 import DrQV2
 from allweather.agents.registry import AGENTS as REGISTRY
 from allweather.cli import main
+from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows
 from allweather.core.runs import open_run
-from allweather.core.weights import Weights
+from allweather.data.episodes import EpisodeFile
 from allweather.envs.toy import ToyDot
-from allweather.rollout.episodes import EpisodeFile
 from allweather.rollout.workers import open_envs
 from allweather.training import loop, shards
 
@@ -109,7 +109,7 @@ def test_a_run_is_logged_and_serves_as_a_policy(agent, runs, tmp_path):
 def test_a_broken_run_ends_as_an_unbroken_one(agent, runs, tmp_path, interrupt, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     interrupt(loop, "save_checkpoint", nth=3)  # after a shard and a log row are written
-    interrupt(loop, "teach", nth=30)
+    interrupt(loop, "train_step", nth=30)
     interrupt(shards.Shards, "prune", nth=8)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
@@ -271,7 +271,7 @@ def test_harden_takes_a_run(runs, tmp_path):
 def test_tensorboard_has_each_row_once(tmp_path, interrupt):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    interrupt(loop, "teach", nth=20)
+    interrupt(loop, "train_step", nth=20)
     with pytest.raises(KeyboardInterrupt):
         train("drqv2", tmp_path, tensorboard=True)
     rows = read_rows(train("drqv2", tmp_path, tensorboard=True) / "metrics.jsonl")
@@ -323,7 +323,7 @@ def test_an_installed_package_offers_an_agent(tmp_path, monkeypatch):
 
 
 def test_the_report_pools_seeds_and_nothing_else(runs, tmp_path):
-    from allweather.evaluation.curves import find_curves, group_curves
+    from allweather.reporting.curves import find_curves, group_curves
 
     def fake(name, points, **changes):
         saved = read_json(runs["drqv2"] / "config.json")
@@ -371,7 +371,7 @@ def test_imagining_sees_only_the_context_and_repeats_the_actions(runs, tmp_path,
 @pytest.mark.gpu
 @pytest.mark.parametrize("agent", AGENTS)
 def test_on_a_gpu(agent, tmp_path, interrupt):
-    interrupt(loop, "teach", nth=30)
+    interrupt(loop, "train_step", nth=30)
     with pytest.raises(KeyboardInterrupt):
         train(agent, tmp_path, device="cuda")
     run = train(agent, tmp_path, device="cuda")

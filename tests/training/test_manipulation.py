@@ -3,9 +3,9 @@
 import pytest
 
 import allweather as aw
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.core.files import read_json, read_rows
-from allweather.core.weights import Weights
 from allweather.training.loop import Trainer
 
 pytestmark = pytest.mark.sims

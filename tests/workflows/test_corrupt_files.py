@@ -8,9 +8,9 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core.files import file_hash, read_rows
-from allweather.core.images import read_image
-from allweather.core.media import write_clip, write_picture
-from allweather.core.video import read_frames
+from allweather.media.clips import write_clip, write_picture
+from allweather.media.images import read_image
+from allweather.media.video import read_frames
 from allweather.workflows.map_files import map_files
 
 pytest.importorskip("av")

@@ -6,13 +6,13 @@ import pytest
 from PIL import Image
 
 import allweather as aw
-from allweather.adapter.recordings import split
-from allweather.adapter.trainer import Trainer
 from allweather.cli import main
 from allweather.core.files import read_rows
-from allweather.core.media import write_clip
-from allweather.core.recordings import Recording
-from allweather.rollout.episodes import EpisodeFile
+from allweather.data.episodes import EpisodeFile
+from allweather.fitting.recordings import split
+from allweather.fitting.trainer import Trainer
+from allweather.media.clips import write_clip
+from allweather.media.recordings import Recording
 
 pytest.importorskip("av")
 

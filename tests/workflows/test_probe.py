@@ -11,8 +11,8 @@ from allweather.agents.factored.belief import Belief
 from allweather.agents.factored.model import FactoredModel
 from allweather.cli import main
 from allweather.core.files import read_json, read_rows
+from allweather.data.episodes import EpisodeFile
 from allweather.envs.toy import DOT
-from allweather.rollout.episodes import EpisodeFile
 from allweather.training import loop
 
 QUICK = {"frames": 100, "episode_steps": 8}
@@ -171,7 +171,7 @@ def test_offline_training_resumes_exactly(agent, data, tmp_path, interrupt, monk
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     options = {"data": data, "updates": 10, "eval_every": 1}
     whole = train(agent, tmp_path / "whole", **options)
-    interrupt(loop, "teach", nth=7)
+    interrupt(loop, "train_step", nth=7)
     with pytest.raises(KeyboardInterrupt):
         train(agent, tmp_path / "broken", **options)
     broken = train(agent, tmp_path / "broken", **options)

@@ -3,13 +3,13 @@ import pytest
 from PIL import Image
 
 import allweather as aw
-from allweather.adapter.engine import Traits
+from allweather.adapter.backends.base import Traits
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.tiling import Restorer
 from allweather.core.files import read_rows
-from allweather.core.images import read_image
-from allweather.core.media import write_clip
-from allweather.core.video import read_frames
+from allweather.media.clips import write_clip
+from allweather.media.images import read_image
+from allweather.media.video import read_frames
 
 
 def noise(*shape):

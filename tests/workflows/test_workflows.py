@@ -4,11 +4,11 @@ import pytest
 from PIL import Image
 
 import allweather as aw
-from allweather.adapter.trainer import Trainer
 from allweather.core.files import file_hash, read_rows
 from allweather.core.seeds import episode_seed
-from allweather.envs.dmc import DmControl
-from allweather.rollout.episodes import EpisodeFile
+from allweather.data.episodes import EpisodeFile
+from allweather.envs.mujoco.dmc import DmControl
+from allweather.fitting.trainer import Trainer
 
 
 def test_collected_episodes_replay_exactly(small_data):

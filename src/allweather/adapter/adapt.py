@@ -8,10 +8,10 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.core.errors import InputError, check_choice, check_int, check_range
-from allweather.envs.cameras import Axes, Camera, Names, Ranges
-from allweather.envs.editor import Editor, Info, Turn
-from allweather.envs.frame_wrapper import FrameWrapper
 from allweather.envs.simulator import PixelEnv
+from allweather.wrappers.base import FrameWrapper
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges
+from allweather.wrappers.transform import FrameTransform, Info, Sample
 
 log = logging.getLogger(__name__)
 
@@ -71,13 +71,15 @@ class Adapt(FrameWrapper):
         self.adapter = adapter
 
     @staticmethod
-    def build_editor(env: Any, cameras: list[Camera], members: int, options: Info) -> Editor:
+    def build_transform(
+        env: Any, cameras: list[Camera], members: int, options: Info
+    ) -> FrameTransform:
         adapter = options["adapter"]
         if not isinstance(adapter, Adapter):
             raise InputError(f"Adapt takes an Adapter; got {adapter!r}. Use Adapter.load(...).")
         inner = getattr(env.unwrapped, "envs", [env])[0].unwrapped
         if isinstance(inner, PixelEnv):
-            for doubt in adapter_doubts(adapter, inner.simulator.name, inner.scene):
+            for doubt in adapter_warnings(adapter, inner.simulator.name, inner.scene):
                 log.warning("%s", doubt)
         if options["fallback"] is not None:
             check_choice("fallback", options["fallback"], get_args(Fallback))
@@ -88,10 +90,10 @@ class Adapt(FrameWrapper):
                 )
         threshold = check_range("threshold", options["threshold"], 0, 1)
         max_hold = check_int("max_hold", options["max_hold"], 1)
-        return Repairer(cameras, members, adapter, options["fallback"], threshold, max_hold)
+        return RestoreTransform(cameras, members, adapter, options["fallback"], threshold, max_hold)
 
 
-class Repairer(Editor):
+class RestoreTransform(FrameTransform):
     """Runs an adapter on all new frames of one size as a batch."""
 
     def __init__(
@@ -109,7 +111,7 @@ class Repairer(Editor):
         # By member and camera: the last confident output, and how often it has been repeated.
         self._held: dict[tuple[int, str], tuple[np.ndarray, int]] = {}
 
-    def change(self, turns: Sequence[Turn]) -> None:
+    def change(self, turns: Sequence[Sample]) -> None:
         for size in dict.fromkeys(camera.layout.size for camera in self.cameras):
             jobs = [(turn, c.name) for turn in turns for c in self.cameras if c.layout.size == size]
             inputs = np.concatenate([turn.frames[name] for turn, name in jobs])
@@ -123,7 +125,7 @@ class Repairer(Editor):
                 turn.frames[name] = repaired[rows]
 
     def _watch(
-        self, turn: Turn, camera: str, repaired: np.ndarray, confidences: list[float]
+        self, turn: Sample, camera: str, repaired: np.ndarray, confidences: list[float]
     ) -> None:
         """Replaces doubtful frames of `repaired` in place, and reports on the newest."""
         key, entries = (turn.member, camera), {"confidence": confidences[-1]}
@@ -148,7 +150,7 @@ class Repairer(Editor):
                 turn.added[name] = value
 
 
-def adapter_doubts(adapter: Adapter, task: str, scene: str) -> list[str]:
+def adapter_warnings(adapter: Adapter, task: str, scene: str) -> list[str]:
     """Says how a task or a scene departs from what the adapter was fitted on."""
     doubts = []
     if adapter.tasks and task not in adapter.tasks:

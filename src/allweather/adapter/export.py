@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.adapter.engine import Output
-from allweather.adapter.frozen import Frozen
-from allweather.adapter.model import from_unit, to_unit
-from allweather.adapter.network import Network, load_net, read_off
-from allweather.adapter.onnx_files import INPUT, WEIGHTS_KEY, need, open_session
+from allweather.adapter.backends.base import Output
+from allweather.adapter.backends.network import Network, load_net, read_off
+from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, need, open_session
+from allweather.adapter.models.aco_moe import from_unit, to_unit
+from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.sources import load_weights
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath, check_replaceable, replacing
-from allweather.core.frames import Size
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import VDCS, corrupt
+from allweather.media.frames import Size
 
 log = logging.getLogger(__name__)
 

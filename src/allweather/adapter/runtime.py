@@ -9,10 +9,10 @@ from typing import get_args
 import numpy as np
 import torch
 
-from allweather.adapter.engine import Arrays, Engine, Output
+from allweather.adapter.backends.base import Arrays, Engine, Output
 from allweather.adapter.sources import FILE_NAME, Source, open_engine, source_name
 from allweather.core.errors import InputError, check_choice
-from allweather.core.frames import check_frames
+from allweather.media.frames import check_frames
 
 __all__ = ["FILE_NAME", "Adapter", "Output", "Outputs"]
 

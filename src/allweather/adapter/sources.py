@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from allweather.adapter.engine import Engine
-from allweather.adapter.network import Network
-from allweather.adapter.onnx_files import Exported, embedded_weights, try_session
-from allweather.adapter.restorers import CallableRestorer, OnnxRestorer
-from allweather.core import hub
+from allweather.adapter.backends.base import Engine
+from allweather.adapter.backends.foreign import CallableRestorer, OnnxRestorer
+from allweather.adapter.backends.network import Network
+from allweather.adapter.backends.onnx import Exported, embedded_weights, try_session
+from allweather.compute import hub
+from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.usercode import import_object
-from allweather.core.weights import SHIPPED, Weights
 
 FILE_NAME = "adapter.safetensors"
 

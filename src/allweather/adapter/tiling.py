@@ -13,8 +13,8 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.core.errors import check_int, check_range
-from allweather.core.frames import MAX_SIDE, MIN_SIDE, resize, to_frames, to_tensor
-from allweather.core.recordings import shrunk
+from allweather.media.frames import MAX_SIDE, MIN_SIDE, resize, to_frames, to_tensor
+from allweather.media.recordings import shrunk
 
 TILE = 768
 BLEND = 32

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.core.tuning import Tuning
-from allweather.core.weights import Weights
+from allweather.compute.acceleration import Acceleration
+from allweather.compute.weights import Weights
 from allweather.rollout.interface import Actions
 from allweather.rollout.policy import Policy, PolicySpec
 from allweather.rollout.runner import Episode, Info
@@ -149,7 +149,7 @@ class Setup:
         own: Whether the environment is the user's, which has no true state and may terminate.
         device: Where the networks live.
         folder: The run folder, which holds the results of finished stages.
-        tuning: The speed-ups to use.
+        acceleration: The speed-ups to use.
         suite: The name of what corrupts its frames.
         has_masks: Whether the environment can give foreground masks.
     """
@@ -161,7 +161,7 @@ class Setup:
     own: bool = False
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     folder: Path = Path()
-    tuning: Tuning = field(default_factory=Tuning)
+    acceleration: Acceleration = field(default_factory=Acceleration)
     suite: str = "clean"
     has_masks: bool = True
 

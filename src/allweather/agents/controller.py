@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from allweather.compute.acceleration import Acceleration
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.frames import Size, check_frames
-from allweather.core.tuning import Tuning
+from allweather.media.frames import Size, check_frames
 from allweather.rollout.interface import Actions
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
@@ -88,10 +88,10 @@ class ControllerPolicy(Policy):
     """Runs a controller on a whole batch, with PyTorch's generator, as training does."""
 
     def __init__(
-        self, net: Controller, spec: PolicySpec, tuning: Tuning, explore: bool = False
+        self, net: Controller, spec: PolicySpec, acceleration: Acceleration, explore: bool = False
     ) -> None:
-        self.net, self.spec, self._tuning = net, spec, tuning
-        self._run = tuning.graph(functools.partial(self._act, explore))
+        self.net, self.spec, self._tuning = net, spec, acceleration
+        self._run = acceleration.graph(functools.partial(self._act, explore))
 
     def _act(self, explore: bool, frame: Tensor, *state: Tensor) -> State:
         with torch.no_grad(), self._tuning.computing(frame.device):

@@ -14,7 +14,7 @@ from allweather.agents.blocks.returns import transition
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import DEBUG
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 NOISE_CLIP = 0.3

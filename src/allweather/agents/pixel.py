@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from allweather.agents.base import Agent, Batch, Learner, Metrics, Setup, Stage
 from allweather.agents.controller import Controller, ControllerPolicy, TrainedPolicy
 from allweather.agents.schedule import Schedule
+from allweather.compute.acceleration import Acceleration
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.core.tuning import Tuning
-from allweather.core.weights import Weights
 from allweather.rollout.interface import Actions
 from allweather.rollout.policy import Policy, PolicySpec, RandomPolicy, Rngs
 from allweather.rollout.runner import Columns, Info
@@ -47,7 +47,7 @@ class PixelLearner(Learner):
         self.window = (self.net.stack - 1, 1)
         self._updates: dict[int, Callable[[Batch], Metrics]] = {}
         self._explorer = _Explorer(self)
-        self._policy = ControllerPolicy(self.net, self.spec, setup.tuning)
+        self._policy = ControllerPolicy(self.net, self.spec, setup.acceleration)
 
     @abc.abstractmethod
     def learn(self, batch: Batch, phase: int) -> Metrics:
@@ -63,7 +63,7 @@ class PixelLearner(Learner):
 
     def adam(self, parameters: Iterable[Any], rate: float, **options: Any) -> torch.optim.Adam:
         """Makes an Adam that a CUDA graph can hold, and adds it to `optimizers`."""
-        graphs = self.setup.tuning.graphs
+        graphs = self.setup.acceleration.graphs
         adam = torch.optim.Adam(parameters, rate, fused=True, capturable=graphs, **options)
         self.optimizers = [*self.optimizers, adam]
         return adam
@@ -94,11 +94,11 @@ class PixelLearner(Learner):
         phase = self.phase()
         if phase not in self._updates:
             learn = functools.partial(self._learn, phase)
-            self._updates[phase] = self.setup.tuning.graph_update(learn)
+            self._updates[phase] = self.setup.acceleration.graph_update(learn)
         return self._updates[phase](batch)
 
     def _learn(self, phase: int, batch: Batch) -> Metrics:
-        with self.setup.tuning.computing(self.setup.device):
+        with self.setup.acceleration.computing(self.setup.device):
             return self.learn(batch, phase)
 
     def explorer(self, progress: float, episodes: int) -> Policy:
@@ -130,7 +130,7 @@ class PixelLearner(Learner):
     def build(cls, settings: Any, setup: Setup) -> "PixelLearner":
         """Returns the learner on its device, tuned."""
         learner = cls(settings, setup).to(setup.device)
-        setup.tuning.compile(learner.cells())
+        setup.acceleration.compile(learner.cells())
         return learner
 
     @classmethod
@@ -160,7 +160,7 @@ class _Explorer(Policy):
     def __init__(self, learner: PixelLearner) -> None:
         self._learner, setup = learner, learner.setup
         self._random = RandomPolicy(setup.actions.space)
-        self._own = ControllerPolicy(learner.net, learner.spec, setup.tuning, explore=True)
+        self._own = ControllerPolicy(learner.net, learner.spec, setup.acceleration, explore=True)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         learner = self._learner
@@ -199,8 +199,8 @@ def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) ->
             net = learner.Net(settings, size, Actions(**config["actions"]))
         weights.fill(net)
         # Compiling would take longer than most evaluations do.
-        tuning = dataclasses.replace(Tuning.choose(device), compiler=None)
+        acceleration = dataclasses.replace(Acceleration.choose(device), compiler=None)
         spec = PolicySpec(**config["spec"] | {"size": size})
-        return TrainedPolicy(net.to(device).eval(), spec, tuning)
+        return TrainedPolicy(net.to(device).eval(), spec, acceleration)
 
     return Agent(presets, stages, load)

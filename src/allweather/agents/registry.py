@@ -17,7 +17,7 @@ from allweather.agents.schedule import Schedule
 from allweather.agents.svea import SVEA
 from allweather.agents.tdmpc2 import TDMPC2
 from allweather.core.errors import InputError, unknown
-from allweather.core.usercode import blaming
+from allweather.core.usercode import wrap_user_errors
 
 ENTRY_POINTS = "allweather.agents"
 
@@ -65,7 +65,7 @@ def get_agent(name: str) -> Agent:
     """Looks an agent up. An unknown name lists the nearest ones."""
     if name not in AGENTS:
         for offered in metadata.entry_points(group=ENTRY_POINTS, name=name):
-            with blaming(f"Loading the agent {name}"):
+            with wrap_user_errors(f"Loading the agent {name}"):
                 offered.load()
     if name not in AGENTS:
         error = unknown("agent", name, agent_names())

@@ -24,9 +24,9 @@ from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import DEBUG
 from allweather.core.errors import check_choice
-from allweather.core.frames import Size
 from allweather.corruptions.generator import GeneratedClips
-from allweather.envs import dmc
+from allweather.envs.mujoco import dmc
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 Augmentation = Literal["conv", "overlay"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from allweather.cli.flags import parse
 from allweather.cli.output import print_table
-from allweather.workflows.bench import bench
+from allweather.workflows.bench.run import bench
 
 
 def run(argv: Sequence[str]) -> None:

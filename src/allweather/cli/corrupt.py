@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from allweather.cli.flags import parse
 from allweather.core.errors import AllweatherError
-from allweather.core.records import record_path
+from allweather.media.sidecar import record_path
 from allweather.workflows.corrupt_files import corrupt_files
 from allweather.workflows.map_files import Outcome
 

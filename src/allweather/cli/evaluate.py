@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from allweather.cli.flags import parse
 from allweather.cli.output import print_table
-from allweather.envs.own import EnvOptions
-from allweather.evaluation.evaluate import Evaluation, evaluate
+from allweather.envs.external.options import EnvOptions
 from allweather.evaluation.verdict import columns, sweep_table, table
+from allweather.workflows.evaluate import Evaluation, evaluate
 
 
 def run(argv: Sequence[str]) -> int:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from allweather.adapter.recipe import PRESETS
 from allweather.cli.flags import parse
 from allweather.cli.score import show
-from allweather.evaluation.footage_report import FootageScores
+from allweather.fitting.recipe import PRESETS
+from allweather.reporting.footage_page import FootageScores
 from allweather.workflows.fit import fit
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
 from allweather.cli.evaluate import show
 from allweather.cli.flags import parse
-from allweather.envs.own import EnvOptions
+from allweather.envs.external.options import EnvOptions
+from allweather.fitting.recipe import PRESETS
 from allweather.workflows.harden import harden
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from allweather.cli.flags import parse
-from allweather.envs.own import EnvOptions
+from allweather.envs.external.options import EnvOptions
 from allweather.workflows.preview import preview
 
 

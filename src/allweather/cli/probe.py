@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from allweather.cli.flags import parse
 from allweather.cli.output import print_table
-from allweather.envs.own import EnvOptions
-from allweather.evaluation.probe_report import table
+from allweather.envs.external.options import EnvOptions
+from allweather.reporting.probe_page import table
 from allweather.workflows.probe import probe
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from allweather.cli.flags import parse
 from allweather.cli.output import print_table
-from allweather.evaluation.footage_report import COLUMNS, FootageScores, table
+from allweather.reporting.footage_page import COLUMNS, FootageScores, table
 from allweather.workflows.score import score
 
 

@@ -7,8 +7,8 @@ import tyro
 from allweather.agents.registry import agent_names, get_agent
 from allweather.cli.flags import parse
 from allweather.core.errors import InputError
-from allweather.envs.own import EnvOptions
-from allweather.training.train import train
+from allweather.envs.external.options import EnvOptions
+from allweather.workflows.train import train
 
 
 def run(argv: Sequence[str]) -> None:

@@ -1,1 +1,1 @@
-"""Files, errors, devices and progress: the parts that know nothing of control."""
+"""Errors, files, run folders, seeds and progress."""

@@ -44,6 +44,22 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(lock: Path, wait: bool = False) -> Iterator[None]:
+    """Holds a folder's lock file. If another process has it, this waits or refuses."""
+    import filelock
+
+    try:
+        holding = filelock.FileLock(lock).acquire(blocking=wait)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is writing to {lock.parent}. Wait for it, or choose another "
+            "output folder."
+        ) from None
+    with holding:
+        yield
+
+
 def check_replaceable(path: Path, overwrite: bool) -> None:
     """Refuses, before any work is done, to write over a folder, or over a file unasked."""
     if path.is_dir():
@@ -116,6 +132,12 @@ def check_format(path: Path, found: object, supported: int) -> None:
             f"{path} comes from a newer allweather (format {found}; this release reads up to "
             f"{supported}). Upgrade allweather to open it."
         )
+
+
+def short_hash(content: str | bytes, digits: int = 12) -> str:
+    """Returns the first hex digits of the content's SHA-256."""
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:digits]
 
 
 def file_hash(path: Path) -> str:

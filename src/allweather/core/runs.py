@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +62,7 @@ def open_run(
         )
     files.make_folder(folder)
     record = json.loads(files.to_json({"job": job, "config": config, "provenance": provenance}))
-    with _locked(folder / f".{job}.lock"):
+    with files.locked(folder / f".{job}.lock"):
         if config_path.exists():
             _check_same(config_path, record)
         else:
@@ -93,19 +92,3 @@ def _check_same(path: Path, record: Mapping[str, Any]) -> None:
             f"{path.parent} holds a run with other settings ({'; '.join(changes)}). "
             "Repeat those settings to carry on, or choose another output folder."
         )
-
-
-@contextlib.contextmanager
-def _locked(lock: Path) -> Iterator[None]:
-    with lock.open("w") as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another process is writing to {lock.parent}. Wait for it, or choose another "
-                    "output folder."
-                ) from None
-        yield

@@ -18,12 +18,12 @@ def import_object(source: str, kind: str) -> Any:
     module_name, _, name = source.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    with blaming(f"Importing the {kind} {source}"):
+    with wrap_user_errors(f"Importing the {kind} {source}"):
         return getattr(importlib.import_module(module_name), name)
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def wrap_user_errors(what: str) -> Iterator[None]:
     """Turns an exception in a user's code into one line that says where it was raised."""
     try:
         yield

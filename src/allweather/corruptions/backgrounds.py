@@ -10,11 +10,11 @@ from PIL import Image
 
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
-from allweather.core.frames import Size, to_grey
-from allweather.corruptions.footage import MAX_FRAMES, Footage
+from allweather.corruptions.clip_folder import MAX_FRAMES, ClipFolder
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import Suite, get_suite
+from allweather.media.frames import Size, to_grey
 
 SPLITS = ("train", "test", "all")
 
@@ -53,7 +53,7 @@ def open_clips(backgrounds: StrPath | Clips | None, split: str) -> Clips:
         return GeneratedClips(split)
     if not isinstance(backgrounds, str | os.PathLike):
         raise InputError(f"`backgrounds` is the path of a folder; got {backgrounds!r}.")
-    return Footage(Path(backgrounds).expanduser(), split)
+    return ClipFolder(Path(backgrounds).expanduser(), split)
 
 
 def thumbnail(picture: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.frames import Size, resize
 from allweather.corruptions import imaging
 from allweather.corruptions.draws import Draws, uniform
+from allweather.media.frames import Size, resize
 
 
 def glare(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:

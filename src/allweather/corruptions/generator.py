@@ -12,11 +12,11 @@ from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.frames import Size, to_frames
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.draws import StreamDraws
 from allweather.corruptions.imaging import fractal_noise, pixel_centres
 from allweather.corruptions.scenes import STOCK_PALETTE
+from allweather.media.frames import Size, to_frames
 
 VERSION = 1
 # How many shapes each layer has, from the back, and their least radius as a share of its side.

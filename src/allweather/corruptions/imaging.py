@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.frames import Size
 from allweather.corruptions.draws import Draws
+from allweather.media.frames import Size
 
 
 def convolve(o: Tensor, kernel: Tensor) -> Tensor:

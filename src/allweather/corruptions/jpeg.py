@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.frames import to_frames, to_tensor
 from allweather.corruptions.draws import Draws
+from allweather.media.frames import to_frames, to_tensor
 
 # JFIF's transform from RGB to luma and the two colour differences.
 _TO_YCBCR = [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from allweather.core.errors import InputError, check_choice, check_range
-from allweather.core.frames import check_frames, to_frames, to_tensor
 from allweather.core.seeds import derive_seed
 from allweather.core.usercode import import_object
 from allweather.corruptions import camera, jpeg, unseen, vdcs
+from allweather.corruptions.custom import UserFormula
 from allweather.corruptions.draws import Draws, StreamDraws
-from allweather.corruptions.own import UserFormula
+from allweather.media.frames import check_frames, to_frames, to_tensor
 
 log = logging.getLogger(__name__)
 

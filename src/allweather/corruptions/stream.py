@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from allweather.core.devices import make_fork_safe
+from allweather.compute.devices import make_fork_safe
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
-from allweather.core.frames import check_frames, to_tensor
 from allweather.core.seeds import EpisodeSeeds, derive_seed
 from allweather.corruptions.backgrounds import Backdrop, make_backdrop
 from allweather.corruptions.draws import SegmentDraws
 from allweather.corruptions.scenes import Colours
 from allweather.corruptions.schedule import Chain, Mode, Walk
 from allweather.corruptions.suites import Suite, get_suite
+from allweather.media.frames import check_frames, to_tensor
 
 Truth = dict[str, np.ndarray]
 

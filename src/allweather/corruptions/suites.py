@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from allweather.core.errors import InputError, check_choice, check_range, unknown
 from allweather.corruptions import operators, vdcs
+from allweather.corruptions.custom import UserFormula, UserFunction, check_new_name
 from allweather.corruptions.operators import CLEAN, OPERATORS, Formula, Operator, get_operator
-from allweather.corruptions.own import UserFormula, UserFunction, check_new_name
 from allweather.corruptions.scenes import SCENE_CHANGES, SceneChange
 from allweather.corruptions.schedule import (
     MAX_MODES,

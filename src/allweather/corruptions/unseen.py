@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from allweather.core.frames import Size, resize
 from allweather.corruptions import imaging
 from allweather.corruptions.draws import Draws, uniform
+from allweather.media.frames import Size, resize
 
 
 def defocus_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:

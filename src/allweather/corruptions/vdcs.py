@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.frames import resize
 from allweather.corruptions.draws import Draws
 from allweather.corruptions.imaging import canvas_size, convolve, reflect
+from allweather.media.frames import resize
 
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""Simulators, rendering, `make` and the `Corrupt` wrapper."""
+"""Tasks, and the environments that they build."""

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import Size
 from allweather.core.seeds import EpisodeSeeds
 from allweather.corruptions.backgrounds import Backdrop
 from allweather.corruptions.scenes import Colours, Palette
+from allweather.media.frames import Size
 
 log = logging.getLogger(__name__)
 

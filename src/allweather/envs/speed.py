@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from allweather.core.timing import seconds_per_call
-from allweather.envs.gl import describe_gl
+from allweather.envs.mujoco.gl import describe_gl
 
 
 def describe_rendering(env: gym.Env) -> dict[str, Any]:

@@ -5,8 +5,9 @@ import sys
 import types
 from typing import Any
 
-from allweather.envs import gl, sims
-from allweather.envs.robosuite import SIDE, stock_env
+from allweather.envs import requirements
+from allweather.envs.mujoco import gl
+from allweather.envs.robosuite.simulator import SIDE, stock_env
 
 
 def robosuite_with_camera(task: str, **options: Any) -> Any:
@@ -17,9 +18,9 @@ def robosuite_with_camera(task: str, **options: Any) -> Any:
 
 def robodesk() -> Any:
     """Returns the package's own environment, which has no TV. Call `render(resize=False)`."""
-    sims.require("robodesk")
+    requirements.require("robodesk")
     gl.backend()
-    from allweather.envs.robodesk_scene import package_folder
+    from allweather.envs.robodesk.scene import package_folder
 
     spec = importlib.util.spec_from_file_location("_robodesk", package_folder() / "robodesk.py")
     assert spec and spec.loader

@@ -9,17 +9,18 @@ import gymnasium as gym
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
-from allweather.core.frames import Size, check_size
 from allweather.corruptions.backgrounds import SPLITS, Clips, clips_for, make_backdrop, open_clips
 from allweather.corruptions.scenes import Colours, Video
 from allweather.corruptions.suites import Suite, get_suite
-from allweather.envs import dmc, robosuite
-from allweather.envs.corrupt import Corrupt
 from allweather.envs.ids import register_id
+from allweather.envs.mujoco import dmc
 from allweather.envs.options import base_name, with_options, written_options
-from allweather.envs.robodesk import RoboDesk
+from allweather.envs.robodesk.simulator import RoboDesk
+from allweather.envs.robosuite import simulator as robosuite
 from allweather.envs.simulator import PixelEnv, RenderMode, Scene, Simulator, StateEnv
 from allweather.envs.toy import ToyDot
+from allweather.media.frames import Size, check_size
+from allweather.wrappers.corrupt import Corrupt
 
 MAX_RENDER_SIDE = 4096
 

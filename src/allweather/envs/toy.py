@@ -4,12 +4,12 @@ import functools
 
 import numpy as np
 
-from allweather.core.frames import Size
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Backdrop, Clips
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.scenes import STOCK_PALETTE, Palette, Video
 from allweather.envs.simulator import RenderMode
+from allweather.media.frames import Size
 
 # Radii are in the units of the square [−1, 1]², in which a pixel of the 32 px frame is 1/16.
 DOT_RADIUS, DISC_RADIUS = 3 / 16, 6 / 16

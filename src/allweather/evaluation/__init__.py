@@ -1,1 +1,1 @@
-"""The evaluation protocol, its statistics and its report."""
+"""The evaluation protocol, statistics, the verdict, probes and image metrics."""

@@ -8,17 +8,17 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.tiling import Restorer
-from allweather.core.devices import keep_freed_memory
+from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
-from allweather.core.motion import Background
-from allweather.core.pictures import grid, panel
 from allweather.core.progress import progress
-from allweather.core.recordings import Span, digest, shrunk, spread
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.schedule import even_transitions
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
-from allweather.evaluation.footage_metrics import Tally
+from allweather.data.motion import Background
+from allweather.evaluation.image_metrics import Tally
+from allweather.media.panels import grid, panel
+from allweather.media.recordings import Span, digest, shrunk, spread
 
 FORMAT = 1
 FRAMES = 96

@@ -4,18 +4,18 @@ import logging
 from collections.abc import Sequence
 from typing import get_args
 
-from allweather.adapter.adapt import adapter_doubts
+from allweather.adapter.adapt import adapter_warnings
 from allweather.adapter.runtime import Adapter, Output
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
-from allweather.core.frames import check_size
 from allweather.corruptions.suites import get_suite
-from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
+from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import task_clips
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Metric
-from allweather.policies.load import PolicySource, load_policy, policy_doubts
+from allweather.media.frames import check_size
+from allweather.policies.load import PolicySource, load_policy, policy_warnings
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ def plan(
         adapter = adapter.with_output(chosen or output_for(own_scene))
         bare_scene = "full" if own else own_scene
         seen = "foreground" if _cuts_out(adapter.output) else adapted_scene
-        doubts += adapter_doubts(adapter, name, adapted_scene)
-    doubts += policy_doubts(loaded, name)
+        doubts += adapter_warnings(adapter, name, adapted_scene)
+    doubts += policy_warnings(loaded, name)
     if seen != own_scene:
         doubts.append(
             f"The policy was trained on the {own_scene} scene and will see the {seen} one. "

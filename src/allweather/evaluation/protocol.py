@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from allweather.adapter.runtime import Adapter
-from allweather.core.frames import Size
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
-from allweather.envs.cameras import Camera
+from allweather.envs.external.task import OwnTask
 from allweather.envs.options import OPTIONS, base_name
-from allweather.envs.own import OwnTask
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import make, make_state_env, plays_clips
 from allweather.evaluation.repair import BatchRepair
+from allweather.media.frames import Size
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, Record, See, run_episodes
+from allweather.wrappers.cameras import Camera
 
 FORMAT = 1
 

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 
 from allweather.adapter.runtime import Adapter
-from allweather.envs.cameras import Camera
-from allweather.envs.editor import Editor, Info, Turn
 from allweather.rollout.batches import stack, unstack
+from allweather.wrappers.cameras import Camera
+from allweather.wrappers.transform import FrameTransform, Info, Sample
 
 
-class BatchRepair(Editor):
+class BatchRepair(FrameTransform):
     """The runner's `see` for one batch of episodes. It repairs each frame once."""
 
     def __init__(self, cameras: Sequence[Camera], members: int, adapter: Adapter) -> None:
         super().__init__(cameras, members)
         self._adapter = adapter
-        self._last: dict[int, Turn] = {}
+        self._last: dict[int, Sample] = {}
 
     def __call__(self, batch: Any, infos: Sequence[Info]) -> Any:
         turns = [
-            Turn(member, obs, info, first=member not in self._last)
+            Sample(member, obs, info, first=member not in self._last)
             for member, (obs, info) in enumerate(zip(unstack(batch), infos, strict=True))
             # An episode that has ended shows its last observation again, with the same info.
             if member not in self._last or self._last[member].info is not info
@@ -30,7 +30,7 @@ class BatchRepair(Editor):
         self._last |= {turn.member: turn for turn in turns}
         return stack([turn.obs for turn in self._last.values()])
 
-    def change(self, turns: Sequence[Turn]) -> None:
+    def change(self, turns: Sequence[Sample]) -> None:
         for name in (camera.name for camera in self.cameras):
             frames = [turn.frames[name] for turn in turns]
             ends = np.cumsum([len(part) for part in frames])[:-1]

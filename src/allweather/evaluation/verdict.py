@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from allweather.evaluation.severity import Sweep
 from allweather.evaluation.statistics import Estimate, Score
-from allweather.evaluation.sweeps import Sweep
 
 COLUMNS = ("Suite", "Adapter", "Scene", "Return", "95% interval", "Of clean", "95% interval")
 HARM_BELOW = 0.97

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.usercode import blaming, import_object
+from allweather.core.usercode import import_object, wrap_user_errors
 from allweather.rollout.batches import unstack
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
@@ -49,7 +49,7 @@ class UserPolicy(Policy):
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         result: Any
         members = unstack(obs)
-        with blaming(f"The policy {self.name}"), torch.no_grad():
+        with wrap_user_errors(f"The policy {self.name}"), torch.no_grad():
             if isinstance(self._target, Policy):
                 result = self._target.step(obs, state, rng)
             else:
@@ -78,7 +78,7 @@ def wrap_callable(target: Any, name: str | None = None) -> Policy:
     """Returns a `Policy` for a function, a class or an object. Our own pass unchanged."""
     name = name or getattr(target, "__name__", type(target).__name__)
     if isinstance(target, type):
-        with blaming(f"Creating the policy {name}"):
+        with wrap_user_errors(f"Creating the policy {name}"):
             target = target()
         if isinstance(target, torch.nn.Module):
             target.eval()

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from allweather.agents.registry import get_agent
-from allweather.core.devices import pick_device
+from allweather.compute.devices import pick_device
+from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.weights import SHIPPED, Weights
+from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.options import base_name
-from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.tasks import make_state_env
 from allweather.policies.callables import import_policy, wrap_callable
 from allweather.policies.sb3 import load_sb3
@@ -92,7 +92,7 @@ def load_policy(
     return policy
 
 
-def policy_doubts(policy: Policy, task: str) -> list[str]:
+def policy_warnings(policy: Policy, task: str) -> list[str]:
     """Says if a task has other options than the policy was trained with."""
     made_for = policy.spec.task
     if made_for and made_for != task and base_name(made_for) == base_name(task):

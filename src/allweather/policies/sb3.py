@@ -13,7 +13,7 @@ import torch
 
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import file_hash
-from allweather.core.usercode import blaming
+from allweather.core.usercode import wrap_user_errors
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Sb3Policy(Policy):
                 stacks[key] = [*past[1:], array.copy()]
                 array = np.concatenate(stacks[key], axis)
             inputs[key] = array if before or shape is None else self._normalise(key, array)
-        with blaming(f"The policy {self.name}"):
+        with wrap_user_errors(f"The policy {self.name}"):
             actions, memory = self._network.predict(
                 inputs if isinstance(obs, Mapping) else inputs[""], memory, deterministic=True
             )
@@ -160,7 +160,7 @@ def load_sb3(source: Any, name: str, normaliser: Path | None, device: torch.devi
         ) from None
     statistics = None
     if normaliser is not None:
-        with blaming(f"Loading the VecNormalize statistics {normaliser}"):
+        with wrap_user_errors(f"Loading the VecNormalize statistics {normaliser}"):
             statistics = pickle.loads(normaliser.read_bytes())
         if not isinstance(statistics, VecNormalize):
             raise InputError(f"{normaliser} is not a file from VecNormalize.save.")
@@ -190,7 +190,7 @@ def _read_zip(path: Path, device: torch.device) -> tuple[Any, int | None]:
         raise InputError(
             f"{path} is truncated, or is not a Stable-Baselines3 model. Save it with model.save."
         )
-    with blaming(f"Loading the policy {path}"), torch.random.fork_rng(devices=[]):
+    with wrap_user_errors(f"Loading the policy {path}"), torch.random.fork_rng(devices=[]):
         data, weights, _ = load_from_zip_file(path, custom_objects=_UNUSED, device="cpu")
         assert data
         kind, options = data["policy_class"], dict(data["policy_kwargs"])

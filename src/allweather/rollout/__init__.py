@@ -1,1 +1,1 @@
-"""The policy interface, the batched runner and episode files."""
+"""The policy interface, the batched runner and worker processes."""

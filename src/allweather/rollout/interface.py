@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.frames import Size, resize_frames, resize_masks
-from allweather.envs.cameras import Camera
-from allweather.envs.layout import Layout
+from allweather.media.frames import Size, resize_frames, resize_masks
 from allweather.rollout.batches import unstack
 from allweather.rollout.policy import Policy, Rngs
+from allweather.wrappers.cameras import Camera
+from allweather.wrappers.layout import Layout
 
 Repair = Callable[[np.ndarray], np.ndarray]
 

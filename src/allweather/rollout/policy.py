@@ -8,9 +8,11 @@ from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
+import torch
 
-from allweather.core.frames import Size
+from allweather.envs.script import Script
 from allweather.envs.simulator import Scene
+from allweather.media.frames import Size
 from allweather.rollout.batches import stack
 
 Rngs = Sequence[np.random.Generator]
@@ -97,6 +99,18 @@ class RandomPolicy(Policy):
             return np.asarray(stream.uniform(space.low, space.high), np.float32)
         space.seed(int(stream.integers(2**32)))
         return space.sample()
+
+
+class ScriptPolicy(Policy):
+    """Follows a task's script. Its observations are true states."""
+
+    name = "script"
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        return self._script.mode(torch.as_tensor(obs)).numpy(), None
 
 
 class NoisyPolicy(Policy):

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 
 from allweather.agents.base import Counters, Learner, Metrics, Stage
-from allweather.core.optim import restore_checkpoint, save_checkpoint
+from allweather.compute.optim import restore_checkpoint, save_checkpoint
+from allweather.compute.weights import Weights
 from allweather.core.progress import Progress, progress
 from allweather.core.runs import RunFolder
 from allweather.core.seeds import derive_rng, derive_seed, episode_seed
-from allweather.core.weights import Weights
 from allweather.rollout.runner import Columns, Episode, run_episodes
 from allweather.rollout.workers import open_envs
-from allweather.training.journal import Journal
+from allweather.training.logger import MetricsLogger
 from allweather.training.replay import Replay
 from allweather.training.shards import Shards
 
@@ -37,7 +37,7 @@ CHECKPOINT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Job:
+class StageConfig:
     """How a stage is run.
 
     Attributes:
@@ -71,7 +71,7 @@ def replay_rows(stage: Stage, repeat: int) -> int:
     return max(min(stage.replay_rows, all_rows + round_rows), round_rows)
 
 
-def teach(
+def train_step(
     learner: Learner, replay: Replay, rng: np.random.Generator, batch_size: int, progress: float
 ) -> Metrics:
     """Makes one update on a batch from the replay."""
@@ -89,8 +89,8 @@ def teach(
 def run_stage(
     stage: Stage,
     run: RunFolder,
-    job: Job,
-    make_trainer: Callable[[Stage, RunFolder, Job], "Trainer"],
+    job: StageConfig,
+    make_trainer: Callable[[Stage, RunFolder, StageConfig], "Trainer"],
 ) -> None:
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
     result = run.path / f"{stage.name}.safetensors"
@@ -101,7 +101,7 @@ def run_stage(
     trainer = make_trainer(stage, run, job)
     count = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
     with (
-        contextlib.closing(trainer.journal),
+        contextlib.closing(trainer.logger),
         open_envs(stage.make_env, count, job.workers) as envs,
         progress(f"Training the {stage.name}", 1.0, trainer.spent()) as bar,
     ):
@@ -122,7 +122,7 @@ def run_stage(
 class Trainer:
     """A stage, from its last checkpoint on."""
 
-    def __init__(self, stage: Stage, run: RunFolder, job: Job) -> None:
+    def __init__(self, stage: Stage, run: RunFolder, job: StageConfig) -> None:
         self.stage, self.job, self.score = stage, job, ""
         torch.manual_seed(derive_seed(job.seed, "init"))
         self.learner = learner = stage.make_learner()
@@ -138,7 +138,7 @@ class Trainer:
             restore_checkpoint(saved, learner, learner.optimizers)
             self.replay.restore(saved.part("extra").tensors)
             self._prune()
-        self.journal = Journal(run, stage.name, self.done, job.tensorboard)
+        self.logger = MetricsLogger(run, stage.name, self.done, job.tensorboard)
         self._unsaved: list[Columns] = []
         self._next_checkpoint = 0.0
 
@@ -196,7 +196,7 @@ class Trainer:
             self._unsaved.append(episode.columns())
             self.replay.add(self._unsaved[-1] | learner.latents(episode))
             if not self._out_of_time():
-                self.journal.add_episode(episode, self.job.repeat)
+                self.logger.add_episode(episode, self.job.repeat)
         self._learn()
         done.rounds += 1
 
@@ -222,8 +222,8 @@ class Trainer:
             )
 
     def _update(self, spent: float) -> None:
-        metrics = teach(self.learner, self.replay, self._rng, self.stage.batch_size, spent)
-        self.journal.add_update(metrics)
+        metrics = train_step(self.learner, self.replay, self._rng, self.stage.batch_size, spent)
+        self.logger.add_update(metrics)
         self.done.updates += 1
         self._tick()
         self._bar.update(spent)
@@ -243,7 +243,7 @@ class Trainer:
 
     def _log(self, evaluated: Sequence[Episode]) -> None:
         self._tick()
-        row = self.journal.write(self.done, evaluated)
+        row = self.logger.write(self.done, evaluated)
         self._store()
         if evaluated:
             self.score = f", last evaluation {row['eval_return']:.1f}"

@@ -11,8 +11,8 @@ from allweather.core.errors import InputError, check_int
 from allweather.core.files import StrPath
 from allweather.core.progress import Progress
 from allweather.core.runs import RunFolder
-from allweather.rollout.stored import StoredEpisodes
-from allweather.training.loop import Job, Trainer
+from allweather.data.stored import StoredEpisodes
+from allweather.training.loop import StageConfig, Trainer
 from allweather.training.replay import Replay
 
 USUAL_UPDATES, ROUND_UPDATES = 10_000, 100
@@ -66,7 +66,7 @@ def open_offline(data: StrPath | None, updates: int | None, task: str) -> Offlin
 class OfflineTrainer(Trainer):
     """Its rounds are updates alone. It meets the environment once, to be evaluated at the end."""
 
-    def __init__(self, offline: Offline, stage: Stage, run: RunFolder, job: Job) -> None:
+    def __init__(self, offline: Offline, stage: Stage, run: RunFolder, job: StageConfig) -> None:
         self.offline = offline
         super().__init__(stage, run, job)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from allweather.core import files
 from allweather.core.errors import InputError
-from allweather.rollout.episodes import EpisodeFile, write_episodes
+from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.rollout.runner import Columns
 
 FORMAT = 1

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from allweather.agents.base import Learner
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.core.weights import Weights
 from allweather.rollout.policy import PolicySpec
 
 log = logging.getLogger(__name__)

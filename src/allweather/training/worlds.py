@@ -10,13 +10,13 @@ import gymnasium as gym
 from allweather.adapter.runtime import Adapter
 from allweather.agents.base import AgentSettings, Setup
 from allweather.core.errors import InputError
-from allweather.core.frames import Size, check_size
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.suites import Suite
-from allweather.envs.own import OwnTask
+from allweather.envs.external.task import OwnTask
 from allweather.envs.simulator import Scene
 from allweather.envs.speed import describe_rendering
 from allweather.envs.tasks import make, make_state_env
+from allweather.media.frames import Size, check_size
 from allweather.rollout.interface import Actions, AgentView, Interface
 from allweather.rollout.policy import PolicySpec
 

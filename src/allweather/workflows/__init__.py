@@ -1,1 +1,1 @@
-"""Jobs that join the other parts."""
+"""The commands. Each is a `resolve`, which checks and plans, and then a `run`."""

@@ -12,20 +12,20 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from allweather.agents.distill.scripts import Script, script_for
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, check_replaceable
-from allweather.core.frames import resize_frames, resize_masks
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import episode_seed
-from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
+from allweather.data.episodes import write_episodes
+from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
+from allweather.envs.robosuite.scripts import script_for
 from allweather.envs.simulator import RenderMode
 from allweather.envs.speed import describe_rendering
 from allweather.envs.tasks import make, task_clips
-from allweather.policies.load import PolicySource, load_policy, policy_doubts
-from allweather.rollout.episodes import write_episodes
-from allweather.rollout.policy import NoisyPolicy, Policy
+from allweather.media.frames import resize_frames, resize_masks
+from allweather.policies.load import PolicySource, load_policy, policy_warnings
+from allweather.rollout.policy import NoisyPolicy, Policy, ScriptPolicy
 from allweather.rollout.runner import Columns, Episode, Info, Record, run_episodes
 
 log = logging.getLogger(__name__)
@@ -95,9 +95,11 @@ def collect(
     clips = task_clips(name_of(task), [tuples or "clean"], backgrounds, split)
     scripted = policy == "script" and not Path("script").exists()
     driver = (
-        script_for(name_of(task)) if scripted else load_policy(policy, task, "cpu", vecnormalize)
+        ScriptPolicy(script_for(name_of(task)))
+        if scripted
+        else load_policy(policy, task, "cpu", vecnormalize)
     )
-    for doubt in policy_doubts(driver, name_of(task)):
+    for doubt in policy_warnings(driver, name_of(task)):
         log.warning("%s", doubt)
     spec = driver.spec
     if size and spec.size and spec.size != (size, size):
@@ -177,7 +179,7 @@ def _noisy_episodes(
 ) -> Iterator[Episode]:
     def see(obs: Any, infos: Sequence[Info]) -> Any:
         scene = "foreground" if policy.spec.scene == "foreground" else "clean"
-        key = "state" if isinstance(policy, Script) else scene
+        key = "state" if isinstance(policy, ScriptPolicy) else scene
         return obs if own else np.stack([info[key] for info in infos])
 
     record = _record_cameras(own) if own else _record_tuples if tuples else _record_truth

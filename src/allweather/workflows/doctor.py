@@ -3,12 +3,12 @@
 import importlib.util
 from collections.abc import Iterator
 
-from allweather.core.devices import describe_device, has_bfloat16, pick_device
+from allweather.compute.devices import describe_device, has_bfloat16, pick_device
 from allweather.core.errors import AllweatherError
 from allweather.core.provenance import versions
 from allweather.core.timing import seconds_per_call
-from allweather.envs import sims
-from allweather.envs.gl import describe_gl
+from allweather.envs import requirements
+from allweather.envs.mujoco.gl import describe_gl
 from allweather.envs.tasks import make
 
 
@@ -42,12 +42,12 @@ def doctor() -> Iterator[tuple[str, str]]:
 
 
 def _optional(simulator: str, task: str) -> str:
-    if not sims.installed(simulator):
-        return f"not installed. {sims.INSTALL}"
+    if not requirements.installed(simulator):
+        return f"not installed. {requirements.INSTALL}"
     try:
         env = make(task)
     except AllweatherError as error:
         return str(error)
     side = len(env.reset(seed=0)[0])
     rate = 1 / seconds_per_call(env.unwrapped.render, 0.3)
-    return f"{sims.installed(simulator)}; {rate:.0f} frames/s ({task}, {side} px)"
+    return f"{requirements.installed(simulator)}; {rate:.0f} frames/s ({task}, {side} px)"

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from allweather.core.encoding import VIDEO_OUTPUTS
 from allweather.core.errors import InputError, check_choice
-from allweather.core.images import IMAGE_ENDINGS, IMAGE_OUTPUTS, is_animation, natural_key
-from allweather.core.records import record_path
-from allweather.core.video import VIDEO_ENDINGS
+from allweather.media.encoding import VIDEO_OUTPUTS
+from allweather.media.images import IMAGE_OUTPUTS, IMAGE_SUFFIXES, is_animation, natural_key
+from allweather.media.sidecar import record_path
+from allweather.media.video import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 def is_image(path: Path) -> bool:
     """Says whether a file's ending is that of an image, animated or not."""
-    return path.suffix.lower() in IMAGE_ENDINGS
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def single_job(source: Path, out: Path) -> Job:
@@ -114,7 +114,7 @@ def _walk(folder: Path, recursive: bool) -> list[Path]:
             raise InputError(f"{parent} cannot be listed ({error.strerror}). Move it.") from None
         for path in paths:
             if not path.is_dir():
-                known = path.suffix.lower() in (*VIDEO_ENDINGS, *IMAGE_ENDINGS)
+                known = path.suffix.lower() in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES)
                 (found if known else others).append(path)
             elif recursive and path.is_symlink():
                 log.warning("%s is a link to a folder, and was not followed.", path)

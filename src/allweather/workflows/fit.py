@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from allweather.adapter import recordings as footage
-from allweather.adapter.fit import MAX_MINUTES, fit_adapter
-from allweather.adapter.recordings_masks import MOTION, ImportedMasks, Masks, MotionMasks
 from allweather.adapter.runtime import FILE_NAME, Adapter, Output
-from allweather.adapter.start import resolve_recipe
-from allweather.core.devices import describe_device, pick_device
+from allweather.compute.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_choice, check_int, check_range
 from allweather.core.files import StrPath
-from allweather.core.frames import MAX_SIDE, MIN_SIDE
 from allweather.core.provenance import provenance
-from allweather.core.recordings import digest, find_recordings
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import get_suite, suite_names
+from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import Trial
-from allweather.evaluation.footage_report import OUTPUTS, write_scores
-from allweather.rollout.episodes import EpisodeFile
+from allweather.fitting import recordings as footage
+from allweather.fitting.loop import MAX_MINUTES, fit_adapter
+from allweather.fitting.masks import MOTION, ImportedMasks, Masks, MotionMasks
+from allweather.fitting.start import resolve_recipe
+from allweather.media.frames import MAX_SIDE, MIN_SIDE
+from allweather.media.recordings import digest, find_recordings
+from allweather.reporting.footage_page import OUTPUTS, write_scores
 from allweather.workflows.score import check_outside
 
 SIZE = 128

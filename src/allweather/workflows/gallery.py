@@ -8,16 +8,16 @@ from urllib.parse import quote
 import numpy as np
 
 from allweather.core.files import check_replaceable, write_text
-from allweather.core.media import write_picture
-from allweather.core.pictures import grid, panel
 from allweather.core.progress import progress
 from allweather.core.provenance import COMMAND
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import SUITES, get_suite
-from allweather.envs.own import OwnTask
-from allweather.evaluation.clips import film
+from allweather.envs.external.task import OwnTask
 from allweather.evaluation.protocol import Condition, Protocol
+from allweather.media.clips import write_picture
+from allweather.media.panels import grid, panel
+from allweather.reporting.clips import film
 
 FRAMES = 6
 SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")

@@ -6,28 +6,29 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from allweather.adapter.fit import MAX_MINUTES
-from allweather.adapter.lessons import list_lessons
-from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import FILE_NAME
-from allweather.adapter.start import describe_recipe, resolve_recipe
-from allweather.adapter.trainer import Trainer
-from allweather.core.devices import describe_device, pick_device
+from allweather.compute.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath, copy_file
-from allweather.core.media import check_video_support
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite, suite_names
-from allweather.envs.own import ENV_OPTIONS, TaskSource, folder_name, resolve_task
+from allweather.envs.external.options import ENV_OPTIONS
+from allweather.envs.external.task import TaskSource, folder_name, resolve_task
 from allweather.envs.simulator import RenderMode
 from allweather.envs.tasks import plays_clips, task_clips
-from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
 from allweather.evaluation.planning import output_for, plan
 from allweather.evaluation.statistics import Metric
+from allweather.fitting.loop import MAX_MINUTES
+from allweather.fitting.mix import build_mix
+from allweather.fitting.recipe import PRESETS
+from allweather.fitting.start import describe_recipe, resolve_recipe
+from allweather.fitting.trainer import Trainer
+from allweather.media.clips import check_video_support
 from allweather.policies.load import PolicySource
 from allweather.workflows.collect import collect
+from allweather.workflows.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
 from allweather.workflows.fit import fit
 
 log = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ def harden(
     if recipe.steps != PRESETS[preset].steps:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
     has_masks = own is None or own.masker is not None
-    Trainer(recipe, list_lessons(suites), seed, where, has_masks).check_memory(frame_size)
+    Trainer(recipe, build_mix(suites), seed, where, has_masks).check_memory(frame_size)
 
     config = {
         "task": protocol.task,

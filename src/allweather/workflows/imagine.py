@@ -12,12 +12,12 @@ from allweather.adapter.runtime import Adapter
 from allweather.agents.controller import ControllerPolicy, WorldModel
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, check_replaceable
-from allweather.core.media import PICTURES, write_picture
-from allweather.core.pictures import banner, grid, panel
 from allweather.core.seeds import derive_seed
-from allweather.envs.own import TaskSource, resolve_task
+from allweather.envs.external.task import TaskSource, resolve_task
 from allweather.evaluation.planning import plan
 from allweather.evaluation.protocol import Condition, Protocol
+from allweather.media.clips import PICTURES, write_picture
+from allweather.media.panels import banner, grid, panel
 from allweather.policies.load import load_policy
 from allweather.rollout.interface import InterfacedPolicy
 from allweather.rollout.policy import Policy, Rngs

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from allweather.core.encoding import LOSSLESS, VIDEO_OUTPUTS, write_video
 from allweather.core.errors import AllweatherError, InputError, check_range
 from allweather.core.files import StrPath, check_replaceable, file_hash, make_folder
-from allweather.core.footage import Footage, Frame, at_rate
-from allweather.core.frames import MIN_SIDE
-from allweather.core.images import open_animation, read_still, write_image
 from allweather.core.progress import Progress, progress
-from allweather.core.records import first_row, record_path, recording
-from allweather.core.video import check_video_support, open_video
+from allweather.media.encoding import LOSSLESS, VIDEO_OUTPUTS, write_video
+from allweather.media.footage import Footage, Frame, at_rate
+from allweather.media.frames import MIN_SIDE
+from allweather.media.images import open_animation, read_still, write_image
+from allweather.media.sidecar import first_row, record_path, recording
+from allweather.media.video import check_video_support, open_video
 from allweather.workflows import file_jobs
 from allweather.workflows.file_jobs import Job, is_image
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from allweather.adapter.runtime import Adapter
-from allweather.core import media
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.memory import check_fits
-from allweather.core.pictures import grid, panel
 from allweather.corruptions.suites import suite_names
-from allweather.envs.own import TaskSource, resolve_task
+from allweather.envs.external.task import TaskSource, resolve_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import task_name
-from allweather.evaluation.clips import Comparison, film
 from allweather.evaluation.planning import plan
 from allweather.evaluation.protocol import Protocol
+from allweather.media import clips as media
+from allweather.media.panels import grid, panel
 from allweather.policies.load import PolicySource
+from allweather.reporting.clips import Comparison, film
 from allweather.workflows.gallery import SAMPLE, all_suites, write_gallery
 
 log = logging.getLogger(__name__)

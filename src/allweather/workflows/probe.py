@@ -17,9 +17,9 @@ from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.backgrounds import THUMBNAIL
-from allweather.envs.own import TaskSource
+from allweather.envs.external.task import TaskSource
 from allweather.evaluation import probes
-from allweather.evaluation.probe_report import write_probe_report
+from allweather.reporting.probe_page import write_probe_report
 from allweather.rollout.runner import Columns
 from allweather.workflows.probe_episodes import Subject
 

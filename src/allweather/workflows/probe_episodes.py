@@ -11,22 +11,22 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.agents.controller import Controller, ControllerPolicy
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import episode_seed
-from allweather.core.weights import Weights
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
-from allweather.envs.own import OwnTask, TaskSource, name_of, resolve_task
+from allweather.data.stored import StoredEpisodes
+from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
 from allweather.envs.tasks import make_state_env, task_clips
 from allweather.evaluation.probes import MIN_EPISODES, split
-from allweather.policies.load import load_policy, policy_doubts, policy_file
+from allweather.policies.load import load_policy, policy_file, policy_warnings
 from allweather.rollout.interface import InterfacedPolicy
 from allweather.rollout.policy import NoisyPolicy, Policy, RandomPolicy
 from allweather.rollout.runner import Columns, Info, run_episodes
-from allweather.rollout.stored import StoredEpisodes
 from allweather.training.worlds import World
 from allweather.workflows.collect import NOISE_STRENGTHS
 
@@ -129,7 +129,7 @@ class Subject:
     def doubts(self, episodes: Sequence[Columns]) -> list[str]:
         """Returns what makes the scores on these episodes less than they seem."""
         stored, trained, doubts = self._stored, self._trained, []
-        doubts += policy_doubts(self._policy, name_of(self._world.task))
+        doubts += policy_warnings(self._policy, name_of(self._world.task))
         known, held_out = split(episodes)
         if trained.get("adapter") and not self._adapter:
             doubts.append("It was trained behind an adapter. To keep that, name it with --adapter.")

@@ -9,14 +9,14 @@ from pathlib import Path
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.evaluation.comparison import formats
-from allweather.evaluation.comparison.episodes import find_episodes
-from allweather.evaluation.comparison.lines import gather
-from allweather.evaluation.comparison.names import grouped
-from allweather.evaluation.comparison.probes import find_probes, probe_sections
-from allweather.evaluation.comparison.published import published_sections
-from allweather.evaluation.comparison.tables import Entry, Table, our_sections
-from allweather.evaluation.curves import (
+from allweather.reporting.comparison import formats
+from allweather.reporting.comparison.episodes import find_episodes
+from allweather.reporting.comparison.lines import gather
+from allweather.reporting.comparison.names import grouped
+from allweather.reporting.comparison.probes import find_probes, probe_sections
+from allweather.reporting.comparison.published import published_sections
+from allweather.reporting.comparison.tables import Entry, Table, our_sections
+from allweather.reporting.curves import (
     AXES,
     MEASURES,
     Group,
@@ -24,8 +24,8 @@ from allweather.evaluation.curves import (
     find_curves,
     group_curves,
 )
-from allweather.evaluation.labels import one_line
-from allweather.evaluation.pages import data_uri, render
+from allweather.reporting.labels import one_line
+from allweather.reporting.pages import data_uri, render
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.tiling import TILE, Restorer
-from allweather.core.devices import keep_freed_memory
+from allweather.compute.devices import keep_freed_memory
 from allweather.core.files import StrPath
 from allweather.workflows.map_files import Outcome, map_files
 

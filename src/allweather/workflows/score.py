@@ -5,16 +5,16 @@ from pathlib import Path
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.tiling import Restorer
-from allweather.core.devices import describe_device, pick_device
+from allweather.compute.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_int
 from allweather.core.files import StrPath
-from allweather.core.frames import MAX_SIDE, MIN_SIDE
 from allweather.core.provenance import provenance
-from allweather.core.recordings import Span, find_recordings
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import suite_names
 from allweather.evaluation.footage import FRAMES, Trial, list_conditions
-from allweather.evaluation.footage_report import OUTPUTS, FootageScores, write_scores
+from allweather.media.frames import MAX_SIDE, MIN_SIDE
+from allweather.media.recordings import Span, find_recordings
+from allweather.reporting.footage_page import OUTPUTS, FootageScores, write_scores
 
 
 def score(

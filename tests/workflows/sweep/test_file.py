@@ -283,7 +283,7 @@ def test_a_dry_run_lists_each_job_on_a_line(write, capsys):
 
 
 def test_a_missing_simulator_stops_a_run_but_not_a_dry_one(plan, monkeypatch):
-    monkeypatch.setattr("allweather.envs.sims.installed", lambda package: None)
+    monkeypatch.setattr("allweather.envs.requirements.installed", lambda package: None)
     assert plan('[train.a]\nagent = "distill"\ntask = "robosuite-lift"\nteacher = "script"')
     with pytest.raises(aw.AllweatherError, match="needs robosuite"):
         aw.sweep("grid.toml")

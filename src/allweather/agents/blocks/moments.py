@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.blocks.layers import orthogonal
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 
 CHANNELS, KERNEL, STRIDE = 32, 4, 2
 _USUAL_CELLS, _LEAST_MASS, _GAIN = 15 * 15, 0.05, 4

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from allweather.agents.blocks.layers import orthogonal
 from allweather.agents.schedule import Schedule
 from allweather.core.errors import InputError
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from allweather.agents.base import Agent, Setup, Stage
-from allweather.agents.distill.scripts import Script, script_for
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError, check_int
-from allweather.core.weights import Weights
+from allweather.envs.robosuite.scripts import script_for
+from allweather.envs.script import Script
 from allweather.envs.tasks import make_state_env
 from allweather.rollout.policy import PolicySpec
 

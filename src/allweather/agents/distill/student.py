@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Learner, Setup
-from allweather.agents.distill.scripts import Script
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
-from allweather.core.devices import autocast, channels_last
+from allweather.compute.devices import autocast, channels_last
+from allweather.compute.optim import ConvOptimizer, warmup_decay
+from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.core.frames import Size, channels_first, check_frames
-from allweather.core.optim import ConvOptimizer, warmup_decay
-from allweather.core.weights import Weights
+from allweather.envs.script import Script
+from allweather.media.frames import Size, channels_first, check_frames
 from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs
 from allweather.rollout.runner import Info
 

@@ -18,8 +18,8 @@ from allweather.agents.base import Learner, Setup
 from allweather.agents.blocks.layers import follow, frozen_copy, squashed_sample
 from allweather.agents.blocks.returns import n_step
 from allweather.agents.distill.settings import Settings
-from allweather.core.devices import autocast
-from allweather.core.weights import Weights
+from allweather.compute.devices import autocast
+from allweather.compute.weights import Weights
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Info
 

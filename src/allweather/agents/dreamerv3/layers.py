@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.dreamerv3.settings import BLOCKS, Settings
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 
 
 def initialise(weight: Tensor, bias: Tensor | None, fan_in: int, scale: float = 1.0) -> None:

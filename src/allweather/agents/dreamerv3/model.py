@@ -13,7 +13,7 @@ from allweather.agents.controller import State, WorldModel
 from allweather.agents.dreamerv3.layers import Decoder, Encoder, Mlp
 from allweather.agents.dreamerv3.rssm import Categoricals, Observe, draw, one_hot, sample, unimix
 from allweather.agents.dreamerv3.settings import Settings
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 BINS = 255

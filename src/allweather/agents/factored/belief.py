@@ -16,8 +16,8 @@ from allweather.agents.factored.learner import FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
 from allweather.core.errors import InputError, check_choice
-from allweather.core.frames import Size
 from allweather.envs.options import base_name
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
 

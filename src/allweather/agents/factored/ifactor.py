@@ -14,7 +14,7 @@ from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, a
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
 from allweather.core.errors import InputError
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 BLOCKS, RELEVANT, CONTROLLED = "1234", "12", "13"

@@ -13,7 +13,7 @@ from allweather.agents.blocks.layers import squashed_sample
 from allweather.agents.controller import Controller, State, WorldModel
 from allweather.agents.factored.cell import Cell, Latent, Latents, between, features, stack_steps
 from allweather.agents.factored.layers import Decoder, Encoder, Mlp, glorot
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 MODE_SAMPLES = 100

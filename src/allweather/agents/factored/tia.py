@@ -14,7 +14,7 @@ from allweather.agents.factored.layers import MaskMixer, Mlp, glorot
 from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 MODELS = ("task", "distractor")

@@ -13,7 +13,7 @@ from allweather.agents.blocks.returns import percentile_range
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.tdmpc2.model import Net
 from allweather.agents.tdmpc2.settings import PRESETS
-from allweather.core.weights import Weights
+from allweather.compute.weights import Weights
 
 RHO = 0.5
 WEIGHTS = {"reward_loss": 0.1, "value_loss": 0.1, "termination_loss": 1}

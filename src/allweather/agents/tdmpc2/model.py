@@ -14,7 +14,7 @@ from allweather.agents.blocks.twohot import TwoHot
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.tdmpc2.planner import mppi
 from allweather.agents.tdmpc2.settings import GROUP
-from allweather.core.frames import Size
+from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 BINS = 101

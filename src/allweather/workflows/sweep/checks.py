@@ -8,33 +8,34 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from allweather.adapter.fit import MAX_MINUTES
-from allweather.adapter.recipe import PRESETS
 from allweather.adapter.runtime import Adapter
 from allweather.agents.base import Setup
 from allweather.agents.registry import get_agent
-from allweather.core import hub
-from allweather.core.devices import pick_device
+from allweather.compute import hub
+from allweather.compute.devices import pick_device
 from allweather.core.errors import InputError, check_choice, check_int, check_range
-from allweather.core.frames import check_size
-from allweather.core.media import check_video_support
 from allweather.core.presets import resolve_preset
 from allweather.corruptions.backgrounds import SPLITS
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
-from allweather.envs import sims
-from allweather.envs.own import ENV_OPTIONS, OwnTask, name_of, resolve_task
+from allweather.envs import requirements
+from allweather.envs.external.options import ENV_OPTIONS
+from allweather.envs.external.task import OwnTask, name_of, resolve_task
 from allweather.envs.tasks import plays_clips, task_clips
-from allweather.evaluation.evaluate import MAX_BATCH, MAX_EPISODES
-from allweather.evaluation.sweeps import plan_sweeps
+from allweather.evaluation.severity import plan_sweeps
+from allweather.fitting.loop import MAX_MINUTES
+from allweather.fitting.recipe import PRESETS
+from allweather.media.clips import check_video_support
+from allweather.media.frames import check_size
 from allweather.policies.load import load_policy
 from allweather.rollout.interface import Actions
 from allweather.rollout.policy import PolicySpec
-from allweather.training.journal import check_tensorboard
-from allweather.training.train import MAX_WORKERS
+from allweather.training.logger import check_tensorboard
+from allweather.workflows.evaluate import MAX_BATCH, MAX_EPISODES
 from allweather.workflows.probe import MAX_FRAMES
 from allweather.workflows.sweep.jobs import Job, listed, with_tuples
 from allweather.workflows.sweep.options import settings_of
+from allweather.workflows.train import MAX_WORKERS
 
 _COUNTS = {
     "seed": (0, math.inf),
@@ -75,8 +76,10 @@ def _task_name(job: Job) -> str:
 
 def check_simulators(jobs: Iterable[Job]) -> None:
     """Refuses tasks whose optional simulator is not installed."""
-    for simulator in {(job.task or "").partition("-")[0] for job in jobs} & sims.VERSIONS.keys():
-        sims.require(simulator)
+    for simulator in {
+        (job.task or "").partition("-")[0] for job in jobs
+    } & requirements.VERSIONS.keys():
+        requirements.require(simulator)
 
 
 class Checker:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from allweather.core.errors import InputError, check_choice
-from allweather.envs.own import ENV_OPTIONS, name_of, resolve_task
+from allweather.envs.external.options import ENV_OPTIONS
+from allweather.envs.external.task import name_of, resolve_task
 from allweather.workflows.sweep.file import Stage, located
 from allweather.workflows.sweep.jobs import Job, digest, listed
 from allweather.workflows.sweep.labels import Naming, label

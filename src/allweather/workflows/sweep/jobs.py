@@ -1,14 +1,12 @@
 """A job: its folder, the record of how it ended, and doing it."""
 
-import contextlib
 import functools
 import hashlib
 import importlib
 import json
 import logging
-import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -170,7 +168,8 @@ class Order:
     def __call__(self) -> bool:
         """Does the job, records how it ended, and returns whether it succeeded."""
         folder = Path(self.folder)
-        with _turn(folder):
+        # Another sweep may have this job, or a process that is still dying.
+        with files.locked(folder / ".job.lock", wait=True):
             if _finished(folder, self.identity):
                 return True
             self.write_labels()
@@ -227,14 +226,3 @@ def _record(folder: Path) -> dict[str, Any]:
 def _finished(folder: Path, identity: dict[str, Any]) -> bool:
     record, product = _record(folder), folder / COMMANDS[identity["command"]].product
     return record.get("status") == "done" and record["options"] == identity and product.exists()
-
-
-@contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """Waits for any other process on this job: another sweep's, or one that is still dying."""
-    with (folder / ".job.lock").open("w") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

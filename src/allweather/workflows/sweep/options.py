@@ -8,10 +8,10 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from allweather.adapter.recipe import Recipe
 from allweather.agents.registry import get_agent
 from allweather.core.errors import InputError, check_choice, unknown
-from allweather.envs.own import EnvOptions
+from allweather.envs.external.options import EnvOptions
+from allweather.fitting.recipe import Recipe
 from allweather.workflows.sweep.jobs import function_of
 
 # The command whose result an option takes. `init` takes its own command's.

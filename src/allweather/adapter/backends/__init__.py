@@ -1,0 +1,1 @@
+"""What runs a restorer: PyTorch, ONNX Runtime or a user's function."""

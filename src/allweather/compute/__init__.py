@@ -1,0 +1,1 @@
+"""Devices, precision, compiling, CUDA graphs, optimisers and weight files."""

@@ -1,0 +1,108 @@
+"""Backgrounds from a folder of videos and of frame folders, decoded once into a bounded cache."""
+
+import functools
+import hashlib
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from allweather.core.cache import cached_array
+from allweather.core.errors import InputError
+from allweather.media.frames import Size
+from allweather.media.images import read_image
+from allweather.media.recordings import clip_files, find_clips, scale_frame
+from allweather.media.video import VIDEO_SUFFIXES, read_frames
+
+TEST_SHARE = 0.25
+MAX_FRAMES = 1000
+MAX_PIXELS = 256 * 256
+
+
+class ClipFolder:
+    """One split of a folder's clips, in the order of their names' hashes."""
+
+    def __init__(self, folder: Path, split: str) -> None:
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}. Give one of videos or frame folders.")
+        self._folder = folder.resolve()
+        clips = find_clips(self._folder)
+        if not clips:
+            raise InputError(
+                f"{folder} holds no clip. Give a folder of videos ({', '.join(VIDEO_SUFFIXES)}) "
+                "or of frame folders."
+            )
+        self._clips = _split(clips, split)
+        if not self._clips:
+            raise InputError(
+                f"{folder} holds one clip, or copies of one, which is kept for testing. Add "
+                "another, or use the split 'all'."
+            )
+        self.source, self.split = f"{self._folder.name}/", split
+        # Names and sizes, so that a copy of the folder has the same hash.
+        sizes = [_fingerprint(clip) for clip in self._clips]
+        listing = [(self.name(number), size) for number, size in enumerate(sizes)]
+        self.hash = hashlib.sha256(ascii(listing).encode()).hexdigest()[:12]
+
+    def name(self, number: int) -> str:
+        clip = self._clips[number % len(self._clips)]
+        return clip.name if clip == self._folder else clip.relative_to(self._folder).as_posix()
+
+    def open(self, number: int, size: Size) -> "_Loop":
+        clip = self._clips[number % len(self._clips)]
+        shrink = min(math.sqrt(MAX_PIXELS / (size[0] * size[1])), 1)
+        stored = max(int(size[0] * shrink), 1), max(int(size[1] * shrink), 1)
+        files = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in _files(clip)]
+        frames = cached_array(ascii([files, stored]), functools.partial(_decode, clip, stored))
+        return _Loop(frames, size)
+
+
+class _Loop:
+    def __init__(self, frames: np.ndarray, size: Size) -> None:
+        self._frames, self._size = frames, size
+
+    def __call__(self, step: int) -> np.ndarray:
+        return scale_frame(np.asarray(self._frames[step % len(self._frames)]), self._size)
+
+
+def _split(clips: list[Path], split: str) -> list[Path]:
+    """Names whose hash is in the lowest quarter test. With two names, neither side is empty."""
+    places = {clip: clip for clip in clips}
+    while len(set(places.values())) > 1 and len({place.name for place in places.values()}) == 1:
+        places = {clip: place.parent for clip, place in places.items()}  # as in seq1/img, seq2/img
+    ranks = {clip: _rank(place) for clip, place in places.items()}
+    lowest, highest = min(ranks.values()), max(ranks.values())
+    chosen = []
+    for clip in sorted(clips, key=lambda clip: (ranks[clip], clip)):
+        is_test = ranks[clip] == lowest or ranks[clip] < min(TEST_SHARE, highest)
+        if split == "all" or is_test == (split == "test"):
+            chosen.append(clip)
+    return chosen
+
+
+def _rank(clip: Path) -> float:
+    """Hashes a name into [0, 1). Copies of a clip in other folders or formats share its side."""
+    name = clip.stem if clip.suffix.lower() in VIDEO_SUFFIXES else clip.name
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
+
+
+def _fingerprint(clip: Path) -> list[int]:
+    """The number of files, and the bytes of the first and the last."""
+    files = _files(clip)
+    return [len(files), files[0].stat().st_size, files[-1].stat().st_size]
+
+
+def _files(clip: Path) -> list[Path]:
+    return clip_files(clip)[:MAX_FRAMES]
+
+
+def _decode(clip: Path, size: Size) -> np.ndarray:
+    frames: Iterator[np.ndarray]
+    if clip.is_dir():
+        frames = (scale_frame(read_image(file), size) for file in _files(clip))
+    else:
+        frames = read_frames(clip, size)
+    return np.stack(list(itertools.islice(frames, MAX_FRAMES)))

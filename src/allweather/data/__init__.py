@@ -1,0 +1,1 @@
+"""Episodes from our files and from recordings."""

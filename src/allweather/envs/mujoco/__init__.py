@@ -1,0 +1,1 @@
+"""Drawing MuJoCo models, and the tasks of the dm_control suite."""

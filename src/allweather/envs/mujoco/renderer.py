@@ -1,0 +1,231 @@
+"""Drawing a MuJoCo model: the full scene, or the foreground on black with its mask."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from allweather.corruptions.scenes import Palette
+from allweather.envs.mujoco import gl, meshes
+from allweather.envs.mujoco.staging import Staging
+from allweather.media.frames import Size
+
+FAST_QUALITY = {"shadowsize": 256, "offsamples": 0, "numslices": 12, "numstacks": 8, "numquads": 1}
+_BACKGROUND_EFFECTS = [
+    int(getattr(mujoco.mjtRndFlag, f"mjRND_{effect}"))
+    for effect in ("SHADOW", "REFLECTION", "SKYBOX", "HAZE", "FOG")
+]
+_SHADOW = _BACKGROUND_EFFECTS[0]
+_FLAT = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
+_NO_RED, _ALL_RED = 255, 254  # the red of a geom's flat colour is the low byte of its number + 1
+_HIDDEN_GROUP = 5
+
+
+class Buffers:
+    """Framebuffers, textures and meshes in GL memory. Like environments share one set."""
+
+    def __init__(self, model: mujoco.MjModel, size: Size, fast: bool, mesh_cell: float = 0) -> None:
+        while _retired:
+            gl.context().call(_retired.pop().free)
+        settings = copy.copy(model)
+        settings.vis.global_.offheight, settings.vis.global_.offwidth = size
+        if fast:
+            for name, value in FAST_QUALITY.items():
+                setattr(settings.vis.quality, name, value)
+            if mesh_cell:
+                meshes.coarsen(settings, mesh_cell)
+        context = gl.context()
+        self.mjr = context.call(
+            lambda: mujoco.MjrContext(settings, mujoco.mjtFontScale.mjFONTSCALE_50)
+        )
+        self.mjr.readDepthMap = mujoco.mjtDepthMap.mjDEPTH_ZEROFAR
+        weakref.finalize(self, _retired.append, self.mjr)
+
+
+_shared: weakref.WeakValueDictionary[Hashable, Buffers] = weakref.WeakValueDictionary()
+# The garbage collector may run in the middle of anyone's draw, so unused buffers wait here.
+_retired: list[mujoco.MjrContext] = []
+
+
+class Renderer:
+    """Draws the live model and data, so that whatever a task changes at reset shows.
+
+    Args:
+        model: The model to draw.
+        data: Its state.
+        camera: The index of a camera in the model.
+        size: (H, W).
+        fast: Whether to trade the model's own quality settings for `FAST_QUALITY`.
+        assets: Names the model's textures and meshes. Renderers with the same share them.
+        staging: What is scenery, and so on. The default suits dm_control.
+    """
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        data: mujoco.MjData,
+        camera: int,
+        size: Size,
+        fast: bool,
+        assets: Hashable,
+        staging: Staging | None = None,
+    ) -> None:
+        self._model, self._data, self._size, self._fast = model, data, size, fast
+        # A height field can differ between two environments of one task.
+        self._key = (assets, size, fast, id(self) if model.nhfield else None)
+        self._scene = mujoco.MjvScene(model, maxgeom=2 * (model.ngeom + model.nsite) + 1000)
+        self._effects = self._scene.flags[_BACKGROUND_EFFECTS].copy()
+        self._camera = mujoco.MjvCamera()
+        self._camera.type, self._camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, camera
+        self._options = mujoco.MjvOption()
+        self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
+        self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
+        self._staging = staging or Staging.of_dm_control(model)
+        self._effects[1] &= not (fast and self._staging.furnished)
+        self._culls = fast and self._staging.furnished and not model.light_castshadow.any()
+        self._options.geomgroup[list(self._staging.hidden_groups)] = False
+        self.palette: Palette | None = None
+        self._paints: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    @functools.cached_property
+    def _buffers(self) -> Buffers:
+        """Made at the first draw, so that building an environment is safe before a fork."""
+        buffers = _shared.get(self._key) or self._new_buffers()
+        _shared[self._key] = buffers
+        return buffers
+
+    @functools.cached_property
+    def _painted_buffers(self) -> Buffers:
+        """Not shared, because they hold this environment's own textures."""
+        return self._new_buffers() if self._staging.painted_textures else self._buffers
+
+    def _new_buffers(self) -> Buffers:
+        return Buffers(self._model, self._size, self._fast, self._staging.mesh_cell)
+
+    def reload_terrain(self) -> None:
+        """Copies the model's height fields to GL memory, after a task has changed them."""
+        for buffers in [value for value in vars(self).values() if isinstance(value, Buffers)]:
+            for index in range(self._model.nhfield):
+                field = self._model, buffers.mjr, index
+                gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
+
+    def repaint(self, palette: Palette) -> None:
+        """Sets the colours of draws that ask to be painted. The live model keeps its own."""
+        model = self._staging.repainted(self._model, palette)
+        self.palette, self._paints = palette, []
+        for name in ("mat_rgba", "geom_rgba"):
+            new, live = getattr(model, name), getattr(self._model, name)
+            self._paints.append((live, new != live, new[new != live]))
+        for name in self._staging.painted_textures:
+            texture = model, self._painted_buffers.mjr, model.tex(name).id
+            gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
+
+    def full(self, painted: bool = False) -> np.ndarray:
+        """Returns the whole scene, (H, W, 3) uint8."""
+        self._update_scene(painted=painted)
+        self._scene.flags[_BACKGROUND_EFFECTS] = self._effects
+        return self._draw(None, self._painted_buffers if painted else self._buffers)
+
+    def foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scene with no floor, wall, sky, shadow or reflection, and its mask."""
+        return self._without(self._staging.scenery, painted=painted)
+
+    def cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a frame, and the mask of its foreground, with the floor if that is asked for.
+
+        Inside the mask the frame is the whole scene's.
+        """
+        if self._fast and not floor:
+            # The floor, its reflection and the sky are most of the cost of the whole scene.
+            return self._without(self._staging.scenery, shadows=True)
+        return self.full(), self.mask(floor)
+
+    def mask(self, floor: bool) -> np.ndarray:
+        """Returns that mask alone."""
+        geoms = self._staging.backcloth if floor else self._staging.scenery
+        return self._outside(geoms) if self._staging.furnished else self._without(geoms)[1]
+
+    def close(self) -> None:
+        """Lets go of the GL buffers. Another draw takes them again."""
+        self.__dict__.pop("_buffers", None)
+        self.__dict__.pop("_painted_buffers", None)
+
+    def _without(
+        self, geoms: np.ndarray, shadows: bool = False, painted: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws on black without `geoms`, and returns the frame and every pixel that it touched.
+
+        Colour finds translucent markers, which write no depth. Depth finds black objects, but
+        has stray pixels under multisampling, so only the fast mode reads it.
+        """
+        with _changed(self._model.geom_group, geoms, _HIDDEN_GROUP):
+            self._update_scene(painted)
+        self._scene.flags[_BACKGROUND_EFFECTS] = False
+        self._scene.flags[_SHADOW] = shadows
+        if self._staging.furnished:
+            frame = self._draw(None, self._buffers)
+            mask = self._outside(geoms)
+            return frame * mask[..., None], mask
+        depth = np.zeros(self._size, np.float32)
+        frame = self._draw(depth if self._fast else None, self._buffers)
+        return frame, (depth[::-1] > 0) | (frame[..., 0] | frame[..., 1] | frame[..., 2] > 0)
+
+    def _outside(self, geoms: np.ndarray) -> np.ndarray:
+        """Returns the pixels that show anything but `geoms`, which still hide what is behind them.
+
+        Two flat colours bear multisampling, where a colour for each geom would blend into others.
+        """
+        with _changed(self._model.geom_group, self._staging.backcloth, _HIDDEN_GROUP):
+            self._update_scene(painted=False)
+        black, scene = set(geoms.tolist()), self._scene
+        for geom in scene.geoms[: scene.ngeom]:
+            is_black = geom.objtype == mujoco.mjtObj.mjOBJ_GEOM and geom.objid in black
+            geom.segid = _NO_RED if is_black else _ALL_RED
+        scene.flags[_BACKGROUND_EFFECTS] = False
+        with _changed(scene.flags, _FLAT, True):
+            return self._draw(None, self._buffers)[..., 0] > 0
+
+    def _update_scene(self, painted: bool) -> None:
+        model, everything = self._model, mujoco.mjtCatBit.mjCAT_ALL
+        with ExitStack() as undoing:
+            for paint in self._paints if painted else ():
+                undoing.enter_context(_changed(*paint))
+            if self._staging.furnished:  # robosuite's guide lines have an opacity below zero
+                clear = model.site_rgba[:, 3] <= 0
+                undoing.enter_context(_changed(model.site_group, clear, _HIDDEN_GROUP))
+            if self._culls:
+                unseen = meshes.out_of_view(model, self._data, self._camera.fixedcamid, self._size)
+                undoing.enter_context(_changed(model.geom_group, unseen, _HIDDEN_GROUP))
+            mujoco.mjv_updateScene(
+                model, self._data, self._options, None, self._camera, everything, self._scene
+            )
+
+    def _draw(self, depth: np.ndarray | None, buffers: Buffers) -> np.ndarray:
+        pixels = np.empty((*self._size, 3), np.uint8)
+        mjr = buffers.mjr
+
+        def draw() -> None:
+            for name in self._staging.live_textures:  # another environment may have drawn last
+                mujoco.mjr_uploadTexture(self._model, mjr, self._model.tex(name).id)
+            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
+            mujoco.mjr_render(self._viewport, self._scene, mjr)
+            mujoco.mjr_readPixels(pixels, depth, self._viewport, mjr)
+
+        gl.context().call(draw)
+        return pixels[::-1].copy()
+
+
+@contextmanager
+def _changed(array: np.ndarray, where: Any, values: Any) -> Iterator[None]:
+    """Changes part of the live model for the length of a block."""
+    saved = array[where].copy()
+    array[where] = values
+    try:
+        yield
+    finally:
+        array[where] = saved

@@ -1,0 +1,1 @@
+"""RoboDesk with a TV."""

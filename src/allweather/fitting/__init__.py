@@ -1,0 +1,1 @@
+"""Teaching an adapter: batches, the mix of corruptions, losses and validation."""

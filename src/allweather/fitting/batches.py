@@ -1,0 +1,142 @@
+"""Training batches: clean frames, corrupted afresh on the training device."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allweather.adapter.models.aco_moe import to_unit
+from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.scenes import Colours, Video
+from allweather.fitting.data import Frames
+from allweather.fitting.mix import MixEntry
+from allweather.fitting.recipe import Recipe
+from allweather.fitting.scenery import recolour, swap_background
+from allweather.media.frames import Size, channels_first
+
+# A video hides the true background, so restoring that is guesswork and counts for little.
+HIDDEN_BACKGROUND_WEIGHT = 0.1
+
+
+class Batch(NamedTuple):
+    """The input and its targets. Images are (B, 3, H, W) in [−1, 1].
+
+    Attributes:
+        x: The corrupted frames.
+        clean: The frames that they were made from.
+        foreground: Their foreground on black.
+        mask: (B, 1, H, W) of 0 and 1.
+        weight: (B, 1, H, W): how much each pixel of `clean` counts in the loss.
+        task: (B,): the number of each frame's task.
+    """
+
+    x: Tensor
+    clean: Tensor
+    foreground: Tensor
+    mask: Tensor
+    weight: Tensor
+    task: Tensor
+
+
+def make_batch(
+    frames: Frames,
+    counts: Mapping[MixEntry, int],
+    recipe: Recipe,
+    generator: torch.Generator,
+    stills: Tensor | None = None,
+) -> Batch:
+    """Corrupts consecutive runs of `frames`, `counts[lesson]` for each lesson.
+
+    The counts and the choice of operators come from the host, so nothing here waits for a GPU.
+    `stills`, (N, H, W, 3) uint8 on the generator's device, are the backgrounds of video lessons.
+    """
+    full, foreground, masks, degraded, task = frames.map(lambda c: c.to(generator.device))
+    masks = torch.ones_like(full[..., :1]) if masks is None else masks[..., None]
+    foreground = full * masks if foreground is None else foreground
+    images = [full, foreground, 255 * masks, *([] if degraded is None else [degraded])]
+    stacked = torch.cat([channels_first(image) for image in images], 1).contiguous()
+    if recipe.flips:
+        flip = BatchDraws(generator, len(stacked)).uniform(1, 1, 1) < 0.5
+        stacked = torch.where(flip, stacked.flip(-1), stacked)
+    rng = np.random.default_rng(generator.initial_seed())
+    runs = zip(counts, stacked.split(list(counts.values())), strict=True)
+    parts = [
+        _teach(lesson, run, recipe, BatchDraws(generator, len(run)), rng, stills)
+        for lesson, run in runs
+        if len(run)
+    ]
+    stacked = torch.cat(parts)
+    task = torch.zeros(len(full), dtype=torch.long, device=full.device) if task is None else task
+    size, copies = cropping(stacked.shape[-2:], recipe)
+    if size != stacked.shape[-2:]:
+        stacked = _crop(stacked, size, copies, BatchDraws(generator, copies * len(stacked)))
+        task = task[:, None].expand(-1, copies).flatten()
+    x, clean, foreground, mask, weight = stacked.split([3, 3, 3, 1, 1], dim=1)
+    return Batch(to_unit(x), to_unit(clean), to_unit(foreground), mask, weight, task)
+
+
+def cropping(size: Sequence[int], recipe: Recipe) -> tuple[Size, int]:
+    """Returns the size of what is trained on, and how many of those a frame of `size` gives."""
+    if not recipe.crop or size[0] * size[1] <= 2 * recipe.crop**2:
+        return (size[0], size[1]), 1
+    # Corrupting a very large frame costs more than learning from one crop of it.
+    copies = min(max(size[0] * size[1] // (8 * recipe.crop**2), 1), 4)
+    return (min(size[0], recipe.crop), min(size[1], recipe.crop)), copies
+
+
+def _crop(stacked: Tensor, size: Size, copies: int, draw: BatchDraws) -> Tensor:
+    """Cuts `copies` windows from each result of `_teach`. Half hold a pixel of the mask."""
+    height, width = stacked.shape[-2:]
+    frame = torch.arange(len(stacked) * copies, device=stacked.device) // copies
+    on_mask = (draw.uniform(1, 1) < 0.5) * stacked[frame, -2]
+    pixel = (draw.uniform(height, width) + on_mask).flatten(1).argmax(1)
+    spans = []
+    for centre, side, whole in ((pixel // width, size[0], height), (pixel % width, size[1], width)):
+        first = (centre - (side * draw.uniform()).long()).clamp(0, whole - side)
+        spans.append(first[:, None] + torch.arange(side, device=stacked.device))
+    windows = stacked[frame[:, None, None], :, spans[0][:, :, None], spans[1][:, None]]
+    return windows.permute(0, 3, 1, 2)
+
+
+def _teach(
+    lesson: MixEntry,
+    stacked: Tensor,
+    recipe: Recipe,
+    draw: BatchDraws,
+    rng: np.random.Generator,
+    stills: Tensor | None,
+) -> Tensor:
+    """Turns stacked columns of `Frames` into the stacked images of a `Batch`, still 0 to 255."""
+    clean, foreground, mask, degraded = stacked.tensor_split([3, 6, 7], dim=1)
+    if degraded.shape[1]:
+        x = degraded
+    elif isinstance(lesson.scene, Video):
+        assert stills is not None
+        x = swap_background(clean, mask / 255, lesson.scene, stills, draw)
+    elif isinstance(lesson.scene, Colours):
+        x = recolour(clean, mask / 255, lesson.scene, draw)
+    else:
+        x = clean = torch.where(draw.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
+
+    later = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in lesson.then]
+    for (operator, base), band in [(lesson.mode, lesson.band), *later]:
+        low, high = band or (base * (1 + side * recipe.severity_spread) for side in (-1, 1))
+        severity = (low + (high - low) * draw.uniform()).clamp(max=1)
+        if operator.moves:
+            together = torch.cat([x, clean, foreground, mask], 1)
+            moved = operator(together, severity, draw, recipe.fixed_pixels)
+            x, clean, foreground, mask = moved.split(3, dim=1)
+        elif base:
+            x = operator(x, severity, draw, recipe.fixed_pixels)
+    mask = (mask > 127).float()
+    least = HIDDEN_BACKGROUND_WEIGHT if isinstance(lesson.scene, Video) else 1
+    return torch.cat([x, clean, foreground, mask, mask.clamp(min=least)], 1)
+
+
+def allocate(shares: Sequence[float], total: int, rng: np.random.Generator) -> list[int]:
+    """Splits `total` in proportion to `shares`. Rounding at random keeps each unbiased."""
+    edges = np.floor(total * np.cumsum(shares) / np.sum(shares) + rng.random()).astype(int)
+    edges[-1] = total
+    return np.diff(edges.clip(max=total), prepend=0).tolist()

@@ -1,0 +1,68 @@
+"""Teaching the monitor, once the adapter's own training is over."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.monitor import Monitor, goodness
+from allweather.core.progress import progress
+from allweather.core.seeds import derive_rng, derive_seed
+from allweather.corruptions.schedule import Chain, even_transitions
+from allweather.fitting.batches import allocate, cropping, make_batch
+from allweather.fitting.data import Frames
+from allweather.fitting.mix import MixEntry
+from allweather.fitting.trainer import Trainer
+from allweather.fitting.validation import mask_iou, psnr
+
+MAX_FRAMES = 8192
+BATCH = 32
+# The most pixels that the monitor sees, for each that as many training crops would have.
+MAX_PIXEL_RATIO = 6
+_PIXELS_PER_PASS = BATCH * 256 * 256
+
+
+def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count: int) -> Monitor:
+    """Runs the adapter on about `count` frames, many too hard for it, and learns which it fails.
+
+    The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
+    """
+    lessons = _overdone(trainer.lessons)
+    frozen, features, targets = Frozen(trainer.net), [], []
+    size = frames.full.shape[1:3]
+    pixels, cropped = math.prod(size), math.prod(cropping(size, trainer.recipe)[0])
+    count = min(count, MAX_FRAMES, MAX_PIXEL_RATIO * count * cropped // pixels)
+    batches, per_pass = max(count // BATCH, 1), max(_PIXELS_PER_PASS // pixels, 1)
+    recipe = dataclasses.replace(trainer.recipe, flips=False, crop=None)
+    with progress("Teaching the monitor", batches) as bar:
+        for number in range(batches):
+            rng = derive_rng(trainer.seed, "monitor", number)
+            generator = torch.Generator(trainer.device).manual_seed(int(rng.integers(2**63)))
+            rows = torch.from_numpy(rng.integers(len(frames.full), size=BATCH))
+            counts = dict(zip(lessons, allocate([1] * len(lessons), BATCH, rng), strict=True))
+            batch = make_batch(frames.take(rows), counts, recipe, generator, stills)
+            columns = batch.x, batch.clean, batch.mask, batch.task
+            for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
+                repair, seen = frozen.explain(x, task)
+                iou = None if frames.masks is None else mask_iou(repair.mask_logit > 0, mask > 0)
+                features.append(seen)
+                targets.append(goodness(iou, psnr(repair.restored, clean)))
+            bar.advance()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(trainer.seed, "monitor"))
+        monitor = Monitor(trainer.net.shape.widths[-1])
+    monitor.learn(torch.cat(features).cpu(), torch.cat(targets).cpu())
+    return monitor
+
+
+def _overdone(lessons: Sequence[MixEntry]) -> list[MixEntry]:
+    """Each lesson as it is, and with one and two more of their operators at high severities."""
+    modes = tuple(dict.fromkeys(lesson.mode for lesson in lessons if lesson.mode.severity))
+    if not modes:
+        return list(lessons)
+    harsh = Chain(modes, even_transitions(len(modes), 0), band=(0.3, 1.0))
+    more = [one._replace(then=one.then + (harsh,) * n) for n in range(3) for one in lessons]
+    return list(dict.fromkeys(more))

@@ -1,0 +1,115 @@
+"""Scoring an adapter on held-out episodes, as it runs in use."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from allweather.adapter.models.aco_moe import AcoMoe, Repair, from_unit
+from allweather.adapter.models.frozen import Frozen
+from allweather.core.seeds import derive_rng, derive_seed
+from allweather.fitting.batches import Batch, make_batch
+from allweather.fitting.data import Frames
+from allweather.fitting.mix import MixEntry
+from allweather.fitting.recipe import Recipe
+from allweather.media.frames import to_frames
+from allweather.media.panels import grid, panel
+
+FRAMES_PER_LESSON = 32
+PANEL_COLUMNS = 8
+
+
+def mask_iou(predicted: Tensor, true: Tensor) -> Tensor:
+    """Returns the overlap, (B,), of (B, 1, H, W) bool masks. Two empty masks overlap fully."""
+    both, either = (predicted & true).sum((1, 2, 3)), (predicted | true).sum((1, 2, 3))
+    return torch.where(either > 0, both / either, 1.0)
+
+
+def psnr(image: Tensor, true: Tensor) -> Tensor:
+    """Returns the PSNR in dB, (B,), of (B, 3, H, W) images in [−1, 1], capped at 60."""
+    return -10 * ((image - true) / 2).square().mean((1, 2, 3)).clamp(min=1e-6).log10()
+
+
+class Validation:
+    """Fixed batches of the full scene, one for each lesson at its base severity."""
+
+    def __init__(
+        self,
+        frames: Frames,
+        lessons: Sequence[MixEntry],
+        recipe: Recipe,
+        seed: int,
+        device: torch.device,
+        stills: Tensor | None = None,
+    ) -> None:
+        plain = dataclasses.replace(recipe, flips=False, foreground_share=0, severity_spread=0)
+        generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
+        rng = derive_rng(seed, "validation")
+        self._batches, self._has_masks = {}, frames.masks is not None
+        for lesson in lessons:
+            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_LESSON])
+            batch = make_batch(frames.take(rows), {lesson: len(rows)}, plain, generator, stills)
+            self._batches[lesson.name if frames.degraded is None else "stored"] = batch
+
+    def __call__(self, net: AcoMoe) -> tuple[dict[str, Any], np.ndarray]:
+        """Returns the scores of top-1 inference, and a picture with a column for each lesson."""
+        frozen = Frozen(net)
+        by_lesson: dict[str, dict[str, Any]] = defaultdict(dict)
+        columns = []
+        for name, batch in self._batches.items():
+            repair = frozen(batch.x, batch.task)
+            scores = {"restored_psnr": psnr(repair.restored, batch.clean)}
+            if self._has_masks:
+                scores["mask_iou"] = mask_iou(repair.mask_logit > 0, batch.mask > 0)
+                scores["foreground_psnr"] = psnr(repair.foreground, batch.foreground)
+            for key, score in scores.items():
+                by_lesson[key][name] = score.mean().item()
+            chosen = F.one_hot(repair.routing.argmax(-1), len(net.experts))
+            by_lesson["experts"][name] = chosen.float().mean(0).tolist()
+            columns.append(_column(name, batch, repair, self._has_masks))
+        metrics: dict[str, Any] = {key: np.mean(list(by_lesson[key].values())) for key in scores}
+        main = "mask_iou" if self._has_masks else "restored_psnr"
+        metrics[f"{main}_by_mode"] = by_lesson[main]
+        metrics["experts_used"] = int(np.any(list(by_lesson["experts"].values()), 0).sum())
+        if len(net.experts) > 1:
+            metrics["experts_by_mode"] = by_lesson["experts"]
+        blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
+        return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
+
+
+def routing_picture(shares: Mapping[str, Sequence[float]]) -> np.ndarray:
+    """Draws which expert serves which corruption, from each lesson's share of frames by expert."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    table = np.array(list(shares.values()))
+    size = 4 + 0.55 * table.shape[1], 1.2 + 0.32 * len(table)
+    canvas = FigureCanvasAgg(Figure(size, dpi=110, layout="constrained"))
+    axes = canvas.figure.subplots()
+    axes.imshow(table, cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
+    for row, column in np.argwhere(table):
+        axes.text(column, row, f"{table[row, column]:.0%}", ha="center", va="center", fontsize=9)
+    axes.set_yticks(range(len(table)), list(shares), parse_math=False)
+    axes.set(xticks=range(table.shape[1]), xlabel="Expert", title="Share of held-out frames")
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def _column(name: str, batch: Batch, repair: Repair, has_masks: bool) -> list[np.ndarray]:
+    def first(images: Tensor) -> np.ndarray:
+        return to_frames(from_unit(images[:1]))[0]
+
+    column = [panel(first(batch.x), name), panel(first(repair.restored), "restored")]
+    if not has_masks:
+        return [*column, panel(first(batch.clean), "clean")]
+    return [
+        *column,
+        panel(repair.mask_logit[0, 0].sigmoid().cpu().numpy(), "mask"),
+        panel(first(repair.foreground), "foreground"),
+        panel(first(batch.foreground), "true foreground"),
+    ]

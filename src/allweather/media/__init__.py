@@ -1,0 +1,1 @@
+"""Frames, and reading and writing video and pictures."""

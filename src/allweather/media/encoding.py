@@ -1,0 +1,171 @@
+"""Writing footage as video through PyAV, a frame at a time. The file's ending picks the format."""
+
+import contextlib
+import itertools
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from allweather.core.errors import AllweatherError
+from allweather.media import matroska
+from allweather.media.audio import Sound
+from allweather.media.footage import Footage, Frame
+from allweather.media.video import BILINEAR, PRECISE, file_url, open_container, video_stream
+
+
+class _Codec(NamedTuple):
+    """An encoder, its options, and those added for a faithful copy or for a compact one."""
+
+    name: str
+    options: dict[str, str]
+    faithful: dict[str, str]
+    compact: dict[str, str]
+
+
+# A fixed quantiser, because rate control spends least on what looks like noise. No B-frames,
+# because reordered frames upset MP4's durations at a variable rate.
+_H264 = _Codec(
+    "libx264",
+    {"preset": "veryfast", "bf": "0"},
+    {"qp": "10", "tune": "grain", "psy": "0"},
+    {"crf": "24"},
+)
+_VP9 = _Codec(
+    "libvpx-vp9",
+    {"deadline": "realtime", "cpu-used": "6", "row-mt": "1", "lag-in-frames": "0", "b": "0"},
+    {"crf": "4", "qmin": "4", "qmax": "4"},
+    {"crf": "32"},
+)
+# Readers take H.264 in AVI to be a frame late.
+_MJPEG = _Codec("mjpeg", {}, {"qmin": "1", "qmax": "1"}, {"qmin": "5", "qmax": "5"})
+_FFV1 = _Codec("ffv1", {"level": "3"}, {}, {})
+VIDEO_OUTPUTS = {".mp4": _H264, ".mov": _H264, ".mkv": _FFV1, ".webm": _VP9, ".avi": _MJPEG}
+LOSSLESS = ".mkv"
+
+_MATROSKA = (".mkv", ".webm")
+
+
+def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
+    """Writes footage in place, with its timing, its colour tags and its original's sound.
+
+    Args:
+        path: Ends in one of `VIDEO_OUTPUTS`. A .mkv is lossless RGB; the rest are YUV 4:4:4, close
+            enough to lossless that noise survives.
+        footage: At least one frame.
+        compact: Compresses as usual instead, in 4:2:0 if the sides are even. No effect on .mkv.
+    """
+    import av
+
+    ending, first = path.suffix.lower(), next(footage.frames)
+    try:
+        with contextlib.ExitStack() as stack:
+            output = av.open(file_url(path), "w", container_options=_options(ending, footage))
+            stack.enter_context(output)
+            video = _Encoder(output, ending, footage, first, compact)
+            sound = None
+            if footage.original:
+                source = stack.enter_context(open_container(footage.original))
+                sound = Sound(source, output, video.start, footage)
+            for frame in itertools.chain([first], footage.frames):
+                video.write(frame)
+                if sound:
+                    sound.write_until(frame.time)
+            video.write(None)
+            if sound:
+                sound.finish()
+    except av.FFmpegError as error:
+        fix = "Check the disk" if isinstance(error, OSError) else "Try another ending, such as .mkv"
+        raise AllweatherError(
+            f"Writing {footage.original or 'the frames'} as {ending} in {path.parent} failed "
+            f"({error.strerror}). {fix}."
+        ) from None
+    if video.display_shape:
+        matroska.set_display_shape(path, video.display_shape)
+
+
+def _options(ending: str, footage: Footage) -> dict[str, str]:
+    if ending in _MATROSKA:
+        # Left to itself, FFmpeg delays the video to make room for an audio encoder's lead-in.
+        return {"avoid_negative_ts": "disabled", "write_crc32": "0"}
+    # A late start is stored in the movie's own unit, by default a whole millisecond.
+    return {} if ending == ".avi" else {"movie_timescale": str(footage.tick.denominator)}
+
+
+def _avi_tick(footage: Footage) -> Fraction:
+    """Returns the period of an AVI's slots: a frame's if that fits all times, else a part of it."""
+    period = 1 / footage.rate
+    if footage.tick >= Fraction(1, 240):
+        return footage.tick
+    if footage.original:
+        with open_container(footage.original) as source:
+            stream = video_stream(footage.original, source)
+            stamps = (p.pts for p in source.demux(stream) if p.pts is not None)
+            origin = next(stamps, 0)
+            slots = ((stamp - origin) * footage.tick / period for stamp in stamps)
+            if all(abs(slot - round(slot)) * period <= footage.tick for slot in slots):
+                return period
+    return period / max(int(period * 1000), 1)
+
+
+class _Encoder:
+    """The video stream of an output container.
+
+    Attributes:
+        start: The time that becomes zero in the file.
+        display_shape: What `matroska.set_display_shape` must still record, if anything.
+    """
+
+    def __init__(
+        self, output: Any, ending: str, footage: Footage, first: Frame, compact: bool
+    ) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        codec, (height, width) = VIDEO_OUTPUTS[ending], first.pixels.shape[:2]
+        self._output, self._scaler, self._colors = output, VideoReformatter(), footage.colors
+        self._tick, self.start, self.display_shape = footage.tick, Fraction(0), None
+        self._stamp: int | None = None
+        self._durations: dict[int, int] = {}
+        if ending == ".avi":
+            self._tick, self.start = _avi_tick(footage), first.time
+            if self.start:
+                footage.notice(f"AVI starts at zero, so times are {float(self.start):g} s less")
+
+        options = codec.options | (codec.compact if compact else codec.faithful)
+        self._stream = stream = output.add_stream(codec.name, footage.rate, options)
+        context = stream.codec_context
+        context.height, context.width, context.time_base = height, width, self._tick
+        context.pix_fmt = "yuv420p" if compact and height % 2 == width % 2 == 0 else "yuv444p"
+        if ending == LOSSLESS:
+            context.pix_fmt = "bgr0"
+            self._colors = self._colors._replace(colorspace=0, color_range=2)
+        elif codec is _MJPEG:  # JPEG is always BT.601 in full range
+            self._colors = self._colors._replace(colorspace=5, color_range=2)
+        for name, value in self._colors._asdict().items():
+            setattr(context, name, value)
+        if footage.aspect:
+            context.sample_aspect_ratio = footage.aspect
+            if ending in _MATROSKA and footage.aspect != 1:
+                stream.metadata["title"] = matroska.PADDING
+                self.display_shape = footage.aspect * width / height
+
+    def write(self, frame: Frame | None) -> None:
+        """Encodes a frame, or with None what the encoder still holds."""
+        for packet in self._stream.encode(frame and self._picture(frame)):
+            packet.duration = self._durations.pop(packet.pts, 0)
+            self._output.mux(packet)
+
+    def _picture(self, frame: Frame) -> Any:
+        import av
+
+        picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
+        # The scaler converts to the matrix and the range that the frame is tagged with.
+        for name, value in self._colors._asdict().items():
+            setattr(picture, name, value)
+        picture = self._scaler.reformat(
+            picture, format=self._stream.pix_fmt, interpolation=BILINEAR | PRECISE
+        )
+        stamp = round((frame.time - self.start) / self._tick)
+        self._stamp = stamp if self._stamp is None else max(stamp, self._stamp + 1)
+        picture.pts, picture.time_base = self._stamp, self._tick
+        self._durations[self._stamp] = max(round(frame.duration / self._tick), 1)
+        return picture

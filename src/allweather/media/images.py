@@ -1,0 +1,182 @@
+"""Reading and writing images through Pillow. Animated ones are read as footage."""
+
+import contextlib
+import itertools
+import math
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from allweather.core.errors import InputError
+from allweather.media.footage import Footage, Frame, check_sides, too_large
+
+# The endings that can be written, with options that keep noise as it is.
+_JPEG = {"quality": 98, "subsampling": 0}
+IMAGE_OUTPUTS: dict[str, dict[str, Any]] = {
+    ".png": {},
+    ".jpg": _JPEG,
+    ".jpeg": _JPEG,
+    ".webp": {"lossless": True},
+    ".bmp": {},
+    ".tif": {},
+    ".tiff": {},
+    ".ppm": {},
+}
+IMAGE_SUFFIXES = (*IMAGE_OUTPUTS, ".gif", ".pgm")
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_MILLISECOND = Fraction(1, 1000)
+
+
+class Still(NamedTuple):
+    """An upright (H, W, 3) uint8 RGB picture, its ICC profile, and what reading it dropped."""
+
+    pixels: np.ndarray
+    profile: bytes | None
+    notices: list[str]
+
+
+def natural_key(path: Path) -> tuple[list[str | int], str]:
+    """Sorts names as people do, by the values of the numbers in them.
+
+    >>> [path.name for path in sorted(map(Path, ["f10.png", "F2.png"]), key=natural_key)]
+    ['F2.png', 'f10.png']
+    """
+    parts = re.split(r"(\d+)", path.as_posix().casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.as_posix()
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Returns an image, or an animation's first frame, upright, as (H, W, 3) uint8 RGB."""
+    return read_still(path).pixels
+
+
+def read_still(path: Path) -> Still:
+    """Reads as `read_image` does. Of a truncated image, the part that is there is kept."""
+    with _open(path) as image:
+        notices = _losses(image)
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a phone's JPEG
+            notices.append("all frames but the first were dropped")
+        try:
+            image.load()
+        except OSError:
+            image.tile = []  # stops Pillow from trying again
+            if image.format == "WEBP" or not image.getbbox(alpha_only=False):
+                raise
+            notices.append("it is damaged or cut short, and the missing part is blank")
+        profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
+        return Still(_pixels(image), profile, notices)
+
+
+def write_image(path: Path, pixels: np.ndarray, profile: bytes | None = None) -> None:
+    """Writes (H, W, 3) uint8 pixels in place, in the format that the ending names."""
+    Image.fromarray(pixels).save(path, icc_profile=profile, **IMAGE_OUTPUTS[path.suffix.lower()])
+
+
+def is_animation(path: Path) -> bool:
+    """Says whether an image is a GIF, WebP or PNG of several frames."""
+    with _open(path) as image:
+        return image.format in ("GIF", "WEBP", "PNG") and image.is_animated
+
+
+@contextlib.contextmanager
+def open_animation(path: Path) -> Iterator[Footage]:
+    """Opens an animated image as footage."""
+
+    def frames() -> Iterator[Frame]:
+        time = Fraction(0)
+        for index in itertools.count(int(image.info.get("default_image", False))):
+            try:
+                image.seek(index)
+                check_sides(path, *image.size)
+                pixels = _pixels(image)
+            except InputError:
+                raise
+            except _DAMAGE as error:
+                if not time:
+                    raise _unreadable(path, error) from None
+                if not isinstance(error, EOFError):
+                    footage.notice("its damaged end was dropped")
+                return
+            if pixels.shape != first.shape:
+                raise _unreadable(path, "its frames differ in size")
+            footage.done = index / count
+            yield Frame(pixels, time, _duration(image))
+            time += _duration(image)
+
+    count = math.inf
+    with _open(path) as image, contextlib.suppress(*_DAMAGE):  # only progress needs the count
+        count = image.n_frames
+    with contextlib.ExitStack() as stack:
+        with _explained(path):
+            image = stack.enter_context(_identify(path))
+            notices, first = _losses(image), _pixels(image)
+        footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, notices=notices)
+        yield footage
+
+
+def _duration(image: Any) -> Fraction:
+    """Returns the seconds of the loaded frame. Browsers show one that has none for 0.1 s."""
+    return (round(image.info.get("duration") or 0) or 100) * _MILLISECOND
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    with _explained(path), _identify(path) as image:
+        yield image
+
+
+@contextlib.contextmanager
+def _identify(path: Path) -> Iterator[Any]:
+    """Reads the header alone, and refuses an image that is too large."""
+    if not path.is_file():
+        raise InputError(f"There is no file at {path}. Check the name.")
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(path, formats=_FORMATS)
+    with image:
+        check_sides(path, *image.size)
+        yield image
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """Turns Pillow's errors into ours."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large(path) from None
+    except Image.UnidentifiedImageError:
+        raise _unreadable(path, "its format is unknown") from None
+    except _DAMAGE as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, reason: object) -> InputError:
+    return InputError(f"{path} cannot be read as an image ({reason}). Check that it is whole.")
+
+
+def _losses(image: Any) -> list[str]:
+    """Lists what 8-bit RGB cannot hold of an image that is not yet loaded."""
+    deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in image.tile)
+    notices = ["its values were reduced to 8 bits"] * (deep and image.format != "BMP")
+    return notices + ["the alpha channel was dropped"] * image.has_transparency_data
+
+
+def _pixels(image: Any) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # Pillow would clip these at 255 instead of scaling them
+        white = 1 if image.mode == "F" else 65535
+        grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    image.info.pop("transparency", None)
+    return np.array(image.convert("RGB"))

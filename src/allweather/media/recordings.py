@@ -1,0 +1,201 @@
+"""Finding videos and frame folders, and reading chosen frames of them."""
+
+import collections
+import hashlib
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from allweather.core.errors import InputError
+from allweather.core.files import file_hash
+from allweather.core.progress import progress
+from allweather.media.frames import MIN_SIDE, Size
+from allweather.media.images import IMAGE_SUFFIXES, natural_key, read_image
+from allweather.media.video import VIDEO_SUFFIXES, open_video
+
+log = logging.getLogger(__name__)
+
+FOLDER_FPS = 10.0
+
+
+class Recording(NamedTuple):
+    """A video or a folder of frames, which has been read through once.
+
+    Attributes:
+        path: The file or the folder.
+        name: Its path within the folder that was searched, or else its own name.
+        length: The number of frames that can be decoded.
+        size: (H, W) of each, upright.
+        fps: Frames a second. A folder's is taken to be `FOLDER_FPS`.
+        hash: Identifies its content.
+    """
+
+    path: Path
+    name: str
+    length: int
+    size: Size
+    fps: float
+    hash: str
+
+    def read(self, indices: Iterable[int], size: Size | None = None) -> Iterator[np.ndarray]:
+        """Yields the frames at rising indices as (H, W, 3) uint8, scaled to `size` if given."""
+        if self.path.is_dir():
+            files = clip_files(self.path)
+            yield from (scale_frame(read_image(files[i]), size or self.size) for i in indices)
+            return
+        with open_video(self.path, size) as footage:
+            position = 0
+            for index in indices:
+                yield next(itertools.islice(footage.frames, index - position, None)).pixels
+                position = index + 1
+
+
+class Span(NamedTuple):
+    """Consecutive frames of a recording, from `start` to just before `stop`."""
+
+    recording: Recording
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        """The number of frames."""
+        return self.stop - self.start
+
+    def __str__(self) -> str:
+        part = f"frames {self.start} to {self.stop - 1} of "
+        return part * (self.length < self.recording.length) + self.recording.name
+
+
+def find_clips(folder: Path) -> list[Path]:
+    """Lists the videos and the frame folders under a folder, which may be one itself."""
+    clips, seen = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        here = Path(root)
+        if (real := here.resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        # DAVIS keeps its segmentation masks in frame folders under Annotations.
+        folders[:] = sorted(f for f in folders if not f.startswith((".", "Annotations")))
+        files = [here / name for name in names if not name.startswith(".")]
+        videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+        # Pictures beside videos or other folders are thumbnails, not a clip.
+        is_clip = not videos and not folders and any(map(_is_image, files))
+        clips += [here] if is_clip else videos
+    return clips
+
+
+def clip_files(clip: Path) -> list[Path]:
+    """Returns a video alone, or the images of a frame folder in natural order."""
+    return sorted(filter(_is_image, clip.iterdir()), key=natural_key) if clip.is_dir() else [clip]
+
+
+def named_clips(source: Path) -> dict[str, Path]:
+    """Returns a file, or the clips under a folder, in natural order by their paths within it."""
+    if not source.exists():
+        raise InputError(f"There is no file or folder at {source}. Check the name.")
+    clips = sorted(find_clips(source), key=natural_key) if source.is_dir() else [source]
+    own = source.absolute().name
+    return {own if clip == source else clip.relative_to(source).as_posix(): clip for clip in clips}
+
+
+def find_recordings(source: Path, apart_from: Path | None = None) -> list[Recording]:
+    """Surveys a video, or the clips under a folder. A bad one among good ones is skipped.
+
+    Args:
+        source: The file or the folder.
+        apart_from: A file or a folder within `source` that holds something else.
+    """
+    clips = named_clips(source)
+    if apart_from and not source.resolve().is_relative_to(other := apart_from.resolve()):
+        clips = {n: clip for n, clip in clips.items() if not clip.resolve().is_relative_to(other)}
+    found, errors = [], []
+    with progress("Reading the footage", max(len(clips), 1)) as bar:
+        for name, clip in clips.items():
+            try:
+                found.append(survey(clip, name))
+            except InputError as error:
+                if clip == source:
+                    raise
+                errors.append(error)
+            bar.advance()
+    if not found:
+        fix = f"Give a folder of videos ({', '.join(VIDEO_SUFFIXES[:5])}, ...) or of frame folders."
+        raise InputError(f"{source} holds no readable video. {errors[0] if errors else fix}")
+    for skipped in errors:
+        log.warning("Skipped a recording: %s", skipped)
+    return found
+
+
+def survey(path: Path, name: str) -> Recording:
+    """Decodes a whole clip, because headers can be wrong about its length."""
+    files = clip_files(path)
+    if path.is_dir():
+        shapes, fps = collections.Counter(read_image(file).shape for file in files), FOLDER_FPS
+    elif _is_image(path):
+        raise InputError(f"{path} is an image. Give a video, or the folder that holds the frames.")
+    else:
+        with open_video(path) as footage:
+            shapes = collections.Counter(frame.pixels.shape for frame in footage.frames)
+        fps = float(footage.rate)
+        for text in footage.notices:
+            log.warning("%s: %s.", path, text)
+    sizes = [f"{width} × {height}" for height, width, _ in shapes]
+    if len(sizes) > 1:
+        raise InputError(
+            f"{path} holds frames of {sizes[0]} and of {sizes[1]} pixels. Give each recording "
+            "a folder of its own, with frames of one size."
+        )
+    (height, width, _), length = shapes.popitem()
+    if min(height, width) < MIN_SIDE:
+        raise InputError(
+            f"{path} is {sizes[0]} pixels, under the least of {MIN_SIDE} a side. Scale it up."
+        )
+    return Recording(path, name, length, (height, width), fps, digest(map(file_hash, files)))
+
+
+def digest(parts: Iterable[str]) -> str:
+    """Returns 12 hex digits that stand for several hashes or names, in order."""
+    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:12]
+
+
+def spread(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Picks up to `count` places evenly along several lengths, and lists those within each.
+
+    >>> spread([4, 8], 3)
+    [[2], [2, 6]]
+    """
+    total, edges = sum(lengths), [0, *itertools.accumulate(lengths)]
+    count = min(count, total)
+    places = (2 * np.arange(count) + 1) * total // (2 * count)
+    parts = np.split(places, np.searchsorted(places, edges[1:-1]))
+    return [(part - edge).tolist() for part, edge in zip(parts, edges, strict=False)]
+
+
+def shrunk(size: Size, side: int | None) -> Size:
+    """Returns (H, W) scaled down, never up, so that the shorter one is `side`."""
+    scale = min(side / min(size), 1) if side else 1
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def scale_frame(frame: np.ndarray, size: Size) -> np.ndarray:
+    """Scales an (H, W, 3) or (H, W) uint8 frame bilinearly, averaging where it shrinks."""
+    if frame.shape[:2] == size:
+        return frame
+    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def scale_mask(mask: np.ndarray, size: Size) -> np.ndarray:
+    """Scales an (H, W) bool mask."""
+    return scale_frame(np.uint8(255) * mask, size) > 127
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")

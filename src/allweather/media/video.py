@@ -1,0 +1,269 @@
+"""Reading video through PyAV, a frame at a time. PyAV is imported only when a file is opened."""
+
+import collections
+import contextlib
+import errno
+import heapq
+import importlib.util
+import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from allweather.core.errors import AllweatherError, InputError
+from allweather.media.footage import Clock, Colors, Footage, Frame, check_sides, too_large
+from allweather.media.frames import MAX_SIDE, Size
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".3gp", ".mpg", ".mpeg", ".ts", ".mts"),
+    *(".m2ts", ".wmv", ".flv", ".ogv", ".mxf", ".y4m", ".h264", ".h265", ".hevc", ".mjpeg"),
+)
+# FFmpeg picks a format by content. None of these opens another file, as playlists do.
+_FORMATS = (
+    "mov,matroska,avi,mpeg,mpegts,mpegvideo,m4v,asf,flv,ogg,mxf,yuv4mpegpipe,h264,hevc,mjpeg,"
+    "jpeg_pipe,gif"
+)
+_LIMIT = {"max_pixels": str(MAX_SIDE**2)}
+_YUV_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # those that FFmpeg converts; 2 is untagged
+_MAX_B_FRAMES = 16
+# Flags of FFmpeg's scaler. The second is ACCURATE_RND with FULL_CHR_H_INT and FULL_CHR_H_INP.
+BILINEAR, PRECISE = 0x2, 0x46000
+
+
+def check_video_support(fix: str) -> None:
+    """Raises, naming `fix`, if PyAV is not installed."""
+    if importlib.util.find_spec("av") is None:
+        raise AllweatherError(f"Video needs PyAV. Run `pip install av`, or {fix}.")
+
+
+def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
+    """Yields a video's frames, upright, as (H, W, 3) uint8 RGB.
+
+    Args:
+        path: The file. If it is damaged, the frames that can be decoded are given.
+        size: Scales the frames bilinearly to this (H, W).
+    """
+    with open_video(path, size) as footage:
+        for frame in footage.frames:
+            yield frame.pixels
+
+
+@contextlib.contextmanager
+def open_video(path: Path, size: Size | None = None, precise: bool = False) -> Iterator[Footage]:
+    """Opens a video that has at least one frame.
+
+    Args:
+        path: The file.
+        size: As in `read_frames`.
+        precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
+            programs also show, rounds down by about one level, and each copy would be darker.
+    """
+    check_video_support("use images")
+    # Opening decodes a few frames, so the sizes are first read with every decoder barred.
+    with open_container(path, codec_whitelist="none") as container:
+        declared = video_stream(path, container).codec_context
+        check_sides(path, declared.width, declared.height)
+    with open_container(path) as container:
+        yield _Reader(path, container, size, precise).footage
+
+
+def file_url(path: Path) -> str:
+    """Returns a name that FFmpeg takes as this file, even if it reads like `http:` or `pipe:`."""
+    return f"file:{path.absolute()}"
+
+
+def open_container(path: Path, **options: str) -> Any:
+    """Opens one local file, and nothing that it refers to, as a PyAV container."""
+    import av
+
+    if not path.is_file():
+        raise InputError(f"There is no file at {path}. Check the name.")
+    options |= {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    try:
+        return av.open(
+            file_url(path), options=_LIMIT, container_options=options, metadata_errors="replace"
+        )
+    except av.FFmpegError as error:
+        raise _unreadable(path, error.strerror) from None
+
+
+def video_stream(path: Path, container: Any) -> Any:
+    """Returns the first video stream that is not a cover picture."""
+    for stream in container.streams.video:
+        if stream.codec_context and not stream.disposition & stream.disposition.attached_pic:
+            return stream
+    raise _unreadable(path, "it has no video in a known codec")
+
+
+def _unreadable(path: Path, reason: object) -> InputError:
+    return InputError(
+        f"{path} cannot be read as a video ({reason}). Check that it is a whole recording, "
+        "and not a playlist."
+    )
+
+
+class _Reader:
+    """Decodes, times and turns the frames of an open container."""
+
+    def __init__(self, path: Path, container: Any, size: Size | None, precise: bool) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._path, self._container, self._scaler = path, container, VideoReformatter()
+        self._is_avi = container.format.name == "avi"
+        self._flags = BILINEAR | PRECISE * precise
+        self._stream = stream = video_stream(path, container)
+        stream.codec_context.options = dict(_LIMIT)
+        rate = Fraction(stream.guessed_rate or stream.average_rate or 25)
+        self.footage = footage = Footage(iter(()), rate, Fraction(stream.time_base), original=path)
+
+        decoded = self._decode()
+        first = next(decoded, None)
+        if first is None:
+            raise _unreadable(path, "no frame could be decoded")
+        self._stored = first.height, first.width
+        self._swap, self._down, self._across = self._orientation(first)
+        self._size = (size[::-1] if self._swap else size) if size else self._stored
+        if aspect := stream.sample_aspect_ratio:
+            footage.aspect = Fraction(aspect) ** (-1 if self._swap else 1)
+        footage.colors = _colors(first)
+        self._list_losses(first.format)
+        footage.frames = self._frames(itertools.chain([first], decoded))
+
+    def _list_losses(self, layout: Any) -> None:
+        notice, streams = self.footage.notice, self._container.streams
+        if (bits := max(part.bits for part in layout.components)) > 8:
+            notice(f"{bits}-bit colour was reduced to 8 bits")
+        tags = {key.lower(): value for key, value in self._stream.metadata.items()}
+        in_planes = not layout.has_palette and any(part.is_alpha for part in layout.components)
+        if in_planes or tags.get("alpha_mode") == "1":  # WebM keeps its alpha beside the frames
+            notice("the alpha channel was dropped")
+        others = {
+            "subtitles": streams.subtitles,
+            "further video streams": streams.video[1:],
+            "data streams": streams.data,
+        }
+        for name in filter(others.get, others):
+            notice(f"{name} were dropped")
+
+    def _orientation(self, frame: Any) -> tuple[bool, int, int]:
+        """Returns whether to swap the axes, then the direction of the rows and of the columns."""
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return False, 1, 1
+        # The matrix shows the pixel (x, y) at (a·x + c·y, b·x + d·y).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        if min(abs(a), abs(b)) > 0.02 * max(abs(a), abs(b)):
+            self.footage.notice("its rotation was rounded to a right angle")
+        swap = abs(b) > abs(a)
+        down, across = (b, c) if swap else (d, a)
+        return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+    def _packets(self) -> Iterator[Any]:
+        import av
+
+        length = max(self._path.stat().st_size, 1)
+        try:
+            for packet in self._container.demux(self._stream):
+                if packet.size:  # an empty one would end the decoding
+                    # Headers can be wrong about the length; a place in the file cannot.
+                    self.footage.done = max(self.footage.done, (packet.pos or 0) / length)
+                    if self._is_avi:  # it has no times of display; FFmpeg's guesses run late
+                        packet.pts = packet.dts
+                    yield packet
+        except av.FFmpegError:
+            self.footage.notice("its damaged end was dropped")
+        yield None
+
+    def _decode(self) -> Iterator[Any]:
+        import av
+
+        decoder = self._stream.codec_context
+        for packet in self._packets():
+            try:
+                frames = decoder.decode(packet)
+            except av.FFmpegError as error:
+                # A decoder that refuses a size under `max_pixels` keeps it, or else zeroes it.
+                check_sides(self._path, decoder.width, decoder.height)
+                if error.errno == errno.EINVAL and not decoder.width:
+                    raise too_large(self._path) from None
+                self.footage.notice("damaged frames were dropped")
+                continue
+            if (packet and packet.is_corrupt) or any(frame.is_corrupt for frame in frames):
+                self.footage.notice("some frames are damaged, and were kept as they decode")
+            for frame in frames:
+                check_sides(self._path, frame.width, frame.height)
+                yield frame
+
+    def _stamped(self, frames: Iterator[Any]) -> Iterator[tuple[Any, int | None]]:
+        """Pairs frames with their stamps. AVI's come in decoding order, so they are sorted."""
+        shuffled = self._is_avi and self._stream.has_b_frames
+        waiting: collections.deque[Any] = collections.deque()
+        stamps: list[int] = []
+        for frame in itertools.chain(frames, [None]):
+            if frame is not None:
+                waiting.append(frame)
+                if frame.pts is not None:
+                    heapq.heappush(stamps, frame.pts)
+            while len(waiting) > (_MAX_B_FRAMES if shuffled and frame is not None else 0):
+                oldest = waiting.popleft()
+                yield oldest, None if oldest.pts is None else heapq.heappop(stamps)
+
+    def _frames(self, decoded: Iterator[Any]) -> Iterator[Frame]:
+        footage, clock = self.footage, Clock(self.footage.tick)
+        last = None
+        for frame, stamp in self._stamped(decoded):
+            step = frame.duration * footage.tick if frame.duration > 0 else 1 / footage.rate
+            time = clock(stamp, step)
+            if last:
+                yield last._replace(duration=time - last.time)
+            last = Frame(self._pixels(frame), time, step)
+        assert last
+        yield last
+        if clock.moved:
+            footage.notice("timestamps that did not rise were moved")
+        self._check_length(last)
+
+    def _check_length(self, last: Frame) -> None:
+        """Notes a file that was cut between two frames, which no decoder complains of."""
+        stream, tick = self._stream, self.footage.tick
+        if self._is_avi:
+            promised = stream.frames * tick
+        elif stream.duration:
+            promised = ((stream.start_time or 0) + stream.duration) * tick
+        else:  # Matroska
+            clock = stream.metadata.get("DURATION", "").split(":")
+            try:
+                promised = sum(Fraction(part) * 60**i for i, part in enumerate(reversed(clock)))
+            except ValueError:
+                return
+        end = last.time + last.duration
+        if promised - end > 3 / self.footage.rate:
+            self.footage.notice(
+                f"it ends at {float(end):.2f} s where its header says {float(promised):.2f} s, "
+                "so it may be cut short"
+            )
+
+    def _pixels(self, frame: Any) -> np.ndarray:
+        import av
+
+        if (frame.height, frame.width) != self._stored:
+            self.footage.notice("frames of another size were scaled to that of the first")
+        height, width = self._size
+        try:
+            rgb = self._scaler.reformat(frame, width, height, "rgb24", interpolation=self._flags)
+        except av.FFmpegError:
+            raise _unreadable(self._path, "its colours cannot be converted to RGB") from None
+        pixels = rgb.to_ndarray().swapaxes(0, 1) if self._swap else rgb.to_ndarray()
+        return np.ascontiguousarray(pixels[:: self._down, :: self._across])
+
+
+def _colors(frame: Any) -> Colors:
+    """Returns a frame's own tags, so that players treat a copy as they do the original."""
+    tags = Colors(*(int(getattr(frame, name)) for name in Colors._fields))
+    layout = frame.format
+    if layout.is_rgb or len(layout.components) < 3 or tags.colorspace not in _YUV_MATRICES:
+        return Colors(color_primaries=tags.color_primaries, color_trc=tags.color_trc)
+    return tags._replace(color_range=2) if layout.name.startswith("yuvj") else tags

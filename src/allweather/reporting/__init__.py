@@ -1,0 +1,1 @@
+"""Pages, charts, clips and tables, made from stored files alone."""

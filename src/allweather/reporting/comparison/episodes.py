@@ -1,0 +1,166 @@
+"""Finding and reading the per-episode rows of evaluations."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from allweather.core import files
+from allweather.core.errors import InputError
+from allweather.evaluation.protocol import FORMAT
+from allweather.reporting.labels import Labels, one_line, read_labels
+
+log = logging.getLogger(__name__)
+
+MAX_MIB = 512  # about a million episodes
+CODE = "code "  # starts the stand-in for the weights of a user's function, which has no hash
+_LARGEST = 1e100
+_KINDS: dict[str, Any] = {
+    "task": str,
+    "suite": str,
+    "scene": str,
+    "policy": str,
+    "adapter": str | None,
+    "seed": int,
+    "episode": int,
+    "return": int | float,
+    "success": int | float | None,
+    "training_seed": int | None,
+}
+
+
+class Setting(NamedTuple):
+    """All that must be alike for episodes of one suite to be pooled, in words for a reader."""
+
+    scene: str
+    size: str
+    render: str
+    repeat: str
+    env: str
+    backgrounds: str
+    suite: str
+    output: str
+
+
+class Episode(NamedTuple):
+    """One row.
+
+    Attributes:
+        method: Its label, or else the policy's name.
+        adapter: Its label, or else its name. Empty for the bare policy.
+        labels: Those that lay beside the file.
+        policy_weights: A hash.
+        adapter_weights: Likewise, or empty.
+        baseline: Whether a random policy acted, to give recovery its zero.
+        number: The evaluation's seed and the episode's number, which pair it with others.
+        value: The return.
+    """
+
+    path: Path
+    task: str
+    suite: str
+    setting: Setting
+    method: str
+    adapter: str
+    labels: Labels
+    policy_weights: str
+    adapter_weights: str
+    training_seed: int | None
+    baseline: bool
+    number: tuple[int, int]
+    value: float
+    success: float | None
+
+
+def find_episodes(sources: Sequence[Path]) -> list[Episode]:
+    """Reads the episodes in the named .jsonl files, and in and under the named folders."""
+    found: dict[Path, Path] = {}
+    for source in sources:
+        # Hidden files are the scratch copies of writes that did not finish.
+        inside = sorted(source.rglob("[!.]*.jsonl")) if source.is_dir() else [source]
+        for path in inside:
+            if path.is_file() and _holds_episodes(path):
+                found.setdefault(path.resolve(), path)
+            elif path == source:
+                log.warning("%s holds no episodes of an evaluation, and is passed over.", path)
+    mib = sum(path.stat().st_size for path in found) / 2**20
+    if mib > MAX_MIB:
+        raise InputError(
+            f"These episodes take {mib:,.0f} MiB, and a report reads at most {MAX_MIB}. Name fewer "
+            "folders."
+        )
+    return [episode for path in found.values() for episode in _read(path)]
+
+
+def _holds_episodes(path: Path) -> bool:
+    """Looks at the first lines only, so that another program's large log costs nothing."""
+    with path.open("rb") as file:
+        for _ in range(3):
+            try:
+                row = json.loads(file.readline(2**16))
+            except (ValueError, RecursionError):
+                continue
+            return isinstance(row, dict) and {"task", "suite", "policy", "episode"} <= row.keys()
+    return path.name == "episodes.jsonl"
+
+
+def _checked_rows(path: Path) -> list[dict[str, Any]]:
+    rows = files.read_rows(path)
+    for line, row in enumerate(rows, start=1):
+        files.check_format(path, row.get("format", FORMAT), FORMAT)
+        for key, kind in _KINDS.items():
+            if not isinstance(row.get(key), kind):
+                raise InputError(
+                    f"Line {line} of {path} is not an episode's row: its {key} is "
+                    f"{row.get(key)!r:.40}. Remove it."
+                )
+        # Without only its diverged episodes, a run would look better than it is.
+        if not all(abs(row.get(key) or 0) < _LARGEST for key in ("return", "success")):
+            log.warning("%s is left out, as the score on its line %d is not finite.", path, line)
+            return []
+    return rows
+
+
+def _read(path: Path) -> Iterator[Episode]:
+    labels, code = read_labels(path.parent), CODE + files.file_hash(path)
+    for row in _checked_rows(path):
+        success = row.get("success")
+        adapted = bool(row.get("adapter"))
+        yield Episode(
+            path,
+            one_line(row["task"]),
+            one_line(row["suite"]),
+            _setting(row),
+            labels.method or one_line(row["policy"]),
+            labels.adapter or one_line(row["adapter"]) if adapted else "",
+            labels,
+            one_line(row.get("policy_hash")) or code,
+            one_line(row.get("adapter_hash")) or code if adapted else "",
+            row.get("training_seed"),
+            bool(row.get("baseline")),
+            (row["seed"], row["episode"]),
+            float(row["return"]),
+            None if success is None else float(success),
+        )
+
+
+def _setting(row: Mapping[str, Any]) -> Setting:
+    def told(key: str, words: str) -> str:
+        value = row.get(key)
+        if key == "size" and isinstance(value, list):
+            value = "×".join(map(str, value))
+        return "" if value is None else words.format(one_line(value))
+
+    env = {key: row[key] for key in ("env_kwargs", "max_steps", "cameras") if key in row}
+    return Setting(
+        told("scene", "{} scene"),
+        told("size", "{} px"),
+        told("render", "{} rendering"),
+        told("action_repeat", "action repeat {}"),
+        json.dumps(env, sort_keys=True) if env else "",
+        told("backgrounds", "{} backgrounds")
+        + told("split", ", {} clips") * (row.get("split") != "test"),
+        told("suite_hash", "definition {}"),
+        told("adapter_output", "{} output"),
+    )

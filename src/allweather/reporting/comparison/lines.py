@@ -1,0 +1,209 @@
+"""From episodes to the lines of a table: what is pooled, and what recovery is measured against."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.suites import SUITES
+from allweather.envs.names import DMC_DOMAINS, TASK_NAMES
+from allweather.evaluation.statistics import Estimate
+from allweather.reporting.comparison import pooling
+from allweather.reporting.comparison.episodes import Episode, Setting
+from allweather.reporting.comparison.names import grouped, policy_key, rename
+from allweather.reporting.comparison.pooling import Sample
+
+log = logging.getLogger(__name__)
+
+Measure = Literal["return", "recovery", "success"]
+Statistic = Literal["mean", "iqm"]
+Numbered = Mapping[tuple[int, int], Episode]
+
+_DOMAINS = tuple(f"{domain}-".replace("_", "-").lower() for domain in DMC_DOMAINS)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One policy, behind one adapter or none, on one task under one suite.
+
+    Attributes:
+        samples: The measures that it has. The clean run that recovery counts from has no recovery.
+        reference: Whether it is that run.
+        floored: Whether a random policy's return was subtracted for its recovery.
+    """
+
+    samples: Mapping[Measure, Sample]
+    reference: bool
+    floored: bool
+
+
+@dataclass(frozen=True)
+class Line:
+    """A method and an adapter under one suite and setting, with its runs on each task."""
+
+    family: str
+    suite: str
+    method: str
+    adapter: str
+    setting: Setting
+    runs: Mapping[str, Sequence[Run]]
+    _known: dict[object, Estimate | None] = field(default_factory=dict, repr=False, compare=False)
+
+    def estimate(
+        self, measure: Measure, tasks: Collection[str], statistic: Statistic = "mean"
+    ) -> Estimate | None:
+        """Pools the tasks. If any of them lacks the measure there is no figure."""
+        key = measure, tuple(sorted(tasks)), statistic
+        if key not in self._known:
+            strata = [self.runs.get(task, ()) for task in key[1]]
+            pool = pooling.mean if statistic == "mean" else pooling.interquartile_mean
+            whole = all(runs and all(measure in run.samples for run in runs) for runs in strata)
+            samples = [[run.samples[measure] for run in runs] for runs in strata] if whole else []
+            self._known[key] = pool(samples) if samples else None
+        return self._known[key]
+
+    def among(self, tasks: Collection[str]) -> list[str]:
+        """Returns those of the tasks that it has."""
+        return [task for task in tasks if task in self.runs]
+
+    def seeds(self, tasks: Collection[str]) -> list[int]:
+        """Counts the runs on each of the tasks that it has."""
+        return [len(self.runs[task]) for task in self.among(tasks)]
+
+    def episodes(self, tasks: Collection[str], measure: Measure = "return") -> list[int]:
+        """Counts the episodes behind a measure, in each run on the tasks."""
+        runs = [run for task in self.among(tasks) for run in self.runs[task]]
+        return [len(run.samples[measure].values) for run in runs if measure in run.samples]
+
+    @property
+    def name(self) -> str:
+        """The method and the adapter together."""
+        return f"{self.method} + {self.adapter}" if self.adapter else self.method
+
+    @property
+    def reference(self) -> bool:
+        """Whether this is the clean score that recovery counts from."""
+        return all(run.reference for runs in self.runs.values() for run in runs)
+
+
+def family(task: str) -> str:
+    """Names the tasks whose returns share a scale. No mean spans two families.
+
+    >>> [family(task) for task in ("walker-run", "robosuite-lift", "toy-dot")]
+    ['dm_control', 'robosuite', 'toy-dot']
+    """
+    if task in TASK_NAMES and task.startswith(_DOMAINS):
+        return "dm_control"
+    return "robosuite" if task.startswith("robosuite-") else task
+
+
+def suite_order(suite: str) -> tuple[int, str]:
+    """Sorts `clean` and `vdcs` first, then operators, other known suites and the rest."""
+    known = ["clean", "vdcs", *OPERATORS, *SUITES]
+    return known.index(suite) if suite in known else len(known), suite
+
+
+def gather(episodes: Sequence[Episode]) -> list[Line]:
+    """Sorts episodes into lines. One that is found twice counts once."""
+    random = grouped((e for e in episodes if e.baseline), _world)
+    floors = {world: _numbered(own) for world, own in random.items()}
+    scored = rename([e for e in episodes if not e.baseline])
+    clean = grouped((e for e in scored if e.suite == "clean" and not e.adapter), policy_key)
+    references = {policy: _on_own_scene(own) for policy, own in clean.items()}
+    # Tasks have action repeats of their own, which tell lines apart only if a task has two.
+    on_task = grouped(scored, lambda e: e.task)
+    repeats = {family(t) for t, own in on_task.items() if len({e.setting.repeat for e in own}) > 1}
+
+    def line_key(e: Episode) -> tuple[str, str, str, str, Setting]:
+        setting = e.setting if family(e.task) in repeats else e.setting._replace(repeat="")
+        return family(e.task), e.suite, e.method, e.adapter, setting
+
+    lines = []
+    for key, members in grouped(scored, line_key).items():
+        runs: dict[str, list[Run]] = {}
+        by_weights = grouped(members, lambda e: (e.task, e.policy_weights, e.adapter_weights))
+        for (task, *_), own in sorted(by_weights.items()):
+            reference = _pick(references.get(policy_key(own[0]), []), own)
+            run = _run(_numbered(own), reference, floors.get(_world(own[0])))
+            runs.setdefault(task, []).append(run)
+        if len({weights[:2] for weights in by_weights}) < len(by_weights):
+            log.warning(
+                "Several adapters labelled %s stand in front of one policy of %s. They are pooled "
+                "as seeds.",
+                members[0].adapter,
+                members[0].method,
+            )
+        lines.append(Line(*key, runs))
+    return sorted(lines, key=_order)
+
+
+def _order(line: Line) -> tuple[object, ...]:
+    place = line.family != "dm_control", line.family, suite_order(line.suite)
+    return *place, line.method, line.adapter, not line.reference, line.setting
+
+
+def _world(episode: Episode) -> tuple[str, ...]:
+    """A random policy sees nothing, so only the dynamics matter to its return."""
+    return episode.task, episode.setting.repeat, episode.setting.env
+
+
+def _numbered(episodes: Sequence[Episode]) -> Numbered:
+    kept: dict[tuple[int, int], Episode] = {}
+    for episode in episodes:
+        first = kept.setdefault(episode.number, episode)
+        if abs(first.value - episode.value) > 1e-6 * max(abs(first.value), 1):
+            log.warning(
+                "%s repeats episodes of %s with other returns. The earlier ones count.",
+                episode.path,
+                first.path,
+            )
+    return dict(sorted(kept.items()))
+
+
+def _on_own_scene(clean: Sequence[Episode]) -> list[Numbered]:
+    """Returns a policy's clean episodes on its own scene, which rows do not name, by setting.
+
+    An evaluation with two clean scenes has added the full one. Where evaluations disagree, the
+    better score is taken, which flatters no recovery.
+    """
+    by_file = grouped(clean, lambda e: e.path).values()
+    scenes = {min(e.setting.scene for e in own) for own in by_file}  # foreground before full
+    best = max(sorted(scenes), key=lambda s: fmean(e.value for e in clean if e.setting.scene == s))
+    alike = grouped((e for e in clean if e.setting.scene == best), lambda e: e.setting)
+    return list(map(_numbered, alike.values()))
+
+
+def _pick(references: Sequence[Numbered], own: Sequence[Episode]) -> Numbered:
+    """Picks the clean episodes for a run. RoboDesk plays clips even then, which must be its own."""
+
+    def fit(clean: Numbered) -> tuple[bool, bool, int, bool]:
+        setting = next(iter(clean.values())).setting
+        return (
+            setting.backgrounds in ("", own[0].setting.backgrounds),
+            setting == own[0].setting,
+            sum(e.number in clean for e in own),
+            any(e.path == own[0].path for e in clean.values()),
+        )
+
+    return max((clean for clean in references if fit(clean)[0]), key=fit, default={})
+
+
+def _run(own: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
+    episodes = list(own.values())
+    samples: dict[Measure, Sample] = {"return": Sample([e.value for e in episodes])}
+    if any(e.success is not None for e in episodes):
+        samples["success"] = Sample([e.success or 0.0 for e in episodes])
+    first, basis = episodes[0], next(iter(clean.values()), None)
+    reference = (first.suite, first.adapter, first.setting) == (
+        "clean",
+        "",
+        basis and basis.setting,
+    )
+    shared = [number for number in own if number in clean and (floor is None or number in floor)]
+    zeros = {number: floor[number].value if floor else 0.0 for number in shared}
+    values, cleans = ([side[n].value - zeros[n] for n in shared] for side in (own, clean))
+    if shared and not reference:
+        samples["recovery"] = Sample(values, cleans)
+    return Run(samples, reference, floor is not None)

@@ -1,0 +1,93 @@
+"""The results of `probe`, pooled over the training seeds of a labelled method."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from allweather.core import files
+from allweather.core.errors import InputError
+from allweather.reporting.comparison.names import grouped
+from allweather.reporting.comparison.tables import MISSING, Entry, Section, Table
+from allweather.reporting.labels import one_line, read_labels
+from allweather.reporting.probe_page import HEADINGS
+
+FORMAT = 1
+_SETTINGS = ("suite", "clips", "policy", "data", "frames", "episode_steps", "adapter")
+
+
+class Probe(NamedTuple):
+    """One probe. `setting` follows `_SETTINGS`, and `scores` is `{latent: {target: score}}`."""
+
+    task: str
+    method: str
+    setting: tuple[str, ...]
+    weights: str
+    scores: dict[str, dict[str, float]]
+
+
+def find_probes(folders: Sequence[Path]) -> list[Probe]:
+    """Reads the finished probes in and under the folders. Of two that are alike, one counts."""
+    found: dict[tuple[object, ...], Probe] = {}
+    for folder in folders:
+        for path in sorted(folder.rglob("probe-config.json")):
+            if path.with_name("probe.json").is_file():
+                probe = _read(path)
+                found.setdefault(probe[:-1], probe)
+    return [found[key] for key in sorted(found)]
+
+
+def _read(path: Path) -> Probe:
+    saved, labels = files.read_json(path), read_labels(path.parent)
+    files.check_format(path, saved.get("format"), FORMAT)
+    written = files.read_json(path.with_name("probe.json"))
+    try:
+        config = {key: one_line(value) for key, value in saved["config"].items()}
+        config["adapter"] = config["adapter"] and (labels.adapter or config["adapter"])
+        scores = {
+            one_line(latent): {target: float(score) for target, score in own.items()}
+            for latent, own in written.items()
+        }
+        method = labels.method or f"{config['agent']} ({config['weights']})"
+        setting = tuple(config[key] for key in _SETTINGS)
+        return Probe(config["task"], method, setting, config["weights"], scores)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"The probe in {path.parent} is damaged. Leave it out.") from None
+
+
+def probe_sections(probes: Sequence[Probe]) -> list[Section]:
+    """Returns one section, with a table for each task, or none if there is no probe."""
+    tables = [_table(task, own) for task, own in grouped(probes, lambda p: p.task).items()]
+    note = (
+        "Each figure is how well a linear probe reads a target from a frozen latent, on held-out "
+        "episodes. Under a mean over seeds stands their range."
+    )
+    return [Section("Probes", [note], tables)] if tables else []
+
+
+def _table(task: str, probes: Sequence[Probe]) -> Table:
+    targets = [t for t in HEADINGS if any(t in own for p in probes for own in p.scores.values())]
+    groups = []
+    for (method, setting), seeds in grouped(probes, lambda p: (p.method, p.setting)).items():
+        told = [
+            f"{key} {value or 'none'}"
+            for place, (key, value) in enumerate(zip(_SETTINGS, setting, strict=True))
+            if (key in ("suite", "adapter") and value)
+            or any(other.setting[place] != value for other in probes)
+        ]
+        rows = []
+        for latent in dict.fromkeys(latent for seed in seeds for latent in seed.scores):
+            scores = [seed.scores[latent] for seed in seeds if latent in seed.scores]
+            cells = [_entry([own[t] for own in scores if t in own]) for t in targets]
+            names = Entry(method, ", ".join(told)), Entry(latent), Entry(str(len(scores)))
+            rows.append([*names, *cells])
+        groups.append(rows)
+    heads = ["Method", "Latent", "Seeds", *(HEADINGS[target] for target in targets)]
+    return Table(f"Probes on {task}", "", heads, 2, groups)
+
+
+def _entry(scores: Sequence[float]) -> Entry:
+    if not scores:
+        return Entry(MISSING)
+    ends = f"{min(scores):z.2f} to {max(scores):z.2f}" if len(scores) > 1 else ""
+    return Entry(f"{fmean(scores):z.2f}".replace("-", "−"), ends.replace("-", "−"))

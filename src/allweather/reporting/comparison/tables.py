@@ -1,0 +1,200 @@
+"""Tables as text, in a form that HTML, Markdown and LaTeX can each draw, and those of our runs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from allweather.evaluation.statistics import Estimate
+from allweather.evaluation.verdict import FEW_EPISODES, HARM_BELOW
+from allweather.reporting.comparison.lines import Line, Measure, Statistic
+from allweather.reporting.comparison.names import grouped
+
+MISSING = "–"
+STAR = "* Tasks are missing, so this does not compare with a figure over all of them."
+TASKS_PER_TABLE = 10
+
+
+class Entry(NamedTuple):
+    """A cell: its text, what stands small under it, and the recovery that colours it."""
+
+    text: str
+    note: str = ""
+    share: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table whose first `labels` columns name the row. A group shares its first cell."""
+
+    title: str
+    caption: str
+    heads: Sequence[str]
+    labels: int
+    groups: Sequence[Sequence[Sequence[Entry]]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Tables under one heading, after a list of what a reader must know."""
+
+    title: str
+    notes: Sequence[str]
+    tables: Sequence[Table]
+
+
+def entry(estimate: Estimate | None, measure: Measure, digits: int = 0) -> Entry:
+    """Writes a figure with its interval. `digits` are a return's decimals.
+
+    >>> entry(Estimate(0.9534, (0.94, 0.9612)), "recovery")
+    Entry(text='95.3%', note='94.0 to 96.1', share=0.9534)
+    """
+    if estimate is None:
+        return Entry(MISSING)
+    scale, unit = (1, "") if measure == "return" else (100, "%")
+    style = f"z.{digits if measure == 'return' else int(measure == 'recovery')}f"
+    value, *ends = (
+        format(scale * number, style).replace("-", "−")
+        for number in (estimate.value, *(estimate.interval or ()))
+    )
+    return Entry(value + unit, " to ".join(ends), estimate.value if measure == "recovery" else None)
+
+
+def pooled(
+    line: Line, measure: Measure, tasks: Sequence[str], statistic: Statistic, digits: int = 0
+) -> Entry:
+    """Writes a figure over those of the tasks that a line has, with a star if it lacks any."""
+    own = line.among(tasks)
+    found = entry(line.estimate(measure, own, statistic), measure, digits)
+    return found._replace(text=found.text + "*" * (len(own) < len(tasks) and found.text != MISSING))
+
+
+def span(counts: Collection[int]) -> str:
+    """Writes counts as one number, or as their range."""
+    low, high = min(counts), max(counts)
+    return f"{low}" if low == high else f"{low} to {high}"
+
+
+def tasks_of(lines: Sequence[Line]) -> list[str]:
+    """Lists the tasks that any of the lines has."""
+    return sorted({task for line in lines for task in line.runs})
+
+
+def decimals(lines: Sequence[Line]) -> int:
+    """How many a return needs. Those of a user's environment may be small."""
+    runs = [run for line in lines for own in line.runs.values() for run in own]
+    largest = max(abs(value) for run in runs for value in run.samples["return"].values)
+    return 0 if largest >= 100 or lines[0].family == "dm_control" else 1 if largest >= 10 else 2
+
+
+def setting_text(line: Line, lines: Sequence[Line]) -> str:
+    """Names the scene, the backgrounds, and all else that sets a line apart from the others."""
+    own = line.setting
+    kin = [other for other in lines if other.family == line.family]
+    same_suite = [other for other in kin if other.suite == line.suite]
+    rivals = {
+        "suite": [o for o in same_suite if o.setting.backgrounds == own.backgrounds],
+        "output": [o for o in kin if (o.method, o.adapter) == (line.method, line.adapter)],
+    }
+    return ", ".join(
+        words
+        for name, words in own._asdict().items()
+        if words
+        and (
+            name in ("scene", "backgrounds")
+            or any(getattr(other.setting, name) != words for other in rivals.get(name, kin))
+        )
+    )
+
+
+def _labels(line: Line, lines: Sequence[Line]) -> list[Entry]:
+    method = Entry(line.method, setting_text(line, lines))
+    return [Entry(line.suite), method, Entry(line.adapter or "none")]
+
+
+def _by_suite(lines: Sequence[Line]) -> list[list[Line]]:
+    return list(grouped(lines, lambda line: line.suite).values())
+
+
+def _has(lines: Sequence[Line], measure: Measure) -> bool:
+    return any(line.episodes(line.runs, measure) for line in lines)
+
+
+def our_sections(lines: Sequence[Line]) -> list[Section]:
+    """Returns a section for each family of tasks."""
+    sections = []
+    for name, own in grouped(lines, lambda line: line.family).items():
+        tasks, tables = tasks_of(own), [_summary(own)]
+        for first in range(0, len(tasks) if len(tasks) > 1 else 0, TASKS_PER_TABLE):
+            tables += _by_task(own, tasks[first : first + TASKS_PER_TABLE])
+        title = f"{name}: {tasks[0]}" if [name] != tasks and len(tasks) == 1 else name
+        sections.append(Section(title, list(_notes(own)), tables))
+    return sections
+
+
+def _notes(lines: Sequence[Line]) -> Iterator[str]:
+    for line in lines:
+        if line.suite == "clean" and line.adapter:
+            shares = {task: line.estimate("recovery", [task]) for task in line.runs}
+            if hurt := [(t, s.value) for t, s in shares.items() if s and s.value < HARM_BELOW]:
+                kept = ", ".join(f"{share:.1%} on {task}" for task, share in hurt)
+                yield f"Clean input is worse behind {line.adapter}: {line.method} keeps {kept}."
+    if lines[0].family != "dm_control" and _has(lines, "recovery"):
+        runs = [run for line in lines for own in line.runs.values() for run in own]
+        if any(run.floored for run in runs):
+            yield "Recovery counts from a random policy's return on the same episodes."
+        if not all(run.floored for run in runs):
+            yield "Where no random policy was scored, recovery counts from a return of 0."
+    if any(min(line.episodes(line.runs)) < FEW_EPISODES for line in lines):
+        yield f"With under {FEW_EPISODES} episodes, intervals tend to be too narrow."
+
+
+def _summary(lines: Sequence[Line]) -> Table:
+    tasks, digits = tasks_of(lines), decimals(lines)
+    measures: tuple[Measure, ...] = ("return", "success", "recovery")
+    trimmed = any(sum(line.seeds(tasks)) >= 4 for line in lines)
+    columns: list[tuple[Measure, Statistic]] = []
+    for measure in measures:
+        if _has(lines, measure):
+            columns += [(measure, "mean")]
+            columns += [(measure, "iqm")] if trimmed and measure != "success" else []
+
+    def row(line: Line) -> list[Entry]:
+        own = line.among(tasks)
+        figures = [pooled(line, m, tasks, statistic, digits) for m, statistic in columns]
+        counts = [f"{len(own)} of {len(tasks)}", span(line.seeds(own)), span(line.episodes(own))]
+        return [*_labels(line, lines), *map(Entry, counts[len(tasks) == 1 :]), *figures]
+
+    caption = "Seeds are training runs on a task, and episodes are those of one run."
+    if trimmed:
+        caption += " IQM is the mean of the middle half of all runs."
+    if any(len(line.runs) < len(tasks) for line in lines):
+        caption += f" {STAR}"
+    counted = ["Tasks", "Seeds", "Episodes"][len(tasks) == 1 :]
+    named = [f"{m.capitalize()}{', IQM' * (statistic == 'iqm')}" for m, statistic in columns]
+    return Table(
+        f"Means over {len(tasks)} tasks" if len(tasks) > 1 else f"Means on {tasks[0]}",
+        caption,
+        ["Suite", "Method", "Adapter", *counted, *named],
+        3,
+        [[row(line) for line in group] for group in _by_suite(lines)],
+    )
+
+
+def _by_task(lines: Sequence[Line], tasks: Sequence[str]) -> Iterator[Table]:
+    digits = decimals(lines)
+    beside: list[Measure] = ["return", "success"] if _has(lines, "success") else ["return"]
+    shown: list[list[Measure]] = [beside, ["recovery"]]
+    for measures in shown:
+        kept = [line for line in lines if line.episodes(tasks, measures[0])]
+        columns = [(task, measure) for task in tasks for measure in measures]
+        groups = [
+            [
+                _labels(line, lines) + [entry(line.estimate(m, [t]), m, digits) for t, m in columns]
+                for line in group
+            ]
+            for group in _by_suite(kept)
+        ]
+        heads = [f"{task}, {m}" if len(measures) > 1 else task for task, m in columns]
+        if groups:
+            title = f"{' and '.join(measures).capitalize()} by task"
+            yield Table(title, "", ["Suite", "Method", "Adapter", *heads], 3, groups)

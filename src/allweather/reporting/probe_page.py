@@ -1,0 +1,49 @@
+"""The page of `probe`: its table, and what a world model draws of an episode."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from allweather.core import files
+from allweather.media.clips import write_clip, write_picture
+from allweather.media.panels import grid, panel
+from allweather.reporting.pages import data_uri, render
+
+COLUMNS, FPS = 6, 15
+HEADINGS = {"state": "Positions (R²)", "distractor": "Distractor (R²)", "mode": "Mode (accuracy)"}
+
+Scores = Mapping[str, Mapping[str, float]]
+
+
+def table(scores: Scores) -> list[list[str]]:
+    """Returns a heading, and a row for each latent."""
+    targets = list(scores["chance"])
+    rows = [[name, *(f"{row[t]:z.2f}" for t in targets)] for name, row in scores.items()]
+    return [["Latent", *(HEADINGS[target] for target in targets)], *rows]
+
+
+def write_probe_report(
+    folder: Path,
+    scores: Scores,
+    views: Mapping[str, np.ndarray],
+    facts: Mapping[str, object],
+    notes: Sequence[str],
+) -> None:
+    """Writes report.html, picture.png and clip.webp. Each view is (T, H, W, 3) uint8."""
+    length = len(next(iter(views.values())))
+    shown = np.unique(np.linspace(0, length - 1, COLUMNS).round().astype(int))
+    rows = [[panel(view[t], f"{name}, {t}", 128) for t in shown] for name, view in views.items()]
+    write_picture(folder / "picture.png", grid(rows))
+    steps = (grid([[panel(v[t], name, 192) for name, v in views.items()]]) for t in range(length))
+    write_clip(folder / "clip.webp", steps, FPS)
+    page = render(
+        "probe.html.jinja",
+        table=table(scores) if scores["chance"] else None,
+        picture=data_uri("image/png", (folder / "picture.png").read_bytes()),
+        clip=data_uri("image/webp", (folder / "clip.webp").read_bytes()),
+        views=", ".join(views),
+        facts=facts,
+        notes=notes,
+    )
+    files.write_text(folder / "report.html", page)

@@ -1,0 +1,86 @@
+"""A stage's log: rows of `metrics.jsonl` and, if asked, TensorBoard's files."""
+
+import importlib.util
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from allweather.agents.base import Counters
+from allweather.core import files
+from allweather.core.errors import AllweatherError, InputError
+from allweather.core.runs import RunFolder
+from allweather.rollout.runner import Episode
+
+
+def check_tensorboard() -> None:
+    """Refuses `--tensorboard` before the run starts, if the package is missing."""
+    if not importlib.util.find_spec("tensorboard"):
+        raise InputError("TensorBoard is not installed: pip install 'allweather[tensorboard]'.")
+
+
+class MetricsLogger:
+    """Gathers what happens between two rows. Rows past the checkpoint are dropped at the start."""
+
+    def __init__(self, run: RunFolder, stage: str, done: Counters, tensorboard: bool) -> None:
+        self._run, self._stage, self._board = run, stage, None
+        self._sums: dict[str, Tensor] = {}
+        self._counts: Counter[str] = Counter()
+        self._episodes: list[tuple[float, int]] = []
+        kept = [r for r in run.logged() if r["stage"] != stage or r["rounds"] <= done.rounds]
+        files.write_rows(run.metrics, kept)
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            folder = run.path / "tensorboard" / stage
+            for stale in folder.glob("events.out.tfevents.*"):
+                stale.unlink()
+            self._board = SummaryWriter(str(folder))
+            for row in kept:
+                if row["stage"] == stage:
+                    self._plot(row)
+
+    def add_update(self, metrics: Mapping[str, Tensor]) -> None:
+        """Notes an update's metrics, without waiting for their values."""
+        for name, value in metrics.items():
+            self._sums[name] = self._sums.get(name, 0) + value.float()
+        self._counts.update(metrics.keys())
+
+    def add_episode(self, episode: Episode, repeat: int) -> None:
+        """Notes a training episode that ran to its end."""
+        self._episodes.append((episode.total_reward, episode.length * repeat))
+
+    def write(self, done: Counters, evaluated: Sequence[Episode]) -> dict[str, Any]:
+        """Logs a row of means and returns it. A loss that is not finite stops the run."""
+        row: dict[str, Any] = {"stage": self._stage, **vars(done)}
+        if self._episodes:
+            reward, env_steps = np.mean(self._episodes, axis=0).tolist()
+            row |= {"return": reward, "reward_per_env_step": reward / env_steps}
+        if evaluated:
+            row["eval_return"] = float(np.mean([episode.total_reward for episode in evaluated]))
+            if any(episode.success is not None for episode in evaluated):
+                row["eval_success"] = float(np.mean([bool(e.success) for e in evaluated]))
+        means = {name: total.item() / self._counts[name] for name, total in self._sums.items()}
+        if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
+            raise AllweatherError(
+                f"Training diverged: {broken[0]} is {means[broken[0]]} by update {done.updates}. "
+                f"{self._run.path} keeps the last good checkpoint, if any. Start again with a "
+                "lower learning rate."
+            )
+        self._sums, self._counts, self._episodes = {}, Counter(), []
+        self._run.log(row | means)
+        self._plot(row | means)
+        return row
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _plot(self, row: Mapping[str, Any]) -> None:
+        if self._board:
+            for name in row.keys() - {"stage", "env_steps"}:
+                self._board.add_scalar(name, row[name], row["env_steps"])
+            self._board.flush()

@@ -1,0 +1,1 @@
+"""`bench`: speeds beside their baselines."""

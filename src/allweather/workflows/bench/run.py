@@ -1,0 +1,211 @@
+"""`bench`: speeds beside their baselines, from one run."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from allweather.adapter.models.aco_moe import AcoMoe
+from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.runtime import Adapter
+from allweather.compute.acceleration import Acceleration
+from allweather.compute.devices import autocast, describe_device, keep_freed_memory, pick_device
+from allweather.compute.graphs import Graphed
+from allweather.core.errors import InputError, check_range
+from allweather.core.memory import peak_memory
+from allweather.core.progress import progress
+from allweather.core.timing import seconds_per_call
+from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.operators import OPERATORS, VDCS
+from allweather.corruptions.stream import Stream
+from allweather.envs.mujoco.gl import describe_gl
+from allweather.envs.tasks import make
+from allweather.fitting.data import Frames
+from allweather.fitting.mix import build_mix
+from allweather.fitting.recipe import PRESETS
+from allweather.fitting.trainer import Trainer
+from allweather.media.frames import to_tensor
+from allweather.workflows.bench.agents import AGENTS, agent_calls, memory_growth
+from allweather.workflows.bench.sims import TASKS, sim_calls
+
+TASK = "walker-walk"
+POSES = 16
+STEPS = 50
+GPU_BATCH = 4096
+
+Timer = Callable[[Callable[[], object]], float]
+
+
+class Timing(NamedTuple):
+    """The milliseconds that a frame takes, and those of the baseline where there is one."""
+
+    name: str
+    ms: float
+    baseline: str = ""
+    baseline_ms: float | None = None
+    note: str = ""
+
+
+class Bench(NamedTuple):
+    """The timings, and lines that describe the machine and the memory used."""
+
+    timings: list[Timing]
+    notes: list[str]
+
+
+def bench(
+    seconds: float = 1.0, device: str = "auto", agents: bool = False, sims: bool = False
+) -> Bench:
+    """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
+
+    Args:
+        seconds: How long each measurement runs. Its figure is the median.
+        device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
+        agents: Measures the agents instead: an update, an action, and the memory of training.
+        sims: Measures the manipulation tasks instead, beside stock robosuite and RoboDesk.
+    """
+    check_range("seconds", seconds, 0.001, 600)
+    if agents and sims:
+        raise InputError("Measure the agents and the simulators one at a time.")
+    where = pick_device(device)
+    os.environ["LP_NUM_THREADS"] = "0"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    keep_freed_memory()
+
+    def ms(function: Callable[[], object]) -> float:
+        def finished() -> None:
+            function()
+            if where.type == "cuda":
+                torch.cuda.synchronize(where)
+
+        return 1e3 * seconds_per_call(finished, seconds)
+
+    timings: list[Timing] = []
+    notes = [f"Device: {describe_device(where)}"]
+    try:
+        parts: Sequence[Iterator[Timing]]
+        if agents:
+            notes += memory_growth(device)
+            parts = [_agent(ms, agent, where) for agent in AGENTS]
+        elif sims:
+            parts = [_simulator(ms, task) for task in TASKS]
+            notes.append(f"Renderer: {describe_gl()}")
+        else:
+            frames = _poses()
+            parts = [_rendering(ms), _stepping(ms)]
+            parts += [_operators(ms, frames, where), _adapters(ms, frames, where)]
+            notes.append(f"Renderer: {describe_gl()}")
+        with progress("Measuring", len(parts)) as bar:
+            for part in parts:
+                timings += part
+                bar.advance()
+    finally:
+        torch.set_num_threads(threads)
+    if peak := peak_memory():
+        notes.append(f"Peak memory: {peak / 2**20:.0f} MiB")
+    return Bench(timings, notes)
+
+
+def _poses() -> Frames:
+    env = make(TASK, masks=True)
+    infos = [env.reset(seed=seed)[1] for seed in range(POSES)]
+    columns = [np.stack([info[key] for info in infos]) for key in ("clean", "foreground", "mask")]
+    return Frames(*map(torch.from_numpy, columns))
+
+
+def _rendering(ms: Timer) -> Iterator[Timing]:
+    exact, fast = make(TASK, render="exact"), make(TASK)
+    foreground = make(TASK, scene="foreground")
+    stock = functools.partial(exact.get_wrapper_attr("physics").render, 84, 84, camera_id=0)
+    errors = []
+    for seed in range(POSES):
+        frames = np.array([env.reset(seed=seed)[0] for env in (exact, fast, foreground)], float)
+        errors.append(np.abs(frames[:2] - stock()).mean((1, 2, 3)))
+    exact_note, fast_note = (f"mean error {error:.2f} levels" for error in np.mean(errors, 0))
+    exact_ms = ms(exact.unwrapped.render)
+    yield Timing("render, exact", exact_ms, "dm_control", ms(stock), exact_note)
+    yield Timing("render, fast", ms(fast.unwrapped.render), "exact", exact_ms, fast_note)
+    yield Timing("render, foreground", ms(foreground.unwrapped.render), "exact", exact_ms)
+
+
+def _stepping(ms: Timer) -> Iterator[Timing]:
+    """Times an agent step, which is two env steps and one frame, under random actions."""
+    envs = {name: make(TASK, name) for name in ("clean", "video-hard+vdcs")}
+    from dm_control import suite
+
+    stock, rng = suite.load(*TASK.split("-"), task_kwargs={"random": 0}), np.random.default_rng(0)
+
+    def step_stock() -> None:
+        action = rng.uniform(-1, 1, 6)
+        stock.step(action), stock.step(action)
+        stock.physics.render(84, 84, camera_id=0)
+
+    stock_ms = ms(step_stock)
+    for name, env in envs.items():
+
+        def steps(env: gym.Env = env) -> None:
+            for _ in range(STEPS):  # in runs, so that the median is of a mix of operators
+                env.step(rng.uniform(-1, 1, 6))
+
+        env.reset(seed=0)
+        yield Timing(f"step, {name}", ms(steps) / STEPS, "dm_control", stock_ms)
+
+
+def _operators(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
+    frame = frames.full[0].numpy()
+    times = {name: ms(functools.partial(Stream(name, seed=0), frame)) for name in OPERATORS}
+    yield from (Timing(f"corrupt, {name}", time) for name, time in times.items())
+    yield Timing("corrupt, mean of VDCS", float(np.mean([times[o.name] for o in VDCS])))
+
+    count = GPU_BATCH if device.type == "cuda" else POSES
+    o = to_tensor(frames.full.numpy(), device).repeat(count // POSES, 1, 1, 1)
+    s, draw = o.new_full((count,), 0.6), BatchDraws(torch.Generator(device), count)
+    frame_ms = ms(lambda: [operator(o, s, draw) for operator in VDCS]) / count / len(VDCS)
+    yield Timing(
+        f"corrupt, VDCS in batches of {count}", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s"
+    )
+
+
+def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
+    x = torch.zeros(1, 3, 84, 84, device=device)
+
+    def network_ms(net: Callable[[torch.Tensor], object]) -> float:
+        with torch.no_grad(), autocast(device) if x.is_cuda else torch.inference_mode():
+            return ms(functools.partial(Graphed(net), x))
+
+    for preset in ("compact", "paper"):
+        net = AcoMoe(PRESETS[preset].architecture).to(device).eval()
+        note = f"{sum(p.numel() for p in net.parameters()):,} parameters"
+        frozen_ms = network_ms(Frozen(net, gather=x.is_cuda))
+        yield Timing(f"network, {preset}", frozen_ms, "as in training", network_ms(net), note)
+
+    shipped, array = Adapter.load("dmc", device=device), frames.full.numpy()
+    single_ms = ms(functools.partial(shipped, array[0]))
+    yield Timing("adapter dmc, uint8 to uint8", single_ms)
+    batched_ms = ms(functools.partial(shipped, array)) / POSES
+    yield Timing(f"adapter dmc, batch of {POSES}", batched_ms, "one by one", single_ms)
+
+    trainer = Trainer(PRESETS["compact"], build_mix(["vdcs"]), 0, device)
+    stored, steps = frames.nearest(device), itertools.count()
+    frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
+    yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
+
+
+def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
+    for name, ours, baseline, theirs, note in sim_calls(task):
+        yield Timing(name, ms(ours), baseline, ms(theirs), note)
+
+
+def _agent(ms: Timer, agent: str, device: torch.device) -> Iterator[Timing]:
+    eager = {name: ms(call) for name, call in agent_calls(agent, device, Acceleration())}
+    if (acceleration := Acceleration.choose(device)) == Acceleration():
+        yield from itertools.starmap(Timing, eager.items())
+    else:
+        for name, call in agent_calls(agent, device, acceleration):
+            yield Timing(name, ms(call), "eager", eager[name])

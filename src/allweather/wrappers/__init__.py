@@ -1,0 +1,1 @@
+"""`Corrupt` for any environment: cameras, layouts, stacks, and the vector and SB3 forms."""

@@ -1,0 +1,148 @@
+"""The base of the wrappers that change frames, for every kind of environment."""
+
+import abc
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from allweather.core.errors import InputError
+from allweather.media.frames import (
+    MIN_SIDE,
+    Size,
+    check_size,
+    resize_frames,
+)
+from allweather.wrappers.cameras import Camera, find_cameras
+from allweather.wrappers.stacks import stack_size
+from allweather.wrappers.transform import FrameTransform, Info, Sample
+from allweather.wrappers.vector import VectorFrameWrapper
+
+
+class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
+    """Passes every observation through an `FrameTransform`.
+
+    Given a vector environment, of Gymnasium or of Stable-Baselines3, the constructor returns a
+    wrapper of that library's own kind around the same transform. A subclass's `__init__` therefore
+    does nothing but hand its arguments on, by name.
+    """
+
+    def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
+        wrapper = _vector_wrapper(env)
+        if wrapper is None:
+            return super().__new__(cls)
+        call = inspect.signature(cls.__init__).bind(None, env, *args, **kwargs)
+        call.apply_defaults()
+        options = dict(list(call.arguments.items())[2:])
+        space, stack = wrapper.describe(env)
+        cameras = _cameras(space, stack, options)
+        if not cameras:
+            raise InputError(
+                f"{_no_image(space)} A vector environment cannot render the final frame of an "
+                f"episode, so wrap each member in {cls.__name__}, as in gymnasium.make_vec(id, n, "
+                f'"sync", wrappers=[aw.{cls.__name__}], render_mode="rgb_array").'
+            )
+        return wrapper(env, cls.build_transform(env, cameras, env.num_envs, options))
+
+    def __init__(self, env: gym.Env, **options: Any) -> None:
+        if not isinstance(env, gym.Env):
+            raise InputError(
+                f"{type(self).__name__} wraps a gymnasium.Env, a Gymnasium vector environment or "
+                f"a Stable-Baselines3 VecEnv; got {env!r}. Build one first, as with gymnasium.make."
+            )
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
+        super().__init__(env)
+        stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
+        cameras = _cameras(env.observation_space, stack, options)
+        self._render_size = None if cameras else rendered_size(env, options["size"])
+        if self._render_size:
+            self.observation_space = gym.spaces.Box(0, 255, (*self._render_size, 3), np.uint8)
+            cameras = find_cameras(self.observation_space)
+        self.transform = self.build_transform(env, cameras, 1, options)
+        self._autoresets, self._ended = env.has_wrapper_attr("autoreset"), False
+
+    @staticmethod
+    @abc.abstractmethod
+    def build_transform(
+        env: Any, cameras: list[Camera], members: int, options: Info
+    ) -> FrameTransform:
+        """Returns the transform for an environment, from the constructor's arguments by name."""
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        self._ended = False
+        return self._observe(*self.env.reset(seed=seed, options=options), True, seed)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, info = self._observe(obs, info, self._ended)
+        self._ended = self._autoresets and (terminated or truncated)
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        """Where the environment renders its own observation, returns what the agent saw of it."""
+        picture = (
+            render_frame(self.env, self._render_size) if self._render_size else self.env.render()
+        )
+        return self.transform.as_seen(0, picture)
+
+    def _observe(
+        self, obs: Any, info: Info, first: bool, seed: int | None = None
+    ) -> tuple[Any, Info]:
+        if self._render_size:
+            obs = render_frame(self.env, self._render_size)
+        turn = Sample(0, obs, info, first, seed)
+        self.transform.edit([turn])
+        return turn.obs, info | turn.added
+
+
+def _vector_wrapper(env: object) -> Any:
+    """Returns the class that wraps this kind of vector environment, or None if it is not one."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorFrameWrapper
+    # Whoever holds a VecEnv has imported its module.
+    sb3 = sys.modules.get("stable_baselines3.common.vec_env")
+    if sb3 and isinstance(env, sb3.VecEnv):
+        from allweather.wrappers.sb3 import VecFrameWrapper
+
+        return VecFrameWrapper
+    return None
+
+
+def _cameras(space: gym.Space, stack: int, options: Info) -> list[Camera]:
+    names, layout, value_range = options["cameras"], options["layout"], options["value_range"]
+    cameras = find_cameras(space, names, layout, value_range, stack)
+    if cameras and options["size"] is not None:
+        raise InputError(
+            "`size` is for an environment that is observed through render(), and this one has "
+            "images in its observations. Leave it out, and resize those before this wrapper."
+        )
+    return cameras
+
+
+def _no_image(space: gym.Space) -> str:
+    return f"The observation space {space} holds no image with sides of at least {MIN_SIDE}."
+
+
+def rendered_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
+    """(H, W) of the observation that `render()` gives an environment with no image."""
+    if env.render_mode != "rgb_array":
+        raise InputError(
+            f"{_no_image(env.observation_space)} To observe what it renders, make the "
+            f'environment with render_mode="rgb_array"; it has {env.render_mode!r}.'
+        )
+    if size is None:
+        env.reset()
+        size = render_frame(env, None).shape[:2]
+    return check_size(size)
+
+
+def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
+    """Returns `render()`, checked, and scaled to `size` if there is one."""
+    frame: Any = env.render()
+    if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,) or frame.dtype != np.uint8:
+        got = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else repr(frame)
+        raise InputError(f"render() must return an (H, W, 3) uint8 array; got {got}.")
+    return frame if size is None else resize_frames(frame[None], size)[0]

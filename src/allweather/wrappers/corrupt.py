@@ -1,0 +1,205 @@
+"""The `Corrupt` wrapper."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from allweather.core.errors import InputError
+from allweather.core.files import StrPath
+from allweather.corruptions.stream import Stream
+from allweather.corruptions.suites import Suite
+from allweather.wrappers.base import FrameWrapper
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges
+from allweather.wrappers.transform import FrameTransform, Info, Sample
+
+Masks = np.ndarray | Mapping[str, np.ndarray]
+MaskSource = Callable[[Any, Info], Masks] | Masks | None
+
+
+class Corrupt(FrameWrapper):
+    """Corrupts an environment's frames, and adds `corruption` and `severity` to `info`.
+
+    The seed of `reset` fixes the corruption, on a random stream apart from the environment's.
+    Each camera has its own stream; where there are several, those entries are keyed by camera.
+    The spaces stay the same, unless there is no image: then `render()` becomes the observation.
+
+    Args:
+        env: A gymnasium.Env, a Gymnasium vector environment or a Stable-Baselines3 VecEnv. The
+            result is of the same kind.
+        suite: "clean", "vdcs", or an operator such as "rain" or "rain@0.9".
+        cameras: The keys of a Dict observation to corrupt, nested ones joined by "/". The default
+            is every entry that is plainly an image.
+        layout: The axes where the shape does not settle them, such as "CHW", "THW" or "(TC)HW".
+            One for all cameras, or a dict by camera.
+        value_range: (black, white) where the space's bounds do not settle them. Likewise.
+        size: A side or (H, W) to scale `render()` to, where that is the observation.
+        fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
+        backgrounds: A folder of clips, for a suite that swaps the background. `info` then holds
+            the `clip`'s name.
+        split: "train" or "test": the share of the backgrounds that such a suite draws on.
+        mask: The foreground that such a suite keeps, (H, W) bool, or (T, H, W) for a stack: a
+            mask, a dict of masks by camera, or a function of (obs, info) that returns either.
+            The default is `info["mask"]`.
+
+    >>> import gymnasium as gym
+    >>> env = Corrupt(gym.make("Pendulum-v1", render_mode="rgb_array"), "rain", size=64)
+    >>> obs, info = env.reset(seed=0)
+    >>> obs.shape, info["corruption"]
+    ((64, 64, 3), 'rain')
+    """
+
+    transform: "CorruptTransform"
+
+    def __init__(
+        self,
+        env: Any,
+        suite: str | Suite = "vdcs",
+        *,
+        cameras: Names = None,
+        layout: Axes = None,
+        value_range: Ranges = None,
+        size: int | Sequence[int] | None = None,
+        fixed_pixels: bool = False,
+        backgrounds: StrPath | None = None,
+        split: str = "test",
+        mask: MaskSource = None,
+    ) -> None:
+        super().__init__(
+            env,
+            suite=suite,
+            cameras=cameras,
+            layout=layout,
+            value_range=value_range,
+            size=size,
+            fixed_pixels=fixed_pixels,
+            backgrounds=backgrounds,
+            split=split,
+            mask=mask,
+        )
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        """Each camera's stream."""
+        return self.transform.streams[0]
+
+    @property
+    def stream(self) -> Stream:
+        """The stream of the only camera."""
+        if len(self.streams) > 1:
+            raise AttributeError("There are several cameras. Use `streams`, a dict by camera.")
+        return next(iter(self.streams.values()))
+
+    @staticmethod
+    def build_transform(
+        env: Any, cameras: list[Camera], members: int, options: Info
+    ) -> FrameTransform:
+        settings = {key: options[key] for key in ("suite", "fixed_pixels", "backgrounds", "split")}
+        return CorruptTransform(
+            cameras, members, functools.partial(Stream, **settings), options["mask"]
+        )
+
+
+class CorruptTransform(FrameTransform):
+    """Gives each camera of each member a stream."""
+
+    def __init__(
+        self, cameras: list[Camera], members: int, stream: Callable[..., Stream], mask: MaskSource
+    ) -> None:
+        super().__init__(cameras, members)
+        self._several, self._mask = len(cameras) > 1, mask
+        self.streams = [
+            {c.name: stream(camera=c.name if self._several else "") for c in cameras}
+            for _ in range(members)
+        ]
+
+    def change(self, turns: Sequence[Sample]) -> None:
+        for turn in turns:
+            streams = self.streams[turn.member]
+            masks = self._masks(turn) if streams[self.cameras[0].name].needs_mask else {}
+            for camera in self.cameras:
+                stream = streams[camera.name]
+                if turn.first:
+                    stream.reset(turn.seed)
+                self._corrupt(turn, camera, stream, masks.get(camera.name))
+                self._report(turn, camera.name, stream)
+
+    def _corrupt(
+        self, turn: Sample, camera: Camera, stream: Stream, masks: np.ndarray | None
+    ) -> None:
+        frames = turn.frames[camera.name]
+        known = {} if self._several else _truth(turn.info, frames.shape[1:])
+        result = turn.frames[camera.name] = np.empty(frames.shape, np.uint8)
+        for t, frame in enumerate(frames):
+            truth = known if t == len(frames) - 1 else {}  # `info` is about the newest frame
+            result[t], moved = stream.step(
+                frame, truth if masks is None else truth | {"mask": masks[t]}
+            )
+        turn.added |= {key: moved[key] for key in known}
+
+    def _report(self, turn: Sample, camera: str, stream: Stream) -> None:
+        """Adds the stream's state to `info`, on top of what an inner environment reported."""
+        entries: Info = {"corruption": stream.corruption, "severity": float(stream.severity)}
+        before = _for_camera(turn.info.get("corruption"), camera)
+        if isinstance(before, str) and before != "clean":
+            names = [before] if stream.corruption == "clean" else [before, stream.corruption]
+            severity = _for_camera(turn.info.get("severity"), camera) or 0
+            entries = {
+                "corruption": "+".join(names),
+                "severity": max(float(severity), entries["severity"]),
+            }
+        if stream.clip is not None:
+            entries["clip"] = stream.clip
+        for key, value in entries.items():
+            inner = turn.info.get(key)
+            if isinstance(inner, dict):
+                turn.added.setdefault(key, dict(inner))[camera] = value
+            elif self._several:
+                turn.added.setdefault(key, {})[camera] = value
+            else:
+                turn.added[key] = value
+
+    def _masks(self, turn: Sample) -> dict[str, np.ndarray]:
+        """Returns each camera's masks for its new frames, (N, H, W) bool."""
+        source = turn.info.get("mask") if self._mask is None else self._mask
+        given = source(turn.obs, turn.info) if callable(source) else source
+        masks = {}
+        for camera in self.cameras:
+            name, places = camera.name, turn.places[camera.name]
+            stack, size = camera.layout.lengths[0], camera.layout.size
+            mask = _for_camera(given, name)
+            if mask is None or (self._several and not isinstance(given, Mapping)):
+                wanted = "a dict of masks by camera" if self._several else "an (H, W) bool mask"
+                raise InputError(
+                    f"This suite swaps the background, so it needs the foreground mask"
+                    f'{f" of {name!r}" if name else ""}. Put {wanted} in info["mask"], or pass '
+                    "`mask=`, a function of (obs, info) that returns one, or use a suite of "
+                    "operators, such as vdcs."
+                )
+            mask = np.asarray(mask, bool)
+            if mask.shape == (stack, *size):
+                masks[name] = mask[places]
+            elif mask.shape == size and len(places) == 1:
+                masks[name] = mask[None]
+            else:
+                shape = size if len(places) == 1 else (stack, *size)
+                raise InputError(
+                    f"The foreground mask must have the shape {shape}, to cover the frames that "
+                    f"are new in this observation; got {mask.shape}."
+                )
+        return masks
+
+
+def _for_camera(value: Any, camera: str) -> Any:
+    return value.get(camera) if isinstance(value, Mapping) else value
+
+
+def _truth(info: Info, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Picks the entries of `info` that line up with a frame of this shape."""
+    kinds = {"mask": (shape[:2], bool), "clean": (shape, np.uint8), "foreground": (shape, np.uint8)}
+    return {
+        key: image
+        for key, kind in kinds.items()
+        if isinstance(image := info.get(key), np.ndarray) and (image.shape, image.dtype) == kind
+    }

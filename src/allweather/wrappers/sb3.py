@@ -1,0 +1,91 @@
+"""An `FrameTransform` on a Stable-Baselines3 VecEnv. Imported only when one is wrapped."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+
+from allweather.wrappers.stacks import stack_size
+from allweather.wrappers.transform import FrameTransform, Info, Sample
+from allweather.wrappers.vector import put_members
+
+_FINAL = "terminal_observation"
+
+
+class VecFrameWrapper(VecEnvWrapper):
+    """What `Corrupt` and `Adapt` return for a VecEnv."""
+
+    def __init__(self, venv: VecEnv, transform: FrameTransform) -> None:
+        super().__init__(venv)
+        self.transform, self.metadata = transform, venv.metadata
+
+    @staticmethod
+    def describe(venv: VecEnv) -> tuple[gym.Space, int]:
+        """Returns a member's observation space, and how many frames it is known to stack."""
+        for layer in _layers(venv):
+            if isinstance(layer, VecFrameStack):
+                return venv.observation_space, layer.stacked_obs.n_stack
+        stack = stack_size(venv.has_attr, lambda name: venv.get_attr(name, 0)[0])
+        return venv.observation_space, stack
+
+    def reset(self) -> Any:
+        # `seed()` leaves them in the innermost VecEnv, even if it was called before wrapping.
+        seeds = list(self.unwrapped._seeds)
+        obs, infos = self.venv.reset(), self._inner_reset_infos()
+        turns = [Sample(i, _member(obs, i), infos[i], True, seed) for i, seed in enumerate(seeds)]
+        self.transform.edit(turns)
+        self.reset_infos = [turn.info | turn.added for turn in turns]
+        return put_members(self.transform.cameras, obs, turns)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[Info]]:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        # Where an episode ends, the step's info belongs to its final observation.
+        starts, infos = self._inner_reset_infos(), list(infos)
+        turns = [
+            Sample(i, _member(obs, i), starts[i] if done else infos[i], bool(done))
+            for i, done in enumerate(dones)
+        ]
+        finals = [
+            Sample(i, info[_FINAL], info)
+            for i, info in enumerate(infos)
+            if dones[i] and _FINAL in info
+        ]
+        self.transform.edit([*finals, *turns])
+        for turn in turns:
+            (self.reset_infos if turn.first else infos)[turn.member] = turn.info | turn.added
+        for turn in finals:
+            infos[turn.member] = turn.info | turn.added | {_FINAL: turn.obs}
+        return put_members(self.transform.cameras, obs, turns), rewards, dones, infos
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        """Where a member renders its own observation, returns what the agent saw of it."""
+        return [self.transform.as_seen(i, image) for i, image in enumerate(self.venv.get_images())]
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        return VecEnv.render(self, mode)  # which tiles `get_images`
+
+    def __getstate__(self) -> Info:
+        return {key: value for key, value in vars(self).items() if key != "class_attributes"}
+
+    def __setstate__(self, state: Info) -> None:
+        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+
+    def _inner_reset_infos(self) -> Sequence[Info]:
+        # SB3's own wrappers leave theirs empty.
+        ours = (layer for layer in _layers(self.venv) if isinstance(layer, VecFrameWrapper))
+        return next(ours, self.unwrapped).reset_infos
+
+
+def _layers(venv: VecEnv) -> Iterator[VecEnvWrapper]:
+    while isinstance(venv, VecEnvWrapper):
+        yield venv
+        venv = venv.venv
+
+
+def _member(batch: Any, index: int) -> Any:
+    if isinstance(batch, dict):
+        return {key: part[index] for key, part in batch.items()}
+    return tuple(part[index] for part in batch) if isinstance(batch, tuple) else batch[index]

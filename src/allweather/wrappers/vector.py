@@ -1,0 +1,124 @@
+"""An `FrameTransform` on a Gymnasium vector environment, in any autoreset mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from allweather.core.errors import InputError
+from allweather.wrappers.cameras import Camera
+from allweather.wrappers.stacks import stack_size
+from allweather.wrappers.transform import FrameTransform, Info, Sample
+
+
+class VectorFrameWrapper(gym.vector.VectorWrapper):
+    """What `Corrupt` and `Adapt` return for a Gymnasium vector environment."""
+
+    def __init__(self, env: VectorEnv, transform: FrameTransform) -> None:
+        super().__init__(env)
+        self.transform = transform
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._ended = np.zeros(env.num_envs, bool)
+        self._latest: dict[int, Sample] = {}
+
+    @staticmethod
+    def describe(env: VectorEnv) -> tuple[gym.Space, int]:
+        """Returns a member's observation space, and how many frames it is known to stack."""
+        call = getattr(env.unwrapped, "call", None)
+        if call is None:
+            return env.single_observation_space, 1
+        stack = stack_size(lambda name: all(call("has_wrapper_attr", name)), lambda n: call(n)[0])
+        return env.single_observation_space, stack
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        # Read first, because the inner environment pops it.
+        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        obs, info = self.env.reset(seed=seed, options=options)
+        if np.ndim(seed) == 0:
+            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
+        self._ended[chosen] = False
+        turns = [
+            Sample(i, one, _member_info(info, i), True, seed[i])
+            for i, one in enumerate(iterate(self.observation_space, obs))
+            if chosen[i]
+        ]
+        self.transform.edit(turns)
+        return self._gather(obs, info, turns)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        done = np.logical_or(terminated, truncated)
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        first = done if same_step else self._ended
+        self._ended = done & (self._mode is AutoresetMode.NEXT_STEP)
+        turns = [
+            Sample(i, one, _member_info(info, i), bool(first[i]))
+            for i, one in enumerate(iterate(self.observation_space, obs))
+        ]
+        finals = [
+            Sample(turn.member, turn.info["final_obs"], turn.info.get("final_info", {}))
+            for turn in turns
+            if same_step and turn.first and "final_obs" in turn.info
+        ]
+        self.transform.edit([*finals, *turns])
+        obs, info = self._gather(obs, info, turns)
+        if finals:
+            info["final_obs"] = np.full(self.num_envs, None, object)
+            for turn in finals:
+                info["final_obs"][turn.member] = turn.obs
+            info["final_info"] = self._with_added(info.get("final_info", {}), finals)
+        return obs, rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        """Where a member renders its own observation, returns what the agent saw of it."""
+        pictures = self.env.render()
+        if pictures is None or len(pictures) != self.num_envs:
+            return pictures
+        return tuple(self.transform.as_seen(i, picture) for i, picture in enumerate(pictures))
+
+    def _gather(self, obs: Any, info: Info, turns: list[Sample]) -> tuple[Any, Info]:
+        # A member that a partial reset leaves out shows what it showed before.
+        self._latest |= {turn.member: turn for turn in turns}
+        obs = put_members(self.transform.cameras, obs, list(self._latest.values()))
+        return obs, self._with_added(info, turns)
+
+    def _with_added(self, info: Info, turns: list[Sample]) -> Info:
+        added = {turn.member: turn.added for turn in turns}
+        keys = dict.fromkeys(key for turn in turns for key in turn.added)
+        batched: Info = {}
+        for i in range(self.num_envs if keys else 0):
+            entries = _member_info(info, i) | added.get(i, {})
+            batched = self._add_info(batched, {k: entries[k] for k in keys if k in entries}, i)
+        return info | batched
+
+
+def put_members(cameras: Sequence[Camera], batch: Any, turns: Sequence[Sample]) -> Any:
+    """Returns a copy of a batch of observations in which the cameras show what the turns do."""
+    for camera in cameras:
+        arrays = camera.get(batch).copy()
+        for turn in turns:
+            arrays[turn.member] = camera.get(turn.obs)
+        batch = camera.put(arrays, batch)
+    return batch
+
+
+def _member_info(info: Info, index: int) -> Info:
+    """Undoes Gymnasium's batching of `info`, in which `_key` says which members have `key`."""
+    if not isinstance(info, dict):
+        raise InputError(
+            f"A vector environment's info must be a dict; got {type(info).__name__}. "
+            "Apply this wrapper before DictInfoToList."
+        )
+    entries = {}
+    for key, value in info.items():
+        is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        if is_flag or (f"_{key}" in info and not info[f"_{key}"][index]):
+            continue
+        if isinstance(value, dict):
+            entries[key] = _member_info(value, index)
+        elif isinstance(value, np.ndarray) and value.ndim and index < len(value):
+            entries[key] = value[index]
+    return entries

@@ -1,0 +1,136 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.autograd.graph import get_gradient_edge
+
+import allweather as aw
+from allweather.compute.weights import Weights
+from allweather.core.files import read_rows
+from allweather.data.episodes import write_episodes
+from allweather.fitting.batches import allocate, make_batch
+from allweather.fitting.data import load_split, open_files
+from allweather.fitting.mix import CLEAN, build_mix
+from allweather.fitting.recipe import PRESETS
+from allweather.fitting.trainer import Trainer
+from allweather.fitting.validation import mask_iou, psnr
+
+TINY = {"widths": (16, 16), "batch_size": 8}
+
+
+def test_an_adapter_learns(small_data, tmp_path, device):
+    path = aw.fit(small_data, tmp_path, steps=160, device=str(device), **TINY)
+    first, *_, last = read_rows(tmp_path / "metrics.jsonl")
+    assert first["mask_iou"] < 0.2 < 0.7 < last["mask_iou"]
+    assert (first["updates"], last["updates"]) == (0, 160)
+    assert Image.open(tmp_path / "panels" / "08.png").width > 8 * 168
+
+    wet, info = aw.make("cartpole-swingup", "haze", size=32, masks=True).reset(seed=0)
+    restored = aw.Adapter.load(path, output="restored")(wet).astype(int)
+    assert (
+        np.abs(restored - info["clean"]).mean() < np.abs(wet - info["clean"].astype(int)).mean() / 2
+    )
+
+
+def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
+    def fit(name):
+        return aw.fit(small_data, tmp_path / name, steps=64, device="cpu", **TINY)
+
+    def log(name):
+        return [row | {"seconds": 0} for row in read_rows(tmp_path / name / "metrics.jsonl")]
+
+    unbroken = fit("unbroken")
+    interrupt(Trainer, "update", nth=44)
+    with pytest.raises(KeyboardInterrupt):
+        fit("broken")
+    assert Weights.load(fit("broken"), "adapter").hash == Weights.load(unbroken, "adapter").hash
+    assert log("broken") == log("unbroken")
+    with pytest.raises(aw.InputError, match="steps was 64, now 65"):
+        aw.fit(small_data, tmp_path / "broken", steps=65, **TINY)
+
+
+def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
+    clock, update = [0.0], Trainer.update
+
+    def one_second_update(*args):
+        clock[0] += 1
+        return update(*args)
+
+    monkeypatch.setattr(Trainer, "update", one_second_update)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    path = aw.fit(small_data, tmp_path, minutes=0.25, **TINY)
+    assert aw.Adapter.load(path).provenance["budget"]["updates"] == 15
+
+
+def test_the_paper_preset_trains_every_expert(small_data):
+    recipe = dataclasses.replace(PRESETS["paper"], batch_size=2)
+    trainer = Trainer(recipe, build_mix(["vdcs"]), 0, torch.device("cpu"))
+    trainer.update(load_split(open_files([small_data]), 0)[0], 0, 0.0)
+    for part in (*trainer.net.experts, trainer.net.router):
+        assert next(part.parameters()).grad.abs().sum() > 0
+
+
+def test_the_memory_check_leaves_no_graph_to_spoil_a_cuda_capture():
+    trainer = Trainer(PRESETS["compact"], [CLEAN], 0, torch.device("cpu"))
+    trainer.check_memory((32, 32))
+    weight = next(trainer.net.parameters())
+    get_gradient_edge(weight).node.metadata["seen"] = True
+    assert "seen" not in get_gradient_edge(weight).node.metadata
+
+
+def test_the_split_is_by_episode(tmp_path):
+    with write_episodes(tmp_path / "e.h5", {}) as add:
+        for number in range(20):
+            frames = np.full((3 + number, 8, 8, 3), number, np.uint8)
+            add({"frames": frames, "foreground": frames, "masks": frames[..., 0] > 0})
+    train, held = load_split(open_files([tmp_path / "e.h5"]), seed=0)
+    trained_on, held_out = (set(part.full.unique().tolist()) for part in (train, held))
+    assert (len(held_out), trained_on) == (2, set(range(20)) - held_out)
+    assert len(held.full) == sum(3 + number for number in held_out)
+
+
+def test_flips_move_all_four_images_together_and_both_scenes_appear(small_data):
+    frames = load_split(open_files([small_data]), 0)[0].take(torch.zeros(64, dtype=torch.long))
+    batch = make_batch(frames, {CLEAN: 64}, PRESETS["paper"], torch.Generator().manual_seed(0))
+    assert torch.equal(batch.x, batch.clean)
+    assert torch.equal(batch.mask[:, 0] > 0, batch.foreground.amax(1) > -1)
+    triples = {
+        tuple(image.numpy().tobytes() for image in images)
+        for images in zip(*batch[:4], strict=True)
+    }
+    assert len(triples) == 2 * 2
+
+
+def test_allotting_is_exact_in_total_and_right_on_average():
+    rng = np.random.default_rng(0)
+    counts = np.array([allocate([1, 2, 7], 4, rng) for _ in range(4000)])
+    assert (counts.sum(1) == 4).all()
+    assert counts.mean(0) == pytest.approx([0.4, 0.8, 2.8], abs=0.03)
+
+
+def test_scores_on_hand_worked_values():
+    masks = torch.tensor([[1, 1, 1, 0], [0, 1, 1, 1]]).bool().view(2, 1, 1, 1, 4)
+    assert mask_iou(*masks).item() == 0.5
+    assert psnr(torch.full((1, 3, 2, 2), 0.2), torch.zeros(1, 3, 2, 2)).item() == pytest.approx(20)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"preset": "papr"}, "Did you mean paper"),
+        ({"expert": 3}, "Did you mean experts"),
+        ({"steps": 0}, "steps must be"),
+        ({"minutes": -1}, "minutes must be"),
+        ({"minutes": 1, "steps": 5}, "not both"),
+        ({"suites": ["fog"]}, "Unknown suite"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"batch_size": 10**9}, "Set --batch-size to"),
+        ({"data": "missing.h5"}, "no episode file"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(small_data, tmp_path, options, message):
+    with pytest.raises(aw.InputError, match=message):
+        aw.fit(**{"data": small_data, "out": tmp_path / "run"} | options)
+    assert not (tmp_path / "run").exists()
