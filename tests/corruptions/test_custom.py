@@ -66,7 +66,7 @@ def test_an_operator_can_be_imported_by_name(tmp_path, monkeypatch):
         (lambda frame, severity, rng: frame[..., 0], r"got shape \(8, 8\)"),
         (lambda frame, severity, rng: frame * np.nan, "NaN"),
         (lambda frame: frame, "raised TypeError"),
-        (lambda frame, severity, rng: 1 / 0, r"ZeroDivisionError.*test_own\.py, line"),
+        (lambda frame, severity, rng: 1 / 0, r"ZeroDivisionError.*test_custom\.py, line"),
     ],
 )
 def test_a_faulty_operator_is_named(function, message):
@@ -118,7 +118,7 @@ def test_bad_schedules(options, message):
         aw.register_suite("mine", **{"modes": MODES} | options)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_defines_the_same_suite(tmp_path, encoding):
     (tmp_path / "a+b.toml").write_text(TOML, encoding, newline="\r\n")
     expected = aw.register_suite("showers", MODES, MATRIX).hash()
@@ -131,12 +131,14 @@ def test_a_file_defines_the_same_suite(tmp_path, encoding):
         (TOML.replace("transitions", "transition"), "Did you mean transitions"),
         (TOML.replace("0.5", "0.6"), "Row 2"),
         ("modes = [rain]", "not valid TOML"),
+        (TOML.encode("utf-16"), "Save it as UTF-8"),
+        pytest.param(TOML + " " * 2**20, "over 1 MiB", id="large"),
         ("", "lists 1 to"),
         (None, "cannot be read"),
     ],
 )
 def test_bad_files_are_named(tmp_path, text, message):
     if text is not None:
-        (tmp_path / "mine.toml").write_text(text)
+        (tmp_path / "mine.toml").write_bytes(text.encode() if isinstance(text, str) else text)
     with pytest.raises(aw.InputError, match=rf"mine\.toml.*{message}"):
         get_suite(str(tmp_path / "mine.toml"))

@@ -1,6 +1,6 @@
 """The optimiser of every convolutional network here, and checkpoints of training."""
 
-import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,59 +14,72 @@ from allweather.core.errors import AllweatherError
 
 
 def warmup_decay(progress: float, warmup: float = 0.03) -> float:
-    """The factor on the rate at `progress` in [0, 1]: a linear rise, then a linear fall to 0."""
+    """The factor on the learning rate at `progress` in [0, 1]: a linear rise, then a fall to 0."""
     return max(min((progress + 1e-3) / warmup, (1 - progress) / (1 - warmup)), 0.0)
 
 
-class ConvOptimizer:
-    """AdamW, with the option of Muon (Jordan et al. 2024) for the hidden weights.
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised (Jordan et al. 2024). A kernel is an (out, k·k·in) matrix.
 
-    PyTorch's Muon takes matrices only, so it is given each kernel as an (out, k·k·in) view of
-    the same memory. That needs a network in the channels-last format.
+    An update is scaled to the size of AdamW's (Liu et al. 2025), so they share a learning rate.
     """
 
-    def __init__(self, net: nn.Module, rate: float, decay: float, muon: bool) -> None:
-        # Biases, gains and narrow output layers keep AdamW.
-        learnt = [p for p in net.parameters() if p.requires_grad]
-        hidden = [p for p in learnt if p.ndim > 1 and min(len(p), p[0].numel()) >= 16]
-        self._views = {p: _as_matrix(p.detach()) for p in hidden if muon}
-        others = [p for p in learnt if p not in self._views]
-        self._rate = rate
-        self._widen = bool(self._views) and not has_bfloat16(others[0].device)
+    def __init__(self, params: Sequence[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        """Updates the parameters that have a gradient."""
+        (group,) = self.param_groups
+        lr, momentum = group["lr"], group["momentum"]
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            grad = param.grad.movedim(1, -1).flatten(1)
+            if not self.state[param]:
+                self.state[param]["momentum_buffer"] = torch.zeros_like(grad)
+            average = self.state[param]["momentum_buffer"].lerp_(grad, 1 - momentum)
+            update = orthogonalize(grad.lerp(average, momentum))
+            weight = param.movedim(1, -1)
+            weight.mul_(1 - lr * group["weight_decay"])
+            weight.add_(update.reshape_as(weight), alpha=-lr * (0.2 * math.sqrt(max(grad.shape))))
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Moves the singular values near 1, by five Newton-Schulz steps X ← aX + (bA + cA²)X."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T).T  # so that A = XXᵀ is the smaller square
+    x = matrix.bfloat16() if has_bfloat16(matrix.device) else matrix
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class ConvOptimizer:
+    """AdamW, with the option of Muon for the hidden weights."""
+
+    def __init__(self, net: nn.Module, lr: float, decay: float, muon: bool) -> None:
+        hidden: list[Tensor] = []
+        others: list[Tensor] = []  # biases, gains and narrow output layers
+        for param in net.parameters():
+            if param.requires_grad:
+                is_hidden = muon and param.ndim > 1 and min(len(param), param[0].numel()) >= 16
+                (hidden if is_hidden else others).append(param)
+        self._lr = lr
+        fused = all(param.is_contiguous() for param in others)
         self.parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(others, rate, weight_decay=decay, fused=_all_dense(others))
+            torch.optim.AdamW(others, lr, weight_decay=decay, fused=fused)
         ]
-        if self._views:
-            matrices = list(self._views.values())
-            self.parts.append(
-                torch.optim.Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw")
-            )
+        if hidden:
+            self.parts.append(Muon(hidden, lr, decay))
 
     def step(self, factor: float = 1.0) -> None:
-        """Applies the current gradients at `factor` times the rate."""
-        for kernel, view in self._views.items():
-            view.grad = None if kernel.grad is None else _as_matrix(kernel.grad)
+        """Applies the current gradients at `factor` times the learning rate."""
         for part in self.parts:
-            part.param_groups[0]["lr"] = self._rate * factor
-            with _KeepFloat32() if self._widen else contextlib.nullcontext():
-                part.step()
-
-
-class _KeepFloat32(torch.overrides.TorchFunctionMode):
-    """Skips Muon's cast to bfloat16, whose emulation can cost more than the rest of an update."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
-
-
-def _as_matrix(kernel: Tensor) -> Tensor:
-    return kernel.movedim(1, -1).view(len(kernel), -1)
-
-
-def _all_dense(parameters: Sequence[Tensor]) -> bool:
-    return all(p.is_contiguous() for p in parameters)
+            part.param_groups[0]["lr"] = self._lr * factor
+            part.step()
 
 
 def save_checkpoint(

@@ -1,4 +1,4 @@
-"""Atomic writes, JSON lines, and the format version that every stored file carries."""
+"""Atomic writes, locks, JSON and TOML, hashes, and the format version of stored files."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from allweather.core.errors import InputError
 log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
+
+MAX_TOML_BYTES = 2**20
 
 
 def to_json(content: Mapping[str, Any], indent: int | None = None) -> str:
@@ -94,6 +97,23 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or delete it.")
     return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a TOML file of at most 1 MiB, in UTF-8 with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TOML_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_TOML_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a TOML file.")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:

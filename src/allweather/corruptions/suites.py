@@ -1,9 +1,7 @@
 """The named suites, and how a name becomes a suite."""
 
 import dataclasses
-import hashlib
 import json
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from allweather.core.errors import InputError, check_choice, check_range, unknown
+from allweather.core.files import read_toml, short_hash
 from allweather.corruptions import operators, vdcs
 from allweather.corruptions.custom import UserFormula, UserFunction, check_new_name
 from allweather.corruptions.operators import CLEAN, OPERATORS, Formula, Operator, get_operator
@@ -55,7 +54,7 @@ class Suite:
         scene = self.scene and dataclasses.astuple(self.scene)
         chains = [chain.definition() for chain in self.chains]
         definition = [self.version, fixed_pixels, chains, scene, clips]
-        return hashlib.sha256(json.dumps(definition).encode()).hexdigest()[:12]
+        return short_hash(json.dumps(definition))
 
     @property
     def modes(self) -> list[Mode]:
@@ -218,16 +217,10 @@ def _markov(
 
 def _read(name: str) -> Suite:
     """Reads a TOML file whose keys are the arguments of `register_suite`."""
+    settings = read_toml(Path(name))
     try:
-        content = Path(name).read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        settings = tomllib.loads(content.decode(encoding, errors="replace"))
         for key in settings:
             check_choice("key", key, ("modes", "transitions", "stay"))
         return _markov(name, **settings)
-    except OSError as error:
-        raise InputError(f"The suite file {name} cannot be read: {error.strerror}.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"The suite file {name} is not valid TOML: {error}.") from None
     except InputError as error:
         raise InputError(f"In the suite file {name}: {error}") from None

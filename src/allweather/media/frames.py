@@ -59,7 +59,7 @@ def to_frames(x: Tensor, reuse: bool = False) -> np.ndarray:
     With `reuse` it may overwrite `x`, which saves a copy.
     """
     planes = (x.round_() if reuse else x.round()).clamp_(0, 255).cpu().numpy().astype(np.uint8)
-    return np.stack(np.unstack(planes, axis=1), axis=-1)  # quicker than transposing
+    return np.stack(list(planes.swapaxes(0, 1)), axis=-1)  # quicker than transposing
 
 
 def to_grey(frames: np.ndarray) -> np.ndarray:

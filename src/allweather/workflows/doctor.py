@@ -1,7 +1,8 @@
 """`doctor`: what this machine can do."""
 
-import importlib.util
 from collections.abc import Iterator
+
+import gymnasium as gym
 
 from allweather.compute.devices import describe_device, has_bfloat16, pick_device
 from allweather.core.errors import AllweatherError
@@ -13,7 +14,7 @@ from allweather.envs.tasks import make
 
 
 def doctor() -> Iterator[tuple[str, str]]:
-    """Reports the versions, the device, the GL renderer the frame rate and the optional simulators.
+    """Reports the versions, the device, the GL renderer, and each simulator's frame rate.
 
     Yields:
         Each finding as it is made, so that those before a failure are still seen.
@@ -22,32 +23,39 @@ def doctor() -> Iterator[tuple[str, str]]:
     device = pick_device("auto")
     precision = "bfloat16" if has_bfloat16(device) else "float32"
     yield "Device", f"{device.type}: {describe_device(device)}; trains in {precision}"
-    has_video = importlib.util.find_spec("av") is not None
-    yield (
-        "Video",
-        "PyAV is installed" if has_video else "no PyAV: pip install av, or use --no-video",
-    )
+    av = requirements.installed("av")
+    yield "Video", f"PyAV {av}" if av else "no PyAV: pip install av, or use --no-video"
     yield "Renderer", describe_gl()
-    rates = []
-    for name, env in {
+    yield "Frames/s", _describe_walker()
+    yield "robosuite", _describe_arm("robosuite", "robosuite-lift")
+    yield "RoboDesk", _describe_arm("robodesk", "robodesk-tv")
+
+
+def _describe_walker() -> str:
+    try:
+        requirements.require("dm_control")
+    except AllweatherError as error:
+        return f"walker-walk: {error}"
+    envs = {
         "fast": make("walker-walk"),
         "foreground": make("walker-walk", scene="foreground"),
         "exact": make("walker-walk", render="exact"),
-    }.items():
-        env.reset(seed=0)
-        rates.append(f"{1 / seconds_per_call(env.unwrapped.render, 0.3):.0f} {name}")
-    yield "Frames/s", f"{', '.join(rates)} (walker, 84 px)"
-    yield "robosuite", _optional("robosuite", "robosuite-lift")
-    yield "RoboDesk", _optional("robodesk", "robodesk-tv")
+    }
+    rates = ", ".join(f"{_frame_rate(env):.0f} {name}" for name, env in envs.items())
+    return f"{rates} (walker, 84 px)"
 
 
-def _optional(simulator: str, task: str) -> str:
-    if not requirements.installed(simulator):
-        return f"not installed. {requirements.INSTALL}"
+def _describe_arm(simulator: str, task: str) -> str:
     try:
+        requirements.require(simulator)
         env = make(task)
     except AllweatherError as error:
-        return str(error)
-    side = len(env.reset(seed=0)[0])
-    rate = 1 / seconds_per_call(env.unwrapped.render, 0.3)
-    return f"{requirements.installed(simulator)}; {rate:.0f} frames/s ({task}, {side} px)"
+        return f"{task}: {error}"
+    side = env.observation_space.sample().shape[0]
+    version = requirements.installed(simulator)
+    return f"{version}; {_frame_rate(env):.0f} frames/s ({task}, {side} px)"
+
+
+def _frame_rate(env: gym.Env) -> float:
+    env.reset(seed=0)
+    return 1 / seconds_per_call(env.unwrapped.render, 0.3)
