@@ -11,11 +11,12 @@ from allweather.compute.weights import Weights
 from allweather.core.files import read_rows
 from allweather.data.episodes import write_episodes
 from allweather.fitting.batches import allocate, make_batch
-from allweather.fitting.data import load_split, open_files
+from allweather.fitting.data import DataSpec, load_split, open_files
 from allweather.fitting.mix import CLEAN, build_mix
 from allweather.fitting.recipe import PRESETS
-from allweather.fitting.trainer import Trainer
+from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import mask_iou, psnr
+from allweather.workflows.fit import resolve
 
 TINY = {"widths": (16, 16), "batch_size": 8}
 
@@ -72,10 +73,11 @@ def test_the_paper_preset_trains_every_expert(small_data):
         assert next(part.parameters()).grad.abs().sum() > 0
 
 
-def test_the_memory_check_leaves_no_graph_to_spoil_a_cuda_capture():
-    trainer = Trainer(PRESETS["compact"], [CLEAN], 0, torch.device("cpu"))
-    trainer.check_memory((32, 32))
-    weight = next(trainer.net.parameters())
+def test_the_memory_check_leaves_no_graph_to_spoil_a_cuda_capture(monkeypatch):
+    net = Trainer(PRESETS["compact"], [CLEAN], 0, torch.device("cpu")).net
+    monkeypatch.setattr("allweather.fitting.trainer.build_net", lambda *_: net)
+    check_memory(PRESETS["compact"], (32, 32), torch.device("cpu"))
+    weight = next(net.parameters())
     get_gradient_edge(weight).node.metadata["seen"] = True
     assert "seen" not in get_gradient_edge(weight).node.metadata
 
@@ -103,7 +105,7 @@ def test_flips_move_all_four_images_together_and_both_scenes_appear(small_data):
     assert len(triples) == 2 * 2
 
 
-def test_allotting_is_exact_in_total_and_right_on_average():
+def test_allocating_is_exact_in_total_and_right_on_average():
     rng = np.random.default_rng(0)
     counts = np.array([allocate([1, 2, 7], 4, rng) for _ in range(4000)])
     assert (counts.sum(1) == 4).all()
@@ -122,6 +124,11 @@ def test_scores_on_hand_worked_values():
         ({"preset": "papr"}, "Did you mean paper"),
         ({"expert": 3}, "Did you mean experts"),
         ({"steps": 0}, "steps must be"),
+        ({"widths": (8,)}, "widths must be a list of 2 to 8, each a whole number from 1 to 1024"),
+        ({"ablation": "mask_only"}, "Did you mean mask-only"),
+        ({"output": "restore"}, "Did you mean restored"),
+        ({"data": []}, "at least one episode file"),
+        ({"data": DataSpec((32, 32), True)}, "only describes frames"),
         ({"minutes": -1}, "minutes must be"),
         ({"minutes": 1, "steps": 5}, "not both"),
         ({"suites": ["fog"]}, "Unknown suite"),
@@ -134,3 +141,35 @@ def test_bad_input_is_refused_before_anything_is_written(small_data, tmp_path, o
     with pytest.raises(aw.InputError, match=message):
         aw.fit(**{"data": small_data, "out": tmp_path / "run"} | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_frames_to_come_give_the_plan_of_their_file(small_data, tmp_path, caplog):
+    caplog.set_level("INFO")
+    generator = torch.get_rng_state()
+    spec = DataSpec((32, 32), True, "cartpole-swingup")
+    early, mixed, late = (
+        resolve(data, tmp_path / "run", task_heads=True, **TINY)
+        for data in (spec, [small_data, spec], small_data)
+    )
+    assert early == mixed == dataclasses.replace(late, source=None)
+    assert (early.recipe.widths, early.output) == ((16, 16), "foreground")
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not caplog.text
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"suites": ["color-hard"]}, "color-hard needs masks"),
+        ({"output": "masked"}, "masked output needs masks"),
+        ({"ablation": "rgb-only"}, "need masks"),
+        ({"task_heads": True}, "name their task"),
+        ({"batch_size": 10**9}, "Set --batch-size to"),
+        ({"backgrounds": "clips"}, "replaces no background"),
+        ({"data": [DataSpec((32, 32), True), DataSpec((32, 48), True)]}, "would differ"),
+    ],
+)
+def test_a_fit_is_checked_before_its_frames_exist(options, message):
+    with pytest.raises(aw.InputError, match=message):
+        resolve(**{"data": DataSpec((32, 32), False), "out": "run"} | options)

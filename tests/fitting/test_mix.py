@@ -24,8 +24,8 @@ def batch_of(suite, data):
     return make_batch(frames, counts, RECIPE, torch.Generator().manual_seed(0), BLUE)
 
 
-def test_lessons_of_suites():
-    names = [lesson.name for lesson in build_mix(["clean", "rain", "color-hard", "storm"])]
+def test_the_entries_of_suites():
+    names = [entry.name for entry in build_mix(["clean", "rain", "color-hard", "storm"])]
     assert names[:4] == ["clean", "rain@0.6", "color-hard", "video-hard+rain@0.3-1+2 more"]
     assert len(names) == 10
 

@@ -45,7 +45,7 @@ def test_without_masks_only_the_repair_is_learnt(tmp_path):
     assert (adapter.output, outputs.mask, outputs.foreground) == ("restored", None, None)
     with pytest.raises(aw.InputError, match="has no mask"):
         adapter.with_output("foreground")
-    with pytest.raises(aw.InputError, match="need masks"):
+    with pytest.raises(aw.InputError, match="video-hard needs masks"):
         aw.fit(data, tmp_path / "other", suites=["video-hard"])
     with pytest.raises(aw.InputError, match="foreground_weight, need masks"):
         aw.fit(data, tmp_path / "other", foreground_weight=3)

@@ -9,7 +9,7 @@ import allweather as aw
 from allweather.cli import main
 from allweather.core.files import read_rows
 from allweather.data.episodes import EpisodeFile
-from allweather.fitting.recordings import split
+from allweather.fitting.recordings import log_split, split
 from allweather.fitting.trainer import Trainer
 from allweather.media.clips import write_clip
 from allweather.media.recordings import Recording
@@ -54,6 +54,7 @@ def test_one_recording_is_split_in_time_with_a_gap(caplog):
     caplog.set_level("INFO")
     (training,), (held,) = split([recording("a", 795)], 0)
     assert (training[1:], held[1:]) == ((0, 616), (636, 795))
+    log_split([training], [held])
     assert "split in time: frames 0 to 615 train and, after a gap, 636 to 794" in caplog.text
 
 

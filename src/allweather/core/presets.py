@@ -19,7 +19,13 @@ def resolve_preset(
     for key in changes:
         check_choice("setting", key, vars(preset))
     settings = dataclasses.replace(preset, **changes)
-    departures = [f"{k}={v}" for k, v in vars(settings).items() if v != getattr(preset, k)]
-    if departures and not quiet:
-        log.info("Preset %s, except %s.", name, ", ".join(departures))
+    if not quiet:
+        log_departures(name, preset, settings)
     return settings
+
+
+def log_departures(name: str, preset: Any, settings: Any) -> None:
+    """Says where `settings` differ from the preset of that name."""
+    departures = [f"{k}={v}" for k, v in vars(settings).items() if v != getattr(preset, k)]
+    if departures:
+        log.info("Preset %s, except %s.", name, ", ".join(departures))

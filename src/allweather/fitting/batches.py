@@ -47,10 +47,10 @@ def make_batch(
     generator: torch.Generator,
     stills: Tensor | None = None,
 ) -> Batch:
-    """Corrupts consecutive runs of `frames`, `counts[lesson]` for each lesson.
+    """Corrupts consecutive runs of `frames`, `counts[entry]` for each entry.
 
     The counts and the choice of operators come from the host, so nothing here waits for a GPU.
-    `stills`, (N, H, W, 3) uint8 on the generator's device, are the backgrounds of video lessons.
+    `stills`, (N, H, W, 3) uint8 on the generator's device, are the backgrounds of video suites.
     """
     full, foreground, masks, degraded, task = frames.map(lambda c: c.to(generator.device))
     masks = torch.ones_like(full[..., :1]) if masks is None else masks[..., None]
@@ -63,8 +63,8 @@ def make_batch(
     rng = np.random.default_rng(generator.initial_seed())
     runs = zip(counts, stacked.split(list(counts.values())), strict=True)
     parts = [
-        _teach(lesson, run, recipe, BatchDraws(generator, len(run)), rng, stills)
-        for lesson, run in runs
+        _corrupt(entry, run, recipe, BatchDraws(generator, len(run)), rng, stills)
+        for entry, run in runs
         if len(run)
     ]
     stacked = torch.cat(parts)
@@ -87,7 +87,7 @@ def cropping(size: Sequence[int], recipe: Recipe) -> tuple[Size, int]:
 
 
 def _crop(stacked: Tensor, size: Size, copies: int, draw: BatchDraws) -> Tensor:
-    """Cuts `copies` windows from each result of `_teach`. Half hold a pixel of the mask."""
+    """Cuts `copies` windows from each result of `_corrupt`. Half hold a pixel of the mask."""
     height, width = stacked.shape[-2:]
     frame = torch.arange(len(stacked) * copies, device=stacked.device) // copies
     on_mask = (draw.uniform(1, 1) < 0.5) * stacked[frame, -2]
@@ -100,8 +100,8 @@ def _crop(stacked: Tensor, size: Size, copies: int, draw: BatchDraws) -> Tensor:
     return windows.permute(0, 3, 1, 2)
 
 
-def _teach(
-    lesson: MixEntry,
+def _corrupt(
+    entry: MixEntry,
     stacked: Tensor,
     recipe: Recipe,
     draw: BatchDraws,
@@ -112,16 +112,16 @@ def _teach(
     clean, foreground, mask, degraded = stacked.tensor_split([3, 6, 7], dim=1)
     if degraded.shape[1]:
         x = degraded
-    elif isinstance(lesson.scene, Video):
+    elif isinstance(entry.scene, Video):
         assert stills is not None
-        x = swap_background(clean, mask / 255, lesson.scene, stills, draw)
-    elif isinstance(lesson.scene, Colours):
-        x = recolour(clean, mask / 255, lesson.scene, draw)
+        x = swap_background(clean, mask / 255, entry.scene, stills, draw)
+    elif isinstance(entry.scene, Colours):
+        x = recolour(clean, mask / 255, entry.scene, draw)
     else:
         x = clean = torch.where(draw.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
 
-    later = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in lesson.then]
-    for (operator, base), band in [(lesson.mode, lesson.band), *later]:
+    extra = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in entry.then]
+    for (operator, base), band in [(entry.mode, entry.band), *extra]:
         low, high = band or (base * (1 + side * recipe.severity_spread) for side in (-1, 1))
         severity = (low + (high - low) * draw.uniform()).clamp(max=1)
         if operator.moves:
@@ -131,7 +131,7 @@ def _teach(
         elif base:
             x = operator(x, severity, draw, recipe.fixed_pixels)
     mask = (mask > 127).float()
-    least = HIDDEN_BACKGROUND_WEIGHT if isinstance(lesson.scene, Video) else 1
+    least = HIDDEN_BACKGROUND_WEIGHT if isinstance(entry.scene, Video) else 1
     return torch.cat([x, clean, foreground, mask, mask.clamp(min=least)], 1)
 
 

@@ -1,4 +1,4 @@
-"""Teaching the monitor, once the adapter's own training is over."""
+"""Training the monitor, once the adapter is trained."""
 
 import dataclasses
 import math
@@ -30,19 +30,19 @@ def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count
 
     The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
     """
-    lessons = _overdone(trainer.lessons)
+    mix = _harder_mix(trainer.mix)
     frozen, features, targets = Frozen(trainer.net), [], []
     size = frames.full.shape[1:3]
     pixels, cropped = math.prod(size), math.prod(cropping(size, trainer.recipe)[0])
     count = min(count, MAX_FRAMES, MAX_PIXEL_RATIO * count * cropped // pixels)
     batches, per_pass = max(count // BATCH, 1), max(_PIXELS_PER_PASS // pixels, 1)
     recipe = dataclasses.replace(trainer.recipe, flips=False, crop=None)
-    with progress("Teaching the monitor", batches) as bar:
+    with progress("Training the monitor", batches) as bar:
         for number in range(batches):
             rng = derive_rng(trainer.seed, "monitor", number)
             generator = torch.Generator(trainer.device).manual_seed(int(rng.integers(2**63)))
             rows = torch.from_numpy(rng.integers(len(frames.full), size=BATCH))
-            counts = dict(zip(lessons, allocate([1] * len(lessons), BATCH, rng), strict=True))
+            counts = dict(zip(mix, allocate([1] * len(mix), BATCH, rng), strict=True))
             batch = make_batch(frames.take(rows), counts, recipe, generator, stills)
             columns = batch.x, batch.clean, batch.mask, batch.task
             for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
@@ -58,11 +58,11 @@ def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count
     return monitor
 
 
-def _overdone(lessons: Sequence[MixEntry]) -> list[MixEntry]:
-    """Each lesson as it is, and with one and two more of their operators at high severities."""
-    modes = tuple(dict.fromkeys(lesson.mode for lesson in lessons if lesson.mode.severity))
+def _harder_mix(mix: Sequence[MixEntry]) -> list[MixEntry]:
+    """Each entry as it is, and with one and two more of the mix's operators at high severities."""
+    modes = tuple(dict.fromkeys(entry.mode for entry in mix if entry.mode.severity))
     if not modes:
-        return list(lessons)
+        return list(mix)
     harsh = Chain(modes, even_transitions(len(modes), 0), band=(0.3, 1.0))
-    more = [one._replace(then=one.then + (harsh,) * n) for n in range(3) for one in lessons]
+    more = [entry._replace(then=entry.then + (harsh,) * n) for n in range(3) for entry in mix]
     return list(dict.fromkeys(more))

@@ -1,6 +1,8 @@
 """Clean frames for fitting, split by episode."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +14,31 @@ from allweather.core.errors import InputError
 from allweather.core.memory import check_fits
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import EpisodeFile
+from allweather.media.frames import Size
 
 # The columns of an episode file that are read, in the order of the fields of `Frames`.
 COLUMNS = ("frames", "foreground", "masks", "degraded")
 VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What a fit must know of an episode file, which may be still to be collected.
+
+    Attributes:
+        size: The (H, W) of its frames.
+        has_masks: Whether it holds foreground masks.
+        task: The task that it is collected on, if it names one.
+    """
+
+    size: Size
+    has_masks: bool
+    task: str | None = None
+
+    @classmethod
+    def of(cls, file: EpisodeFile) -> "DataSpec":
+        """Describes a file that exists."""
+        return cls(file.shapes["frames"][:2], "masks" in file.shapes, file.header.get("task"))
 
 
 class Frames(NamedTuple):
@@ -23,7 +46,7 @@ class Frames(NamedTuple):
 
     Attributes:
         full: (N, H, W, 3) uint8, uncorrupted.
-        foreground: Likewise, their foreground on black. None means `full` times `masks`.
+        foreground: (N, H, W, 3) uint8, their foreground on black. None means `full` times `masks`.
         masks: (N, H, W) bool. Without them only the repair is learnt.
         degraded: (N, H, W, 3) uint8: fixed inputs, in place of corrupting `full` afresh.
         tasks: (N,): the place of each frame's task in `task_names`.
@@ -56,11 +79,9 @@ class Frames(NamedTuple):
 
 def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
     """Opens episode files and checks that an adapter can learn from them together."""
-    if not paths:
-        raise InputError("Give at least one episode file. `allweather collect` makes one.")
     files = [EpisodeFile(path) for path in paths]
-    first = files[0]
     for file in files:
+        first = files[0]
         shape = file.shapes.get("frames", ())
         if len(shape) != 3 or shape[-1] != 3:
             raise InputError(f"{file.path} has no frames in RGB. Use `allweather collect`.")
@@ -79,8 +100,8 @@ def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
                 f"{', '.join(_columns(first))}. Collect them in the same way, or fit them apart."
             )
     rows = sum(sum(file.lengths) for file in files)
-    row_bytes = sum(int(np.prod(first.shapes[name])) for name in _columns(first))
-    check_fits(f"These {rows} frames", rows * row_bytes, "Fit on fewer.")
+    size = sum(sum(f.lengths) * math.prod(f.shapes[name]) for f in files for name in _columns(f))
+    check_fits(f"These {rows} frames", size, "Fit on fewer.")
     return files
 
 

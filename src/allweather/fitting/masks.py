@@ -21,7 +21,7 @@ from allweather.media.video import VIDEO_SUFFIXES
 
 MOTION = "motion"
 LARGEST_MOVING_SHARE = 0.5
-_EXACT_ENDINGS = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _LOSSY_THRESHOLD = 63  # over a codec's ringing, and under the darkest colour of DAVIS's palette
 
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -86,7 +86,7 @@ class ImportedMasks:
 
     def reader(self, span: Span, indices: Sequence[int]) -> Reader:
         masks = self._masks[span.recording]
-        exact = clip_files(masks.path)[0].suffix.lower() in _EXACT_ENDINGS
+        exact = clip_files(masks.path)[0].suffix.lower() in _LOSSLESS_SUFFIXES
         threshold, pictures = 0 if exact else _LOSSY_THRESHOLD, masks.read(indices)
         return lambda frame: scale_mask(
             next(pictures).max(-1) > threshold, (frame.shape[0], frame.shape[1])
@@ -115,6 +115,6 @@ def _matching(masks: Recording, recording: Recording) -> Recording:
 
 
 def _key(name: str) -> str:
-    """Returns a clip's name without a video's ending."""
+    """Returns a clip's name without a video's suffix."""
     path = PurePosixPath(name)
     return str(path.with_suffix("")) if path.suffix.lower() in VIDEO_SUFFIXES else name

@@ -10,7 +10,7 @@ from allweather.corruptions.suites import get_suite
 
 
 class MixEntry(NamedTuple):
-    """One kind of input, which has its own share of a batch and its own validation score.
+    """One kind of input, which has a share of each batch and a validation score.
 
     Attributes:
         mode: The first operator, with its base severity.
@@ -41,14 +41,12 @@ CLEAN = MixEntry(Mode(operators.CLEAN, 0.0))
 
 
 def build_mix(suites: Sequence[str]) -> list[MixEntry]:
-    """Lists the lessons of the suites, after `CLEAN`: an adapter must leave good frames usable."""
-    lessons = [CLEAN]
+    """Lists the suites' entries, after `CLEAN`: an adapter must leave good frames usable."""
+    mix = [CLEAN]
     for group, suite in enumerate(get_suite(name) for name in suites if name != "clean"):
         if suite.chains:
             first, then = suite.chains[0], suite.chains[1:]
-            lessons += [
-                MixEntry(mode, first.band, suite.scene, then, group) for mode in first.modes
-            ]
+            mix += [MixEntry(mode, first.band, suite.scene, then, group) for mode in first.modes]
         else:
-            lessons.append(CLEAN._replace(scene=suite.scene, group=group))
-    return list(dict.fromkeys(lessons))
+            mix.append(CLEAN._replace(scene=suite.scene, group=group))
+    return list(dict.fromkeys(mix))

@@ -4,14 +4,17 @@ import bisect
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import torch
+from annotated_types import Ge, Interval, Len
 
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
-from allweather.core.errors import InputError, check_choice, check_int, check_range
+from allweather.core.bounds import Count, Share, check_fields
+from allweather.core.errors import InputError
 
 Ablation = Literal["none", "single-expert", "mask-only", "rgb-only"]
+Width = Annotated[int, Interval(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)
@@ -38,42 +41,37 @@ class Recipe(Architecture):
         task_heads: Gives each task its own last layer for the mask.
         specialist: A trained adapter with one expert, whose repair becomes the first expert's and
             stays frozen.
-        monitor: Ends by teaching the monitor, which gives each frame a confidence.
+        monitor: Ends by training the monitor, which gives each frame a confidence.
         ablation: The paper's: single-expert is one widened to the parameters of all; mask-only
             drops the loss on the restored frame, and rgb-only the loss on the mask.
     """
 
-    steps: int = 15_000
-    batch_size: int | None = 1024
-    rate: float = 1e-4
-    weight_decay: float = 1e-4
+    widths: Annotated[tuple[Width, ...], Len(2, 8)] = Architecture.widths
+    experts: Annotated[int, Interval(ge=1, le=64)] = Architecture.experts
+    unshuffle: Annotated[int, Interval(ge=1, le=8)] = Architecture.unshuffle
+    decoder_convs: Annotated[int, Interval(ge=1, le=8)] = Architecture.decoder_convs
+    decoder_gain: Annotated[float, Interval(ge=0.1, le=16)] = Architecture.decoder_gain
+    steps: Count = 15_000
+    batch_size: Annotated[int, Ge(2)] | None = 1024
+    rate: Share = 1e-4
+    weight_decay: Share = 1e-4
     anneal: bool = False
     muon: bool = False
     flips: bool = True
-    foreground_share: float = 0.15
+    foreground_share: Share = 0.15
     favour_hard: bool = False
-    severity_spread: float = 0.1
+    severity_spread: Share = 0.1
     fixed_pixels: bool = True
-    crop: int | None = None
+    crop: Annotated[int, Ge(16)] | None = None
     task_heads: bool = False
     specialist: str | None = None
     monitor: bool = True
     ablation: Ablation = "none"
-    foreground_weight: float = 1.0
+    foreground_weight: Annotated[float, Interval(ge=0.01, le=100)] = 1.0
     init: str | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        check_int("The number of widths", len(self.widths), 2, 8)
-        for width in self.widths:
-            check_int("Each of widths", width, 1, 1024)
-        check_int("experts", self.experts, 1, 64)
-        check_int("unshuffle", self.unshuffle, 1, 8)
-        check_int("decoder_convs", self.decoder_convs, 1, 8)
-        check_range("decoder_gain", self.decoder_gain, 0.1, 16)
-        check_choice("ablation", self.ablation, get_args(Ablation))
-        if self.crop is not None:
-            check_int("crop", self.crop, 16)
+        check_fields(self)
         for name in ("specialist", "init"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
@@ -84,20 +82,10 @@ class Recipe(Architecture):
             )
         if self.ablation == "single-expert" and self.experts == 1:
             raise InputError("There is one expert already. Use the preset paper, or set experts.")
-        check_range("foreground_weight", self.foreground_weight, 0.01, 100)
-        check_int("steps", self.steps, 1)
-        if self.batch_size is not None:
-            check_int("batch_size", self.batch_size, 2)
-        for name in ("rate", "weight_decay", "foreground_share", "severity_spread"):
-            check_range(name, getattr(self, name), 0, 1)
 
-    def check_without_masks(self) -> None:
-        """Refuses the settings that mean nothing for frames with no masks."""
-        if self.ablation.endswith("only") or self.foreground_weight != 1:
-            raise InputError(
-                "Ablations of the loss, and foreground_weight, need masks, and these frames have "
-                "none. Give masks, or drop the setting."
-            )
+    def batch_size_on(self, device: torch.device) -> int:
+        """Returns `batch_size`, or the device's default."""
+        return self.batch_size or (256 if device.type == "cuda" else 16)
 
     @property
     def architecture(self) -> Architecture:

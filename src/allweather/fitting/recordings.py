@@ -3,19 +3,21 @@
 import collections
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from allweather.core.errors import InputError
+from allweather.core.files import StrPath
 from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes
-from allweather.fitting.masks import Masks
+from allweather.fitting.masks import MOTION, ImportedMasks, Masks, MotionMasks
 from allweather.media.frames import Size
-from allweather.media.recordings import Recording, Span, shrunk, spread
+from allweather.media.recordings import Recording, Span, digest, find_recordings, shrunk, spread
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,45 @@ FEWEST_FRAMES = 10
 VALIDATION_FRAMES = 64
 
 
+@dataclass(frozen=True)
+class FootageSplit:
+    """Footage that is split and checked, and not yet sampled.
+
+    Attributes:
+        training: What is learnt from.
+        held_out: What validates, and is scored.
+        size: The (H, W) that frames are scaled to.
+        max_frames: The most frames to learn from.
+        masks: Their source, if there is one.
+        hash: That of all the recordings.
+    """
+
+    training: Sequence[Span]
+    held_out: Sequence[Span]
+    size: Size
+    max_frames: int
+    masks: Masks | None
+    hash: str
+
+
+def split_footage(
+    videos: Path, mask_source: StrPath | None, side: int, max_frames: int, seed: int
+) -> FootageSplit:
+    """Finds the recordings and their masks, and holds a part out."""
+    imported = None if mask_source is None or mask_source == MOTION else Path(mask_source)
+    recordings = find_recordings(videos, apart_from=imported)
+    masks: Masks | None = MotionMasks(side) if mask_source == MOTION else None
+    if imported:
+        masks = ImportedMasks(imported, recordings)
+    training, held_out = split(recordings, seed)
+    size = _working_size(training, side)
+    samples = _sample(training, max_frames) + _sample(held_out, VALIDATION_FRAMES)
+    count = sum(len(indices) for _, indices in samples)
+    check_fits(f"{count} frames", 7 * count * size[0] * size[1], "Lower --max-frames or --size.")
+    footage_hash = digest(recording.hash for recording in recordings)
+    return FootageSplit(training, held_out, size, max_frames, masks, footage_hash)
+
+
 def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[Span]]:
     """Returns what trains and what is held out: a fifth of the recordings, or the end of one."""
     spans = [Span(recording, 0, recording.length) for recording in recordings]
@@ -34,8 +75,6 @@ def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[
     longest = max(spans, key=lambda span: span.length)  # too much of the footage to hold out
     order = [spans[i] for i in derive_rng(seed, "split").permutation(len(spans))]
     held = [span for span in order if span != longest][: max(round(HELD_OUT_SHARE * len(spans)), 1)]
-    names = ", ".join([*map(str, held[:5])] + ["..."] * (len(held) > 5))
-    log.info("Holding out %d of %d recordings: %s.", len(held), len(spans), names)
     return [span for span in spans if span not in held], [span for span in spans if span in held]
 
 
@@ -48,15 +87,24 @@ def _split_in_time(recording: Recording) -> tuple[list[Span], list[Span]]:
         )
     start = length - round(HELD_OUT_SHARE * length)
     gap = max(round(min(GAP_SECONDS * recording.fps, LARGEST_GAP_SHARE * length)), 1)
-    log.info(
-        "There is one recording, so it is split in time: frames 0 to %d train and, after a gap, "
-        "%d to %d are held out. Add recordings to test on other scenes.",
-        *(start - gap - 1, start, length - 1),
-    )
     return [Span(recording, 0, start - gap)], [Span(recording, start, length)]
 
 
-def working_size(spans: Sequence[Span], side: int) -> Size:
+def log_split(training: Sequence[Span], held_out: Sequence[Span]) -> None:
+    """Says what is held out."""
+    if training[0].recording == held_out[0].recording:
+        log.info(
+            "There is one recording, so it is split in time: frames 0 to %d train and, after a "
+            "gap, %d to %d are held out. Add recordings to test on other scenes.",
+            *(training[0].stop - 1, held_out[0].start, held_out[0].stop - 1),
+        )
+        return
+    names = ", ".join(map(str, held_out[:5])) + (", ..." if len(held_out) > 5 else "")
+    total = len(training) + len(held_out)
+    log.info("Holding out %d of %d recordings: %s.", len(held_out), total, names)
+
+
+def _working_size(spans: Sequence[Span], side: int) -> Size:
     """Returns the (H, W) that most frames have, once scaled down to `side` on the short side."""
     counts: collections.Counter[Size] = collections.Counter()
     for span in spans:
@@ -64,19 +112,12 @@ def working_size(spans: Sequence[Span], side: int) -> Size:
     return counts.most_common(1)[0][0]
 
 
-def write_frames(
-    path: Path,
-    training: Sequence[Span],
-    held_out: Sequence[Span],
-    size: Size,
-    max_frames: int,
-    masks: Masks | None,
-    header: Mapping[str, Any],
-) -> None:
+def write_frames(path: Path, footage: FootageSplit, header: Mapping[str, Any]) -> None:
     """Writes evenly spread frames of each span as an episode, with the split in the header."""
-    train, held = _sample(training, max_frames), _sample(held_out, VALIDATION_FRAMES)
+    size, masks = footage.size, footage.masks
+    train = _sample(footage.training, footage.max_frames)
+    held = _sample(footage.held_out, VALIDATION_FRAMES)
     count = sum(len(indices) for _, indices in train + held)
-    check_fits(f"{count} frames", 7 * count * size[0] * size[1], "Lower --max-frames or --size.")
     layout = {
         "recordings": [span.recording.name for span, _ in train + held],
         "held_out": list(range(len(train), len(train + held))),
@@ -91,10 +132,11 @@ def write_frames(
             top, left = (cover[0] - size[0]) // 2, (cover[1] - size[1]) // 2
             middle = np.s_[top : top + size[0], left : left + size[1]]
             frames, found = [], []
-            regions = masks.reader(span, indices) if masks else None
+            read_mask = masks.reader(span, indices) if masks else None
             for frame in span.recording.read(indices, cover):
                 frames.append(frame[middle].copy())
-                found += [regions(frame)[middle]] if regions else []
+                if read_mask:
+                    found.append(read_mask(frame)[middle])
                 bar.advance()
             add({"frames": np.stack(frames)} | ({"masks": np.stack(found)} if found else {}))
             share += sum(mask.mean() for mask in found) / count
@@ -104,4 +146,4 @@ def write_frames(
 
 def _sample(spans: Sequence[Span], count: int) -> list[tuple[Span, list[int]]]:
     places = zip(spans, spread([span.length for span in spans], count), strict=True)
-    return [(span, [span.start + place for place in own]) for span, own in places if own]
+    return [(span, [span.start + i for i in offsets]) for span, offsets in places if offsets]

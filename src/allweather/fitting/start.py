@@ -1,40 +1,45 @@
-"""Building on a trained adapter, as a fit's starting point or as its specialist."""
+"""The recipe and the network that a fit starts from, which may build on a trained adapter."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe
 from allweather.adapter.sources import load_weights
 from allweather.core.errors import InputError
-from allweather.core.presets import resolve_preset
+from allweather.core.presets import log_departures, resolve_preset
+from allweather.core.seeds import derive_seed
 from allweather.fitting.recipe import PRESETS, Recipe
 
 log = logging.getLogger(__name__)
 
 
-def resolve_recipe(preset: str, settings: Mapping[str, Any], quiet: bool = False) -> Recipe:
+def resolve_recipe(preset: str, settings: Mapping[str, Any], quiet: bool = True) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
-    recipe = resolve_preset(PRESETS, preset, settings, quiet or bool(settings.get("init")))
+    recipe = resolve_preset(PRESETS, preset, settings, quiet)
     if not recipe.init:
         return recipe
-    shape, defaults = vars(load_plain(recipe.init).shape), vars(PRESETS[preset])
-    # The command line passes every setting, so there only a departure shows that it was given.
-    is_complete = settings.keys() == defaults.keys()
-    for name, own in shape.items():
-        asked = getattr(recipe, name)
-        if name in settings and asked != own and not (is_complete and asked == defaults[name]):
+    shape = vars(_load_plain(recipe.init).shape)
+    for name, value in shape.items():
+        if name in settings and getattr(recipe, name) != value:
             raise InputError(
-                f"The adapter {recipe.init} has {name}={own}, and init keeps its shape; got "
-                f"{name}={asked}. Drop one of the two settings."
+                f"The adapter {recipe.init} has {name}={value}, and init keeps its shape; got "
+                f"{name}={getattr(recipe, name)}. Drop one of the two settings."
             )
-    if not quiet:
-        resolve_preset(PRESETS, preset, {k: v for k, v in settings.items() if k not in shape})
-        listed = ", ".join(f"{name}={own}" for name, own in shape.items())
-        log.info("The shape is that of %s: %s.", recipe.init, listed)
     return dataclasses.replace(recipe, **shape)
+
+
+def log_recipe(preset: str, recipe: Recipe) -> None:
+    """Says where a recipe departs from its preset, and which shape `init` brought."""
+    shape = vars(recipe.architecture) if recipe.init else {}
+    log_departures(preset, dataclasses.replace(PRESETS[preset], **shape), recipe)
+    if shape:
+        listed = ", ".join(f"{name}={value}" for name, value in shape.items())
+        log.info("The shape is that of %s: %s.", recipe.init, listed)
 
 
 def describe_recipe(recipe: Recipe) -> dict[str, Any]:
@@ -42,7 +47,17 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
     return dataclasses.asdict(recipe) | {"init": recipe.init and load_weights(recipe.init).hash}
 
 
-def load_plain(source: str) -> AcoMoe:
+def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
+    """Returns the network before its first update, and leaves the global generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
+        if recipe.init:
+            return _load_plain(recipe.init)
+        specialist = _load_specialist(recipe.specialist) if recipe.specialist else None
+        return AcoMoe(recipe.architecture, num_tasks if recipe.task_heads else 1, specialist)
+
+
+def _load_plain(source: str) -> AcoMoe:
     """Loads a trained network to build on. Its monitor would not suit the result."""
     net = load_net(load_weights(source))
     if net.mask_heads > 1 or net.specialist:
@@ -54,9 +69,9 @@ def load_plain(source: str) -> AcoMoe:
     return net
 
 
-def load_specialist(source: str) -> AcoMoe:
+def _load_specialist(source: str) -> AcoMoe:
     """Loads a trained network of one expert."""
-    net = load_plain(source)
+    net = _load_plain(source)
     if len(net.experts) > 1:
         raise InputError(
             f"The specialist {source} must have one expert. Fit it with the preset compact."

@@ -20,7 +20,7 @@ from allweather.fitting.recipe import Recipe
 from allweather.media.frames import to_frames
 from allweather.media.panels import grid, panel
 
-FRAMES_PER_LESSON = 32
+FRAMES_PER_ENTRY = 32
 PANEL_COLUMNS = 8
 
 
@@ -36,12 +36,12 @@ def psnr(image: Tensor, true: Tensor) -> Tensor:
 
 
 class Validation:
-    """Fixed batches of the full scene, one for each lesson at its base severity."""
+    """Fixed batches of the full scene, one for each entry at its base severity."""
 
     def __init__(
         self,
         frames: Frames,
-        lessons: Sequence[MixEntry],
+        mix: Sequence[MixEntry],
         recipe: Recipe,
         seed: int,
         device: torch.device,
@@ -51,15 +51,15 @@ class Validation:
         generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
         rng = derive_rng(seed, "validation")
         self._batches, self._has_masks = {}, frames.masks is not None
-        for lesson in lessons:
-            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_LESSON])
-            batch = make_batch(frames.take(rows), {lesson: len(rows)}, plain, generator, stills)
-            self._batches[lesson.name if frames.degraded is None else "stored"] = batch
+        for entry in mix:
+            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_ENTRY])
+            batch = make_batch(frames.take(rows), {entry: len(rows)}, plain, generator, stills)
+            self._batches[entry.name if frames.degraded is None else "stored"] = batch
 
     def __call__(self, net: AcoMoe) -> tuple[dict[str, Any], np.ndarray]:
-        """Returns the scores of top-1 inference, and a picture with a column for each lesson."""
+        """Returns the scores of top-1 inference, and a picture with a column for each entry."""
         frozen = Frozen(net)
-        by_lesson: dict[str, dict[str, Any]] = defaultdict(dict)
+        by_entry: dict[str, dict[str, Any]] = defaultdict(dict)
         columns = []
         for name, batch in self._batches.items():
             repair = frozen(batch.x, batch.task)
@@ -68,22 +68,22 @@ class Validation:
                 scores["mask_iou"] = mask_iou(repair.mask_logit > 0, batch.mask > 0)
                 scores["foreground_psnr"] = psnr(repair.foreground, batch.foreground)
             for key, score in scores.items():
-                by_lesson[key][name] = score.mean().item()
+                by_entry[key][name] = score.mean().item()
             chosen = F.one_hot(repair.routing.argmax(-1), len(net.experts))
-            by_lesson["experts"][name] = chosen.float().mean(0).tolist()
+            by_entry["experts"][name] = chosen.float().mean(0).tolist()
             columns.append(_column(name, batch, repair, self._has_masks))
-        metrics: dict[str, Any] = {key: np.mean(list(by_lesson[key].values())) for key in scores}
+        metrics: dict[str, Any] = {key: np.mean(list(by_entry[key].values())) for key in scores}
         main = "mask_iou" if self._has_masks else "restored_psnr"
-        metrics[f"{main}_by_mode"] = by_lesson[main]
-        metrics["experts_used"] = int(np.any(list(by_lesson["experts"].values()), 0).sum())
+        metrics[f"{main}_by_mode"] = by_entry[main]
+        metrics["experts_used"] = int(np.any(list(by_entry["experts"].values()), 0).sum())
         if len(net.experts) > 1:
-            metrics["experts_by_mode"] = by_lesson["experts"]
+            metrics["experts_by_mode"] = by_entry["experts"]
         blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
         return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
 
 
 def routing_picture(shares: Mapping[str, Sequence[float]]) -> np.ndarray:
-    """Draws which expert serves which corruption, from each lesson's share of frames by expert."""
+    """Draws which expert serves which corruption, from each entry's share of frames by expert."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 

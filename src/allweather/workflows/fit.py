@@ -1,49 +1,77 @@
 """`fit`: training an adapter on episode files or on recordings."""
 
+import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any
+
+from annotated_types import Ge, Interval
 
 from allweather.adapter.runtime import FILE_NAME, Adapter, Output
 from allweather.compute.devices import describe_device, pick_device
-from allweather.core.errors import InputError, check_choice, check_int, check_range
+from allweather.core.bounds import Minutes, Natural, checked
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
+from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import Trial
-from allweather.fitting import recordings as footage
-from allweather.fitting.loop import MAX_MINUTES, fit_adapter
-from allweather.fitting.masks import MOTION, ImportedMasks, Masks, MotionMasks
-from allweather.fitting.start import resolve_recipe
+from allweather.fitting.data import DataSpec, open_files
+from allweather.fitting.loop import FitConfig, fit_adapter
+from allweather.fitting.recipe import PRESETS, Recipe
+from allweather.fitting.recordings import FootageSplit, log_split, split_footage, write_frames
+from allweather.fitting.start import log_recipe, resolve_recipe
+from allweather.fitting.trainer import check_memory
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
-from allweather.media.recordings import digest, find_recordings
 from allweather.reporting.footage_page import OUTPUTS, write_scores
+from allweather.workflows.command import command
 from allweather.workflows.score import check_outside
+
+log = logging.getLogger(__name__)
 
 SIZE = 128
 MAX_FRAMES = 2000
 
+Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
 
-def fit(
-    data: StrPath | Sequence[StrPath] | None = None,
+
+@dataclass(frozen=True)
+class Plan(FitConfig):
+    """A checked fit.
+
+    Attributes:
+        preset: The name of the recipe that this one departs from.
+        out: The run folder.
+        source: What it learns from. None if a `DataSpec` stood for a file: then it cannot be run.
+    """
+
+    preset: str
+    out: Path
+    source: Sequence[EpisodeFile] | FootageSplit | None
+
+
+@checked
+def resolve(
+    data: Data | None = None,
     out: StrPath | None = None,
     *,
     videos: StrPath | None = None,
     masks: StrPath | None = None,
-    size: int = SIZE,
-    max_frames: int = MAX_FRAMES,
-    minutes: float | None = None,
+    size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] = SIZE,
+    max_frames: Annotated[int, Ge(2)] = MAX_FRAMES,
+    minutes: Minutes | None = None,
     suites: Sequence[str] = ("vdcs",),
     backgrounds: StrPath | None = None,
     preset: str = "compact",
     output: Output | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
     device: str = "auto",
     **settings: Any,
-) -> Path:
+) -> Plan:
     """Trains an adapter on collected frames or on clean footage. The same call resumes it.
 
     Args:
@@ -71,88 +99,118 @@ def fit(
     """
     if out is None:
         raise InputError("Name the run folder with --out.")
-    options: dict[str, Any] = {
-        "minutes": minutes,
-        "suites": suite_names(suites),
-        "backgrounds": backgrounds,
-        "preset": preset,
-        "seed": seed,
-        "device": device,
-    }
-    if videos is not None and data is None:
-        options["output"] = output or "restored"
-        return _fit_footage(Path(videos), Path(out), masks, size, max_frames, options, settings)
-    if data is None or videos is not None:
+    if (data is None) == (videos is None):
         raise InputError("Give either --data, from `allweather collect`, or --videos.")
-    if (masks, size, max_frames) != (None, SIZE, MAX_FRAMES):
+    if videos is None and (masks, size, max_frames) != (None, SIZE, MAX_FRAMES):
         raise InputError("--masks, --size and --max-frames are for --videos. Drop them.")
-    paths = [data] if isinstance(data, str | os.PathLike) else data
-    files = (EpisodeFile(Path(path)) for path in paths)
-    simulated = all("masks" in file.shapes and "recordings" not in file.header for file in files)
-    options["output"] = output or ("foreground" if simulated else "restored")
-    return fit_adapter(data, out, **options, **settings)
+    if videos is not None:
+        settings["foreground_share"] = 0  # footage has only the full scene
+    recipe = resolve_recipe(preset, settings)
+    if minutes is not None and recipe.steps != PRESETS[preset].steps:
+        raise InputError("Give the budget in steps or in minutes, not both.")
+    suites, where = suite_names(suites), pick_device(device)
+
+    source: Sequence[EpisodeFile] | FootageSplit | None
+    if videos is not None:
+        output = output or "restored"
+        if masks is None:  # before the footage is read, which may take long
+            _check_without_masks(recipe, suites, output, "Give --masks, as a folder or as motion")
+        source = split_footage(Path(videos), masks, size, max_frames, seed)
+        check_outside(Path(out), Path(videos))
+        specs = [DataSpec(source.size, masks is not None)]
+    else:
+        files, specs = _open_data(data or ())
+        source = files if len(files) == len(specs) else None
+        is_simulated = not any("recordings" in file.header for file in files)
+        output = output or ("foreground" if specs[0].has_masks and is_simulated else "restored")
+        if files and "degraded" in files[0].shapes:
+            suites = []
+        if not specs[0].has_masks:
+            _check_without_masks(recipe, suites, output, "Collect the frames with masks")
+    tasks = {spec.task for spec in specs}
+    if recipe.task_heads and not all(tasks):
+        raise InputError("Mask heads for each task need files that name their task.")
+    clips = clips_for(suites, backgrounds, "train")
+    check_memory(recipe, specs[0].size, where, len(tasks))
+    return Plan(recipe, suites, clips, minutes, output, seed, where, preset, Path(out), source)
 
 
-def _fit_footage(
-    videos: Path,
-    out: Path,
-    source: StrPath | None,
-    side: int,
-    max_frames: int,
-    options: dict[str, Any],
-    settings: dict[str, Any],
-) -> Path:
+def run(plan: Plan) -> Path:
+    """Fits the adapter, and returns its file."""
+    if plan.source is None:
+        raise InputError("A DataSpec only describes frames. Collect them, and give their file.")
+    log_recipe(plan.preset, plan.recipe)
+    if isinstance(plan.source, FootageSplit):
+        return _fit_footage(plan, plan.source)
+    if "degraded" in plan.source[0].shapes:
+        log.info("These files hold their own corrupted frames, so no suite is applied.")
+    return fit_adapter(plan, plan.source, plan.out)
+
+
+fit = command(resolve, run)
+
+
+def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
+    """Returns the files that exist, and a description of them and of those to come."""
+    listed = [data] if isinstance(data, str | os.PathLike | DataSpec) else data
+    if not listed:
+        raise InputError("Give at least one episode file. `allweather collect` makes one.")
+    files = open_files([Path(item) for item in listed if not isinstance(item, DataSpec)])
+    specs = [*map(DataSpec.of, files), *(item for item in listed if isinstance(item, DataSpec))]
+    if len({(*spec.size, spec.has_masks) for spec in specs}) > 1:
+        raise InputError(
+            "These episode files would differ in their frame size or in having masks. Collect "
+            "them in the same way, or fit them apart."
+        )
+    return files, specs
+
+
+def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, fix: str) -> None:
+    """Refuses what means nothing for frames with no masks."""
+    if recipe.ablation.endswith("only") or recipe.foreground_weight != 1:
+        problem, other = "Ablations of the loss, and foreground_weight, need", "drop the setting"
+    elif scenic := [name for name in suites if get_suite(name).scene]:
+        problem, other = f"The suite {scenic[0]} needs", "keep to operators, such as vdcs"
+    elif output != "restored":
+        problem, other = f"The {output} output needs", "choose the output restored"
+    else:
+        return
+    raise InputError(f"{problem} masks, and these frames have none. {fix}, or {other}.")
+
+
+def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
     """Samples the footage into `frames.h5`, fits on that, and scores the held-out part."""
-    side = check_int("size", side, MIN_SIDE, MAX_SIDE)
-    max_frames, seed = check_int("max_frames", max_frames, 2), check_int("seed", options["seed"], 0)
-    recipe = resolve_recipe(options["preset"], settings, quiet=True)
-    if source is None:
-        recipe.check_without_masks()
-    plain = _check_options(options, has_masks=source is not None)
-    facts = provenance(describe_device(pick_device(options["device"])), seed=seed)
-    imported = None if source is None or source == MOTION else Path(source)
-    recordings = find_recordings(videos, apart_from=imported)
-    check_outside(out, videos)
-    masks: Masks | None = MotionMasks(side) if source == MOTION else None
-    if imported:
-        masks = ImportedMasks(imported, recordings)
-    training, held_out = footage.split(recordings, seed)
-    size = footage.working_size(training, side)
-
+    log_split(footage.training, footage.held_out)
     config = {
-        "footage": digest(recording.hash for recording in recordings),
-        "masks": masks and masks.identity,
-        "size": size,
-        "max_frames": max_frames,
-        "seed": seed,
+        "footage": footage.hash,
+        "masks": footage.masks and footage.masks.identity,
+        "size": footage.size,
+        "max_frames": footage.max_frames,
+        "seed": plan.seed,
     }
+    facts = provenance(describe_device(plan.device), seed=plan.seed)
+    out = plan.out
     frames = out / "frames.h5"
     outputs = (frames.name, "config.json", FILE_NAME, *OUTPUTS)
-    with open_run(out, "footage", config, facts, outputs, "footage.json") as run:
+    with open_run(out, "footage", config, facts, outputs, "footage.json"):
         if not frames.exists():
-            header = {"provenance": facts}
             try:
-                footage.write_frames(frames, training, held_out, size, max_frames, masks, header)
+                write_frames(frames, footage, {"provenance": facts})
             except InputError:
                 if not (out / "config.json").exists():  # the fix may reuse this folder
                     (out / "footage.json").unlink()
                 raise
-        settings["foreground_share"] = 0  # footage has only the full scene
-        path = fit_adapter(frames, out, **options, **settings)
+        path = fit_adapter(plan, open_files([frames]), out)
         if not all((out / name).exists() for name in OUTPUTS):
-            adapter = Adapter.load(out, "restored", options["device"])
-            trial = Trial(held_out, adapter, plain, seed, min(size), fixed=recipe.fixed_pixels)
-            write_scores(run.path, trial, facts, training)
+            adapter = Adapter.load(out, "restored", plan.device)
+            suites = [name for name in plan.suites if not get_suite(name).scene] or ["vdcs"]
+            trial = Trial(
+                footage.held_out,
+                adapter,
+                suites,
+                plan.seed,
+                min(footage.size),
+                fixed=plan.recipe.fixed_pixels,
+            )
+            write_scores(out, trial, facts, footage.training)
     return path
-
-
-def _check_options(options: dict[str, Any], has_masks: bool) -> list[str]:
-    """Refuses bad options before footage is decoded. Returns the suites that can be scored."""
-    if options["minutes"] is not None:
-        check_range("minutes", options["minutes"], 0.001, MAX_MINUTES)
-    check_choice("output", options["output"], get_args(Output))
-    scenic = [name for name in options["suites"] if get_suite(name).scene]
-    if not has_masks and (scenic or options["output"] != "restored"):
-        needs = f"The suite {scenic[0]}" if scenic else f"The {options['output']} output"
-        raise InputError(f"{needs} needs masks. Give --masks, as a folder or as motion.")
-    return [name for name in options["suites"] if name not in scenic] or ["vdcs"]
