@@ -42,7 +42,9 @@ def watch(task, suite, adapter, session):
     hardest = [f"{mode.operator.name}@1" for mode in get_suite("unseen").modes]
     suites = itertools.cycle(hardest if suite == HARDEST else [suite])
     envs = [aw.make(task, next(suites), masks=True) for _ in SEEDS]
-    list(run_episodes(envs, SEEDS, aw.load_policy("reference", task), see=see, max_steps=100))
+    list(
+        run_episodes(envs, SEEDS, aw.load_policy("reference", task), preprocess=see, max_steps=100)
+    )
     return rows
 
 

@@ -26,7 +26,7 @@ def watch(task, suite):
         [aw.make(task, suite, size=84, masks=True, state=True) for _ in SEEDS],
         SEEDS,
         ScriptPolicy(script_for(task)),
-        see=lambda obs, infos: np.stack([info["state"] for info in infos]),
+        preprocess=lambda obs, infos: np.stack([info["state"] for info in infos]),
         record=lambda obs, info: {"x": obs, "true": info["foreground"], "mask": info["mask"]},
         max_steps=50,
     )

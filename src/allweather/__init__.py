@@ -12,7 +12,6 @@ from allweather.envs.ids import register_ids as _register_ids
 
 if TYPE_CHECKING:
     from allweather.adapter.adapt import Adapt
-    from allweather.adapter.export import export
     from allweather.adapter.runtime import Adapter
     from allweather.agents.registry import register_agent
     from allweather.corruptions.operators import corrupt
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from allweather.workflows.collect import collect
     from allweather.workflows.corrupt_files import corrupt_files
     from allweather.workflows.evaluate import evaluate
+    from allweather.workflows.export import export
     from allweather.workflows.fit import fit
     from allweather.workflows.harden import harden
     from allweather.workflows.imagine import imagine
@@ -48,7 +48,7 @@ _HOMES = {
     "corrupt_files": "workflows.corrupt_files",
     "evaluate": "workflows.evaluate",
     "fit": "workflows.fit",
-    "export": "adapter.export",
+    "export": "workflows.export",
     "harden": "workflows.harden",
     "imagine": "workflows.imagine",
     "load_policy": "policies.load",

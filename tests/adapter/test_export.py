@@ -42,16 +42,14 @@ def test_the_file_takes_any_batch_and_matches_pytorch(exported, walker_frames):
         assert confidence == pytest.approx(expected.confidence[:count], abs=1e-3)
 
 
-@pytest.mark.parametrize("runtime", ["slower", "faster", "absent"])
-def test_loading_uses_onnx_runtime_if_it_is_there_and_faster(
-    exported, walker_frames, monkeypatch, runtime
-):
-    times = iter([1, 2] if runtime == "faster" else [2, 1])
-    monkeypatch.setattr("allweather.adapter.backends.onnx.seconds_per_call", lambda *_: next(times))
-    if runtime == "absent":
-        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+def test_an_exported_file_runs_in_onnx_runtime(exported, walker_frames, monkeypatch):
     adapter, plain = (aw.Adapter.load(source, device="cpu") for source in (exported, "dmc"))
-    assert (adapter._engine._session is not None) == (runtime == "faster")
+    with monkeypatch.context() as patch:
+        patch.setattr(adapter.restorer.inner._network, "step", None)
+        assert adapter.with_confidence(walker_frames)[1].shape == (8,)
+        patch.setitem(sys.modules, "onnxruntime", None)
+        with pytest.raises(aw.AllweatherError, match=r"pip install 'allweather\[onnx\]'"):
+            aw.Adapter.load(exported)
     assert (adapter.hash, adapter.tasks) == (plain.hash, plain.tasks)
     assert np.abs(adapter(walker_frames).astype(int) - plain(walker_frames)).max() <= 1
     assert np.array_equal(adapter.outputs(FRAMES).restored, plain.outputs(FRAMES).restored)
@@ -86,7 +84,7 @@ def test_only_the_routed_expert_is_computed(tmp_path):
 
 
 def test_a_file_that_fails_the_parity_check_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "from_unit", lambda x: (x + 1) * 120)
+    monkeypatch.setattr(export, "to_unit", lambda x: x / 120 - 1)
     with pytest.raises(aw.AllweatherError, match="does not match PyTorch"):
         aw.export("dmc", tmp_path / "a.onnx", output="restored")
     assert not list(tmp_path.iterdir())

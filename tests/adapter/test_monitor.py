@@ -66,8 +66,8 @@ class AddsOne:
 
     traits = Traits(has_monitor=True)
 
-    def run(self, frames, names, native):
-        return {"restored": frames + 1, "confidence": frames[:, 0, 0, 0] / 100}
+    def step(self, frames, state, is_first, names):
+        return {"restored": frames + 1, "confidence": frames[:, 0, 0, 0] / 100}, state
 
 
 @pytest.mark.parametrize(

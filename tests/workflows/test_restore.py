@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import allweather as aw
 from allweather.adapter.backends.base import Traits
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.tiling import Restorer
 from allweather.core.files import read_rows
 from allweather.media.clips import write_clip
 from allweather.media.images import read_image
@@ -17,38 +17,40 @@ def noise(*shape):
 
 
 class Stub:
-    """An engine that works at 16 px, and whose confidence is the width that it was shown."""
+    """A restorer that works at 16 px, and whose confidence is the width that it was shown."""
 
     traits = Traits(size=(16, 16), has_monitor=True, stride=2, reach=0)
 
     def __init__(self, function):
         self.function = function
 
-    def run(self, frames, names, native):
-        return {"restored": self.function(frames), "confidence": np.array([frames.shape[2]])}
+    def step(self, frames, state, is_first, names):
+        confidence = torch.tensor([float(frames.shape[3])])
+        return {"restored": self.function(frames), "confidence": confidence}, state
 
 
 def test_tiles_equal_one_pass():
     adapter, frame = aw.Adapter.load("dmc", "restored", "cpu"), noise(333, 411)
-    tiled = Restorer(adapter, scale=1, tile=64)(frame).pixels
-    difference = np.abs(tiled.astype(int) - adapter.native()(frame))
+    tiled = adapter.with_scale(1, tile=64)(frame)
+    difference = np.abs(tiled.astype(int) - adapter.with_scale(1)(frame))
     assert difference.max() <= 1
     assert difference.mean() < 0.001
 
 
 def test_tiles_that_disagree_are_blended():
     levels = iter([0, 128])
-    stub = Adapter(Stub(lambda frames: np.full_like(frames, next(levels))), "stub")
-    row = Restorer(stub, scale=1, tile=64)(noise(8, 160)).pixels[0, :, 0].astype(int)
+    stub = Adapter(Stub(lambda frames: torch.full_like(frames, next(levels))), "stub")
+    row = stub.with_scale(1, tile=64)(noise(8, 160))[0, :, 0].astype(int)
     assert (row[0], row[-1], np.diff(row).min(), np.diff(row).max()) == (0, 128, 0, 4)
 
 
 @pytest.mark.parametrize(("scale", "width"), [(None, 24), (0.5, 48), (1, 96)])
 def test_the_detail_stays_at_any_scale(scale, width):
     frame = noise(64, 96)
-    result = Restorer(Adapter(Stub(lambda frames: frames + 20), "stub"), scale)(frame)
-    np.testing.assert_array_equal(result.pixels, frame + 20)
-    assert result.confidence == width
+    adapter = Adapter(Stub(lambda frames: frames + 20), "stub").with_scale(scale)
+    pixels, confidence = adapter.with_confidence(frame)
+    np.testing.assert_array_equal(pixels, frame + 20)
+    assert confidence == width
 
 
 def test_a_video_comes_back_frame_for_frame_beside_its_input(tmp_path):

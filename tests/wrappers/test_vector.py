@@ -82,10 +82,8 @@ def test_corrupting_the_batch_equals_corrupting_each_member(film, mode, kind):
 @pytest.mark.parametrize("mode", MODES)
 def test_adapt_runs_once_on_the_whole_batch(film, tiny_adapter, monkeypatch, mode):
     members = SyncVectorEnv([lambda: aw.Adapt(film(), tiny_adapter)] * 3, autoreset_mode=mode)
-    expected, calls, repair = run(members, mode), [], aw.Adapter.with_confidence
-    monkeypatch.setattr(
-        aw.Adapter, "with_confidence", lambda self, x: calls.append(x) or repair(self, x)
-    )
+    expected, calls, repair = run(members, mode), [], aw.Adapter.step
+    monkeypatch.setattr(aw.Adapter, "step", lambda *args: calls.append(args) or repair(*args))
     rows = run(aw.Adapt(SyncVectorEnv([film] * 3, autoreset_mode=mode), tiny_adapter), mode)
     assert len(calls) == len(rows)
     for row, other in zip(rows, expected, strict=True):

@@ -1,8 +1,7 @@
-"""`export`: an adapter as one ONNX file."""
+"""Writing an adapter as an ONNX graph, with its weight file inside."""
 
 import base64
 import dataclasses
-import logging
 import tempfile
 import warnings
 from pathlib import Path
@@ -14,18 +13,15 @@ from torch import Tensor, nn
 
 from allweather.adapter.backends.base import Output
 from allweather.adapter.backends.network import Network, load_net, read_off
-from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, need, open_session
-from allweather.adapter.models.aco_moe import from_unit, to_unit
+from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, open_session
+from allweather.adapter.models.aco_moe import to_unit
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.sources import load_weights
-from allweather.core.errors import AllweatherError, InputError
-from allweather.core.files import StrPath, check_replaceable, replacing
+from allweather.core.errors import AllweatherError
+from allweather.core.files import replacing
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import VDCS, corrupt
 from allweather.media.frames import Size
-
-log = logging.getLogger(__name__)
 
 OPSET = 18
 MAX_STRAY_SHARE = 1e-3
@@ -45,37 +41,12 @@ class Export(NamedTuple):
     stray_share: float
 
 
-def export(
-    adapter: StrPath,
-    out: StrPath,
-    *,
-    output: Output | None = None,
-    task: str | None = None,
-    overwrite: bool = False,
-) -> Export:
-    """Writes an adapter as ONNX, and checks it against PyTorch.
+def write_onnx(network: Network, output: Output, task: str | None, path: Path) -> Export:
+    """Replaces `path`, unless the graph's results differ from PyTorch's."""
+    import onnx
 
-    The input `frames` and the first output are (B, H, W, 3) uint8 at the adapter's working size,
-    for any B. A second output is the `confidence`, (B,), if there is a monitor. Each frame goes
-    through its routed expert only.
-
-    Args:
-        adapter: A shipped adapter's name (dmc), a file, a run folder or hf:owner/name.
-        out: The .onnx file to write.
-        output: What the file gives. The default is the adapter's own.
-        task: Picks the mask head of an adapter that has one for each task.
-        overwrite: Replaces the file if it exists.
-    """
-    path = Path(out)
-    if path.suffix.lower() != ".onnx":
-        raise InputError(f"The output must end in .onnx; got {path}.")
-    check_replaceable(path, overwrite)
-    onnx = need("onnx", "Exporting")
-    need("onnxruntime", "Checking an export")
-    weights = load_weights(adapter)
-    network = Network(weights, "cpu", task)
-    reference = Adapter(network, str(adapter), output)
-    names = [reference.output] + ["confidence"] * reference.has_monitor
+    weights, reference = network.weights, Adapter(network, path.name, output)
+    names: list[str] = [output, "confidence"] if reference.has_monitor else [output]
     frames = _test_frames(network.size)
 
     with replacing(path) as scratch, tempfile.TemporaryDirectory() as folder:
@@ -100,8 +71,6 @@ def export(
                 f"off by over one level, and its confidence by {drift:.2f}. Nothing was written. "
                 "Try the versions of onnx and onnxruntime in constraints.txt."
             )
-    message = "Saved %s. It is within %d levels of PyTorch, and %.3f%% of pixels are off by over 1."
-    log.info(message, path, result.largest_error, 100 * result.stray_share)
     return result
 
 
@@ -116,7 +85,7 @@ class _Graph(nn.Module):
         x = to_unit(frames.permute(0, 3, 1, 2).float()).reshape(-1, 3, *self._size)
         repair = self._frozen(x, self._head)
         image, *others = (read_off(name, x, repair) for name in self._names)
-        return from_unit(image).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1), *others
+        return image.to(torch.uint8).permute(0, 2, 3, 1), *others
 
 
 def _trace(graph: _Graph, example: Tensor, names: list[str], path: Path) -> None:

@@ -2,21 +2,29 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import get_args
+from typing import Annotated, get_args
 
 import numpy as np
 import torch
+from annotated_types import Interval
 
-from allweather.adapter.backends.base import Arrays, Engine, Output
-from allweather.adapter.sources import FILE_NAME, Source, open_engine, source_name
+from allweather.adapter.backends.base import Output, Restorer, State
+from allweather.adapter.scaling import BLEND, TILE, Rescaled
+from allweather.adapter.sources import FILE_NAME, Source, open_restorer, source_name
+from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
-from allweather.media.frames import check_frames
+from allweather.media.frames import MAX_SIDE, Size, check_frames, to_frames, to_tensor
 
 __all__ = ["FILE_NAME", "Adapter", "Output", "Outputs"]
 
 log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+Scale = Annotated[float, Interval(ge=0.001, le=1)]
+Tile = Annotated[int, Interval(ge=BLEND, le=MAX_SIDE)]
+_PIXELS_PER_PASS = {"cpu": 16 * 84 * 84, "cuda": 256 * 84 * 84}
 
 
 @dataclass(frozen=True)
@@ -46,28 +54,31 @@ class Adapter:
     Attributes:
         output: What a call returns: "foreground", "restored" or "masked".
         output_was_chosen: Whether the caller named it, rather than leaving it to the file.
-        size: (H, W) at which it works, or None for any. Other sizes are scaled to this and back.
+        size: (H, W) at which it works, or None for any. Other sizes are repaired at this scale.
         tasks: The tasks that it was fitted on, where they are known.
-        scenes: Likewise, the scenes.
+        scenes: The scenes that it was fitted on.
         name: What results call it.
         hash: Identifies its weights. A callable has none.
         provenance: The command, seed, budget and hardware that made it.
         has_mask: Whether it can tell the foreground from the rest.
         has_monitor: Whether it gives a confidence.
-        stride: Shifting a frame by a multiple of this many pixels shifts its repair alike.
-        reach: How many pixels away a change can still alter a repaired pixel.
 
     >>> adapter = Adapter.load("dmc")
     >>> adapter(np.zeros((2, 84, 84, 3), np.uint8)).shape, adapter.output
     ((2, 84, 84, 3), 'foreground')
     """
 
-    def __init__(self, engine: Engine, name: str, output: Output | None = None) -> None:
-        self._engine, self.name, traits = engine, name, engine.traits
-        self.size, self.tasks, self.scenes = traits.size, traits.tasks, traits.scenes
-        self.hash, self.provenance = traits.hash, traits.provenance
-        self.has_mask, self.has_monitor = traits.has_mask, traits.has_monitor
-        self.stride, self.reach = traits.stride, traits.reach
+    def __init__(self, restorer: Restorer, name: str, output: Output | None = None) -> None:
+        traits = restorer.traits
+        self.restorer = Rescaled(restorer)
+        self.name = name
+        self.size = traits.size
+        self.tasks = traits.tasks
+        self.scenes = traits.scenes
+        self.hash = traits.hash
+        self.provenance = traits.provenance
+        self.has_mask = traits.has_mask
+        self.has_monitor = traits.has_monitor
         self.output: Output = output or traits.output
         self.output_was_chosen = output is not None
         check_choice("output", self.output, get_args(Output))
@@ -76,7 +87,7 @@ class Adapter:
                 f"The adapter {name} has no mask, so it cannot give the {self.output} output. Use "
                 "it with a policy that saw the full scene, or fit one on frames with masks."
             )
-        self._native = self._told_of_resizing = False
+        self._told_of_scaling = False
 
     @classmethod
     def load(
@@ -98,7 +109,7 @@ class Adapter:
             device: auto, cpu, cuda or cuda:N.
             task: Picks the mask head of an adapter that has one for each task.
         """
-        return cls(open_engine(source, device, task), source_name(source), output)
+        return cls(open_restorer(source, device, task), source_name(source), output)
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """Repairs (..., H, W, 3) uint8 frames into new ones of the same shape."""
@@ -106,41 +117,106 @@ class Adapter:
 
     def with_confidence(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Returns what a call does, and each frame's confidence if there is a monitor."""
-        results = self._run(frames, [self.output] + ["confidence"] * self.has_monitor)
+        results = self._run(frames, [self.output, "confidence"])
         return results[self.output], results.get("confidence")
 
     def outputs(self, frames: np.ndarray) -> Outputs:
         """Returns both outputs, the mask and the confidence for (..., H, W, 3) uint8 frames."""
-        names = [self.output, "restored", *["foreground", "mask"] * self.has_mask]
-        results = self._run(frames, [*dict.fromkeys(names), *["confidence"] * self.has_monitor])
+        results = self._run(frames, [self.output, "restored", "foreground", "mask", "confidence"])
         foreground, mask, confidence = map(results.get, ("foreground", "mask", "confidence"))
         return Outputs(results["restored"], foreground, mask, confidence, results[self.output])
 
+    def step(
+        self, frames: np.ndarray, state: State, is_first: np.ndarray, names: Collection[str]
+    ) -> tuple[Arrays, State]:
+        """`Restorer.step` on (B, H, W, 3) uint8 frames. What it cannot make is left out."""
+        size, device = (frames.shape[1], frames.shape[2]), self.restorer.traits.device
+        working = self._working_size(size)
+        can_make = {"foreground": self.has_mask, "mask": self.has_mask}
+        can_make["confidence"] = self.has_monitor
+        parts: dict[str, list[np.ndarray]] = {n: [] for n in names if can_make.get(n, True)}
+        pixels = max(size[0] * size[1], working[0] * working[1])
+        batch, states = max(_PIXELS_PER_PASS[device.type] // pixels, 1), []
+        for start in range(0, len(frames), batch):
+            rows = slice(start, start + batch)
+            x, first = to_tensor(frames[rows], device), torch.from_numpy(is_first[rows]).to(device)
+            results, after = self.restorer.step(x, tuple(t[rows] for t in state), first, parts)
+            states.append(after)
+            for name, chunks in parts.items():
+                chunks.append(_to_array(name, results[name]))
+        arrays = {name: np.concatenate(chunks) for name, chunks in parts.items()}
+        return arrays, tuple(map(torch.cat, zip(*states, strict=True)))
+
     def with_output(self, output: Output) -> "Adapter":
         """Returns the same adapter with another output."""
-        if output == self.output:
-            return self
-        other = Adapter(self._engine, self.name, output)
-        return other.native() if self._native else other
-
-    def native(self) -> "Adapter":
-        """Returns the same adapter, working at each frame's own size instead of scaling it."""
-        other = copy.copy(self)
-        other._native = True
+        other = Adapter(self.restorer.inner, self.name, output)
+        other.restorer = self.restorer
+        other._told_of_scaling = self._told_of_scaling
         return other
+
+    @checked
+    def with_scale(self, scale: Scale | None = None, tile: Tile = TILE) -> "Adapter":
+        """Returns the same adapter for frames of any size. The arguments are `restore`'s."""
+        other = copy.copy(self)
+        other.restorer = Rescaled(self.restorer.inner, scale, tile)
+        other._told_of_scaling = True
+        return other
+
+    def warnings(self, task: str, scene: str) -> list[str]:
+        """Says how a task or a scene departs from what it was fitted on."""
+        warnings = []
+        if self.tasks and task not in self.tasks:
+            warnings.append(
+                f"The adapter {self.name} was fitted on {', '.join(self.tasks)}, not on {task}. "
+                "`allweather harden` fits one for this task."
+            )
+        if self.scenes and scene not in self.scenes:
+            warnings.append(f"The adapter {self.name} was not fitted on the {scene} scene.")
+        return warnings
 
     def __repr__(self) -> str:
         return f"Adapter({self.name!r}, output={self.output!r})"
 
-    def _run(self, frames: np.ndarray, names: Sequence[str]) -> Arrays:
+    def _working_size(self, size: Size) -> Size:
+        working = self.restorer.working_size(size)
+        if working != size and not self._told_of_scaling:
+            self._told_of_scaling = True
+            log.warning(
+                "The adapter works at %d×%d, so frames of %d×%d are scaled to that and back.",
+                *working,
+                *size,
+            )
+        return working
+
+    def _run(self, frames: np.ndarray, names: Collection[str]) -> Arrays:
+        """Takes each frame as the first of a stream."""
         *lead, height, width, _ = check_frames(frames).shape
-        resized = self.size not in (None, (height, width)) and not self._native
-        if resized and self.size and not self._told_of_resizing:
-            self._told_of_resizing = True
-            message = "The adapter works at %d×%d, so frames of %d×%d are scaled to that and back."
-            log.warning(message, *self.size, height, width)
         flat = frames.reshape(-1, height, width, 3)
-        # An engine need not take an empty batch.
+        # A restorer need not take an empty batch.
         batch = flat if len(flat) else np.zeros((1, height, width, 3), np.uint8)
-        results = self._engine.run(batch, names, self._native)
+        results, _ = self.step(batch, (), np.ones(len(batch), bool), names)
         return {name: a[: len(flat)].reshape((*lead, *a.shape[1:])) for name, a in results.items()}
+
+
+def _to_array(name: str, result: torch.Tensor) -> np.ndarray:
+    if name == "confidence":
+        return result.cpu().numpy()
+    return result[:, 0].cpu().numpy() if name == "mask" else to_frames(result)
+
+
+def output_for(scene: str | None) -> Output:
+    """The output that suits a policy trained on `scene`."""
+    return "foreground" if scene == "foreground" else "restored"
+
+
+def open_adapter(
+    source: "Source | Adapter | None", output: Output | None, device: str, task: str
+) -> "Adapter | None":
+    """Reads a command's `adapter` and `adapter_output`."""
+    if source is None:
+        if output:
+            raise InputError("`adapter_output` needs an adapter. Name one, or leave it out.")
+        return None
+    if not isinstance(source, Adapter):
+        return Adapter.load(source, output, device, task)
+    return source.with_output(output) if output else source

@@ -1,4 +1,4 @@
-"""From what a user calls an adapter to its weights or its engine."""
+"""From what a user calls an adapter to its weights or its restorer."""
 
 import re
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from allweather.adapter.backends.base import Engine
+from allweather.adapter.backends.base import Restorer
 from allweather.adapter.backends.foreign import CallableRestorer, OnnxRestorer
 from allweather.adapter.backends.network import Network
-from allweather.adapter.backends.onnx import Exported, embedded_weights, try_session
+from allweather.adapter.backends.onnx import Exported, embedded_weights, open_session
 from allweather.compute import hub
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
@@ -22,7 +22,7 @@ FILE_NAME = "adapter.safetensors"
 Source = StrPath | Callable[..., Any]
 
 
-def open_engine(source: Source, device: str | torch.device, task: str | None) -> Engine:
+def open_restorer(source: Source, device: str | torch.device, task: str | None) -> Restorer:
     """Opens any of the sources that `Adapter.load` describes."""
     if callable(source):
         return CallableRestorer(source, source_name(source))
@@ -31,15 +31,17 @@ def open_engine(source: Source, device: str | torch.device, task: str | None) ->
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
         return Network(Weights.load(path, "adapter"), device, task)
-    session = try_session(path)
+    session = open_session(path)
     weights = embedded_weights(path, session)
     if weights is None:
         return OnnxRestorer(path, session)
-    # The graph holds only the mask head of the task that it was exported for.
     exported = weights.config.get("exported_task")
-    if weights.config.get("task_heads") and task not in (None, exported):
-        return Network(weights, device, task)
-    return Exported(path, Network(weights, device, exported), session)
+    network = Network(weights, device, task or exported)
+    # The graph is for a CPU, and holds only the mask head of the task that it was exported for.
+    other_head = weights.config.get("task_heads") and task not in (None, exported)
+    if other_head or network.device.type != "cpu":
+        return network
+    return Exported(path, network, session)
 
 
 def load_weights(source: StrPath) -> Weights:
@@ -47,7 +49,7 @@ def load_weights(source: StrPath) -> Weights:
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
         return Weights.load(path, "adapter")
-    if weights := embedded_weights(path, try_session(path)):
+    if weights := embedded_weights(path, open_session(path)):
         return weights
     raise InputError(f"{path} is someone else's restorer. Give an adapter that allweather fitted.")
 

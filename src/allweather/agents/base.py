@@ -63,7 +63,7 @@ class Learner(nn.Module, abc.ABC):
     def policy(self) -> Policy:
         """Returns the policy that is evaluated."""
 
-    def see(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
+    def preprocess(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
         """Makes the explorer's input."""
         return obs
 

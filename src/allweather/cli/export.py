@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from allweather.adapter.export import export
 from allweather.cli.flags import parse
+from allweather.workflows.export import export
 
 
 def run(argv: Sequence[str]) -> None:

@@ -165,6 +165,7 @@ class PixelEnv(StateEnv):
         self.render_mode = "rgb_array"
         fps = 1 / (simulator.step_seconds * action_repeat)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(fps)}
+        self.metadata["allweather"] = {"task": simulator.name, "scene": scene}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

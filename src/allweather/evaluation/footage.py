@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.tiling import Restorer
+from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
 from allweather.core.progress import progress
@@ -65,7 +65,7 @@ class Trial:
         seed: Fixes them.
         side: The short side that frames are scaled down to, if any.
         frames: About how many frames each condition gets, in runs of `RUN`.
-        scale: As in `Restorer`.
+        scale: As in `restore`.
         fixed: Whether the operators keep their figures for 84 px.
     """
 
@@ -93,7 +93,9 @@ class Trial:
 
     def run(self) -> tuple[list[dict[str, Any]], list[list[np.ndarray]]]:
         """Returns a row for each condition, and its comparisons over one run of frames."""
-        conditions, restorer = list_conditions(self.suites), Restorer(self.adapter, self.scale)
+        conditions = list_conditions(self.suites)
+        adapter = self.adapter.with_output("restored").with_scale(self.scale)
+        transforms = [RestoreTransform(adapter) for _ in conditions]
         streams = [Stream(c.alone, fixed_pixels=self.fixed) for c in conditions]
         tallies = [(Tally(), Tally()) for _ in conditions]
         pictures: list[list[np.ndarray]] = [[] for _ in conditions]
@@ -109,7 +111,7 @@ class Trial:
                         stream.reset(derive_seed(self.seed, "score", condition.corruption, number))
                     # The truth moves with the frame where the camera shakes.
                     seen, truth = stream.step(clean, {"clean": clean, "mask": moving})
-                    repaired = restorer(seen).pixels
+                    repaired, _ = transforms[i].restore(seen, is_first=not follows)
                     for tally, frame in zip(tallies[i], (seen, repaired), strict=True):
                         tally.add(frame, truth["clean"], truth["mask"], follows)
                     if not number:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import get_args
 
-from allweather.adapter.adapt import adapter_warnings
 from allweather.adapter.runtime import Adapter, Output
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
@@ -73,7 +72,7 @@ def plan(
         adapter = adapter.with_output(chosen or output_for(own_scene))
         bare_scene = "full" if own else own_scene
         seen = "foreground" if _cuts_out(adapter.output) else adapted_scene
-        doubts += adapter_warnings(adapter, name, adapted_scene)
+        doubts += adapter.warnings(name, adapted_scene)
     doubts += policy_warnings(loaded, name)
     if seen != own_scene:
         doubts.append(

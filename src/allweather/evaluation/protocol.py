@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from allweather.adapter.runtime import Adapter
+from allweather.adapter.transform import RestoreTransform
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.scenes import Video
@@ -17,10 +18,9 @@ from allweather.envs.external.task import OwnTask
 from allweather.envs.options import OPTIONS, base_name
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.tasks import make, make_state_env, plays_clips
-from allweather.evaluation.repair import BatchRepair
 from allweather.media.frames import Size
 from allweather.rollout.policy import Policy, RandomPolicy
-from allweather.rollout.runner import Episode, Record, See, run_episodes
+from allweather.rollout.runner import Episode, Record, run_episodes
 from allweather.wrappers.cameras import Camera
 
 FORMAT = 1
@@ -142,18 +142,13 @@ class Protocol:
                 envs,
                 [episode_seed(self.seed, "evaluate", number) for number in episodes],
                 RandomPolicy(envs[0].action_space) if condition.baseline else self.policy,
-                see=self._see(condition, len(envs)),
+                transforms=[RestoreTransform(self.adapter, envs[0].transform.cameras)]
+                if condition.adapted
+                else [],
                 record=record,
                 max_steps=max_steps,
                 on_step=on_step,
             )
-
-    def _see(self, condition: Condition, members: int) -> See | None:
-        if not condition.adapted or (adapter := self.adapter) is None:
-            return None
-        if self.own:
-            return BatchRepair(self.own.survey.cameras, members, adapter)
-        return lambda obs, infos: adapter(obs)
 
     def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
         """Describes a finished episode, with all that tells it from another run's."""

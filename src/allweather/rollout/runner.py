@@ -12,10 +12,10 @@ from allweather.core.seeds import derive_rng
 from allweather.rollout.batches import stack
 from allweather.rollout.policy import Policy
 from allweather.rollout.workers import RemoteEnv
+from allweather.wrappers.transform import Info, Sample, Transform
 
-Info = dict[str, Any]
 Columns = dict[str, np.ndarray]
-See = Callable[[Any, Sequence[Info]], Any]
+Preprocess = Callable[[Any, Sequence[Info]], Any]
 Record = Callable[[Any, Info], dict[str, Any]]
 
 
@@ -60,7 +60,8 @@ def run_episodes(
     seeds: Sequence[int],
     policy: Policy,
     *,
-    see: See | None = None,
+    transforms: Sequence[Transform] = (),
+    preprocess: Preprocess | None = None,
     record: Record | None = None,
     max_steps: int | None = None,
     on_step: Callable[[int], None] | None = None,
@@ -72,44 +73,56 @@ def run_episodes(
         envs: At least as many environments as seeds.
         seeds: Each fixes its episode's start, its corruption and the policy's random stream.
         policy: Acts in all of them at once.
-        see: Makes the policy's input from the stacked observations and their infos.
+        transforms: Change each new observation in turn, before it is recorded or acted on.
+        preprocess: Makes the policy's input from the stacked observations and their infos.
         record: Picks what to keep of each observation and its info.
         max_steps: Cuts the episodes off after so many agent steps.
         on_step: Is told how many episodes take each step. Workers step while it runs.
         until: Cuts the episodes off once it is true.
     """
     rngs = [derive_rng(seed, "policy") for seed in seeds]
-    starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=False)]
-    obs, infos = [start[0] for start in starts], [start[1] for start in starts]
-    running = [Episode(index, seed) for index, seed in enumerate(seeds)]
+    obs: list[Any] = [None] * len(seeds)
+    episodes = [Episode(index, seed) for index, seed in enumerate(seeds)]
 
-    def add_row(episode: Episode, action: np.ndarray, reward: float, terminated: bool) -> None:
-        episode.info = infos[episode.index]
-        if (success := episode.info.get("is_success", episode.info.get("success"))) is not None:
-            episode.success = bool(success)
-        kept = record(obs[episode.index], episode.info) if record else {}
-        episode.rows.append({"actions": action, "rewards": reward, "terminated": terminated} | kept)
+    def observe(samples: list[Sample], rows: list[dict[str, Any]]) -> None:
+        for transform in transforms:
+            transform(samples)
+        for sample, row in zip(samples, rows, strict=True):
+            episode = episodes[sample.member]
+            obs[sample.member] = sample.obs
+            episode.info = info = sample.info | sample.added
+            if (success := info.get("is_success", info.get("success"))) is not None:
+                episode.success = bool(success)
+            episode.rows.append(row | (record(sample.obs, info) if record else {}))
 
-    for episode in running:
-        add_row(episode, np.zeros(envs[0].action_space.shape or (), np.float32), 0.0, False)
-    state = None
+    no_action = np.zeros(envs[0].action_space.shape or (), np.float32)
+    observe(
+        [Sample(i, *envs[i].reset(seed=seed), is_first=True) for i, seed in enumerate(seeds)],
+        [{"actions": no_action, "rewards": 0.0, "terminated": False} for _ in seeds],
+    )
+    running, state = episodes, None
     while running:
         # An episode that has ended keeps its place in the batch, so the policy's state lines up.
         batch = stack(obs)
-        actions, state = policy.step(see(batch, infos) if see else batch, state, rngs)
-        stepping, running = running, []
-        results = [_begin_step(envs[e.index], actions[e.index]) for e in stepping]
+        if preprocess:
+            batch = preprocess(batch, [episode.info for episode in episodes])
+        actions, state = policy.step(batch, state, rngs)
+        results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
         if on_step:
-            on_step(len(stepping))
+            on_step(len(running))
         stop = until is not None and until()
-        for episode, result in zip(stepping, results, strict=True):
-            i = episode.index
-            obs[i], reward, terminated, truncated, infos[i] = result()
-            add_row(episode, actions[i], float(reward), terminated)
-            if terminated or truncated or stop or episode.length == max_steps:
-                yield episode
-            else:
-                running.append(episode)
+        samples = []
+        rows = []
+        ended = set()
+        for i, result in results.items():
+            next_obs, reward, terminated, truncated, info = result()
+            samples.append(Sample(i, next_obs, info))
+            rows.append({"actions": actions[i], "rewards": float(reward), "terminated": terminated})
+            if terminated or truncated or stop or len(episodes[i].rows) == max_steps:
+                ended.add(i)
+        observe(samples, rows)
+        yield from (episode for episode in running if episode.index in ended)
+        running = [episode for episode in running if episode.index not in ended]
 
 
 def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:

@@ -187,7 +187,7 @@ class Trainer:
             envs,
             [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))],
             learner.explorer(self.spent(), len(envs)),
-            see=learner.see,
+            preprocess=learner.preprocess,
             record=learner.record,
             max_steps=stage.episode_steps,
             on_step=self._on_step,

@@ -188,7 +188,7 @@ def _noisy_episodes(
         strengths = [NOISE_STRENGTHS[number % len(NOISE_STRENGTHS)] for number in numbers]
         seeds = [episode_seed(seed, "collect", number) for number in numbers]
         noisy = NoisyPolicy(policy, strengths, 0.7, own.survey.action_space if own else None)
-        yield from run_episodes(envs, seeds, noisy, see=see, record=record, max_steps=steps)
+        yield from run_episodes(envs, seeds, noisy, preprocess=see, record=record, max_steps=steps)
 
 
 def _record_truth(obs: np.ndarray, info: Info) -> dict[str, Any]:

@@ -196,7 +196,7 @@ class Subject:
                     envs,
                     [episode_seed(seed, "probe", number) for number in numbers],
                     NoisyPolicy(driver, noise, 0.7, space),
-                    see=lambda _, infos: np.stack([info["seen"] for info in infos]),
+                    preprocess=lambda _, infos: np.stack([info["seen"] for info in infos]),
                     record=self._record,
                     max_steps=steps,
                 ):

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.tiling import TILE, Restorer
+from allweather.adapter.scaling import TILE
+from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.files import StrPath
-from allweather.workflows.map_files import Outcome, map_files
+from allweather.workflows.map_files import FrameMap, Outcome, map_files
 
 
 def restore(
@@ -54,25 +55,30 @@ def restore(
     """
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
-    restorer = Restorer(adapter, scale, tile)
+    adapter = adapter.with_output("restored").with_scale(scale, tile)
     keep_freed_memory()
 
-    def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
-        pixels, confidence = restorer(frame)
-        shown = np.hstack([frame, pixels]) if side_by_side else pixels
-        return shown, {"confidence": confidence and round(confidence, 4)}
+    def begin(name: str) -> FrameMap:
+        transform = RestoreTransform(adapter)
+
+        def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
+            pixels, confidence = transform.restore(frame)
+            shown = np.hstack([frame, pixels]) if side_by_side else pixels
+            return shown, {"confidence": confidence and round(confidence, 4)}
+
+        return repair
 
     settings = {
         "adapter": adapter.name,
         "adapter_hash": adapter.hash,
-        "scale": restorer.scale,
-        "tile": restorer.tile,
+        "scale": scale and float(scale),
+        "tile": tile,
         "side_by_side": side_by_side,
     }
     return map_files(
         source,
         out,
-        lambda name: repair,
+        begin,
         settings,
         fps=fps,
         video_ending=video_ending,

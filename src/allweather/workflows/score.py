@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.tiling import Restorer
 from allweather.compute.devices import describe_device, pick_device
 from allweather.core.errors import InputError, check_int
 from allweather.core.files import StrPath
@@ -56,7 +55,8 @@ def score(
     list_conditions(suites)
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
-    scale = Restorer(adapter, scale).scale
+    adapter = adapter.with_output("restored").with_scale(scale)
+    scale = scale and float(scale)
     recordings = find_recordings(Path(videos))
     check_outside(Path(out), Path(videos))
     spans = [Span(each, start, each.length) for each in recordings if each.length > start]

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from allweather.adapter.adapt import adapter_warnings
 from allweather.adapter.runtime import Adapter, Output
 from allweather.agents.base import Stage
 from allweather.agents.registry import get_agent
@@ -212,7 +211,7 @@ def _open_adapter(
     adapter = source if isinstance(source, Adapter) else Adapter.load(source, None, device, task)
     if start and not output and not adapter.output_was_chosen:
         output = "foreground" if start.spec.scene == "foreground" else "restored"
-    for doubt in adapter_warnings(adapter, task, scene):
+    for doubt in adapter.warnings(task, scene):
         log.warning("%s", doubt)
     return adapter.with_output(output or adapter.output)
 

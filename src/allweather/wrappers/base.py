@@ -16,14 +16,14 @@ from allweather.media.frames import (
     check_size,
     resize_frames,
 )
-from allweather.wrappers.cameras import Camera, find_cameras
+from allweather.wrappers.cameras import Camera, find_cameras, frame_space
 from allweather.wrappers.stacks import stack_size
 from allweather.wrappers.transform import FrameTransform, Info, Sample
 from allweather.wrappers.vector import VectorFrameWrapper
 
 
 class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
-    """Passes every observation through an `FrameTransform`.
+    """Passes every observation through a `FrameTransform`.
 
     Given a vector environment, of Gymnasium or of Stable-Baselines3, the constructor returns a
     wrapper of that library's own kind around the same transform. A subclass's `__init__` therefore
@@ -59,7 +59,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
         cameras = _cameras(env.observation_space, stack, options)
         self._render_size = None if cameras else rendered_size(env, options["size"])
         if self._render_size:
-            self.observation_space = gym.spaces.Box(0, 255, (*self._render_size, 3), np.uint8)
+            self.observation_space = frame_space(self._render_size)
             cameras = find_cameras(self.observation_space)
         self.transform = self.build_transform(env, cameras, 1, options)
         self._autoresets, self._ended = env.has_wrapper_attr("autoreset"), False
@@ -93,9 +93,9 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
     ) -> tuple[Any, Info]:
         if self._render_size:
             obs = render_frame(self.env, self._render_size)
-        turn = Sample(0, obs, info, first, seed)
-        self.transform.edit([turn])
-        return turn.obs, info | turn.added
+        sample = Sample(0, obs, info, first, seed)
+        self.transform([sample])
+        return sample.obs, info | sample.added
 
 
 def _vector_wrapper(env: object) -> Any:

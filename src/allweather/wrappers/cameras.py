@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from allweather.core.errors import InputError, check_choice
+from allweather.media.frames import Size
 from allweather.wrappers.layout import Layout, Range, readings
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,11 @@ class Camera:
     def put(self, array: np.ndarray, obs: Any) -> Any:
         """Undoes `get`, in a shallow copy of `obs`."""
         return _replace(obs, self.keys, array)
+
+
+def frame_space(size: Size) -> spaces.Box:
+    """The space of one (H, W, 3) uint8 frame."""
+    return spaces.Box(0, 255, (*size, 3), np.uint8)
 
 
 def find_cameras(
@@ -112,7 +118,7 @@ def find_cameras(
 def _plain_images(entries: dict[str, spaces.Space], given: list[str]) -> list[str]:
     """Leaves out what may be a depth map or a segmentation, going by its name and its values."""
     plain: list[str] = []
-    doubtful: list[str] = []
+    ambiguous: list[str] = []
     for name, space in entries.items():
         found = readings(space.shape) if isinstance(space, spaces.Box) else {}
         if name in given:
@@ -122,13 +128,13 @@ def _plain_images(entries: dict[str, spaces.Space], given: list[str]) -> list[st
             colour = any(lengths[3] == 3 for lengths in found.values())
             levels = space.dtype == np.uint8 and space.high.max() == 255
             is_picture = (colour or levels) and not _NOT_A_PICTURE.search(name.split("/")[-1])
-            (plain if is_picture or not name else doubtful).append(name)
-    if doubtful and not plain:
+            (plain if is_picture or not name else ambiguous).append(name)
+    if ambiguous and not plain:
         raise InputError(
-            f"No entry is plainly a camera: {', '.join(doubtful)} may be depth or labels. "
-            f"Choose with cameras={doubtful}."
+            f"No entry is plainly a camera: {', '.join(ambiguous)} may be depth or labels. "
+            f"Choose with cameras={ambiguous}."
         )
-    if unexplained := [name for name in doubtful if not _NOT_A_PICTURE.search(name)]:
+    if unexplained := [name for name in ambiguous if not _NOT_A_PICTURE.search(name)]:
         message = "Left alone as depth or labels: %s. Pass `cameras=` to choose."
         log.warning(message, ", ".join(unexplained))
     return plain

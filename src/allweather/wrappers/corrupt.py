@@ -33,7 +33,8 @@ class Corrupt(FrameWrapper):
             is every entry that is plainly an image.
         layout: The axes where the shape does not settle them, such as "CHW", "THW" or "(TC)HW".
             One for all cameras, or a dict by camera.
-        value_range: (black, white) where the space's bounds do not settle them. Likewise.
+        value_range: (black, white) where the space's bounds do not settle them. One for all
+            cameras, or a dict by camera.
         size: A side or (H, W) to scale `render()` to, where that is the observation.
         fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
         backgrounds: A folder of clips, for a suite that swaps the background. `info` then holds
@@ -107,44 +108,44 @@ class CorruptTransform(FrameTransform):
     def __init__(
         self, cameras: list[Camera], members: int, stream: Callable[..., Stream], mask: MaskSource
     ) -> None:
-        super().__init__(cameras, members)
+        super().__init__(cameras)
         self._several, self._mask = len(cameras) > 1, mask
         self.streams = [
             {c.name: stream(camera=c.name if self._several else "") for c in cameras}
             for _ in range(members)
         ]
 
-    def change(self, turns: Sequence[Sample]) -> None:
-        for turn in turns:
-            streams = self.streams[turn.member]
-            masks = self._masks(turn) if streams[self.cameras[0].name].needs_mask else {}
+    def apply(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            streams = self.streams[sample.member]
+            masks = self._masks(sample) if streams[self.cameras[0].name].needs_mask else {}
             for camera in self.cameras:
                 stream = streams[camera.name]
-                if turn.first:
-                    stream.reset(turn.seed)
-                self._corrupt(turn, camera, stream, masks.get(camera.name))
-                self._report(turn, camera.name, stream)
+                if sample.is_first:
+                    stream.reset(sample.seed)
+                self._corrupt(sample, camera, stream, masks.get(camera.name))
+                self._report(sample, camera.name, stream)
 
     def _corrupt(
-        self, turn: Sample, camera: Camera, stream: Stream, masks: np.ndarray | None
+        self, sample: Sample, camera: Camera, stream: Stream, masks: np.ndarray | None
     ) -> None:
-        frames = turn.frames[camera.name]
-        known = {} if self._several else _truth(turn.info, frames.shape[1:])
-        result = turn.frames[camera.name] = np.empty(frames.shape, np.uint8)
+        frames = sample.frames[camera.name]
+        known = {} if self._several else _truth(sample.info, frames.shape[1:])
+        result = sample.frames[camera.name] = np.empty(frames.shape, np.uint8)
         for t, frame in enumerate(frames):
             truth = known if t == len(frames) - 1 else {}  # `info` is about the newest frame
             result[t], moved = stream.step(
                 frame, truth if masks is None else truth | {"mask": masks[t]}
             )
-        turn.added |= {key: moved[key] for key in known}
+        sample.added |= {key: moved[key] for key in known}
 
-    def _report(self, turn: Sample, camera: str, stream: Stream) -> None:
+    def _report(self, sample: Sample, camera: str, stream: Stream) -> None:
         """Adds the stream's state to `info`, on top of what an inner environment reported."""
         entries: Info = {"corruption": stream.corruption, "severity": float(stream.severity)}
-        before = _for_camera(turn.info.get("corruption"), camera)
+        before = _for_camera(sample.info.get("corruption"), camera)
         if isinstance(before, str) and before != "clean":
             names = [before] if stream.corruption == "clean" else [before, stream.corruption]
-            severity = _for_camera(turn.info.get("severity"), camera) or 0
+            severity = _for_camera(sample.info.get("severity"), camera) or 0
             entries = {
                 "corruption": "+".join(names),
                 "severity": max(float(severity), entries["severity"]),
@@ -152,21 +153,21 @@ class CorruptTransform(FrameTransform):
         if stream.clip is not None:
             entries["clip"] = stream.clip
         for key, value in entries.items():
-            inner = turn.info.get(key)
+            inner = sample.info.get(key)
             if isinstance(inner, dict):
-                turn.added.setdefault(key, dict(inner))[camera] = value
+                sample.added.setdefault(key, dict(inner))[camera] = value
             elif self._several:
-                turn.added.setdefault(key, {})[camera] = value
+                sample.added.setdefault(key, {})[camera] = value
             else:
-                turn.added[key] = value
+                sample.added[key] = value
 
-    def _masks(self, turn: Sample) -> dict[str, np.ndarray]:
+    def _masks(self, sample: Sample) -> dict[str, np.ndarray]:
         """Returns each camera's masks for its new frames, (N, H, W) bool."""
-        source = turn.info.get("mask") if self._mask is None else self._mask
-        given = source(turn.obs, turn.info) if callable(source) else source
+        source = sample.info.get("mask") if self._mask is None else self._mask
+        given = source(sample.obs, sample.info) if callable(source) else source
         masks = {}
         for camera in self.cameras:
-            name, places = camera.name, turn.places[camera.name]
+            name, places = camera.name, sample.places[camera.name]
             stack, size = camera.layout.lengths[0], camera.layout.size
             mask = _for_camera(given, name)
             if mask is None or (self._several and not isinstance(given, Mapping)):

@@ -1,4 +1,4 @@
-"""An `FrameTransform` on a Stable-Baselines3 VecEnv. Imported only when one is wrapped."""
+"""A `FrameTransform` on a Stable-Baselines3 VecEnv. Imported only when one is wrapped."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -35,16 +35,16 @@ class VecFrameWrapper(VecEnvWrapper):
         # `seed()` leaves them in the innermost VecEnv, even if it was called before wrapping.
         seeds = list(self.unwrapped._seeds)
         obs, infos = self.venv.reset(), self._inner_reset_infos()
-        turns = [Sample(i, _member(obs, i), infos[i], True, seed) for i, seed in enumerate(seeds)]
-        self.transform.edit(turns)
-        self.reset_infos = [turn.info | turn.added for turn in turns]
-        return put_members(self.transform.cameras, obs, turns)
+        samples = [Sample(i, _member(obs, i), infos[i], True, seed) for i, seed in enumerate(seeds)]
+        self.transform(samples)
+        self.reset_infos = [sample.info | sample.added for sample in samples]
+        return put_members(self.transform.cameras, obs, samples)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[Info]]:
         obs, rewards, dones, infos = self.venv.step_wait()
         # Where an episode ends, the step's info belongs to its final observation.
         starts, infos = self._inner_reset_infos(), list(infos)
-        turns = [
+        samples = [
             Sample(i, _member(obs, i), starts[i] if done else infos[i], bool(done))
             for i, done in enumerate(dones)
         ]
@@ -53,12 +53,14 @@ class VecFrameWrapper(VecEnvWrapper):
             for i, info in enumerate(infos)
             if dones[i] and _FINAL in info
         ]
-        self.transform.edit([*finals, *turns])
-        for turn in turns:
-            (self.reset_infos if turn.first else infos)[turn.member] = turn.info | turn.added
-        for turn in finals:
-            infos[turn.member] = turn.info | turn.added | {_FINAL: turn.obs}
-        return put_members(self.transform.cameras, obs, turns), rewards, dones, infos
+        self.transform([*finals, *samples])
+        for sample in samples:
+            (self.reset_infos if sample.is_first else infos)[sample.member] = (
+                sample.info | sample.added
+            )
+        for sample in finals:
+            infos[sample.member] = sample.info | sample.added | {_FINAL: sample.obs}
+        return put_members(self.transform.cameras, obs, samples), rewards, dones, infos
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """Where a member renders its own observation, returns what the agent saw of it."""

@@ -1,4 +1,4 @@
-"""Following frames through a stack, so that each is changed once."""
+"""Tracking frames through a stack, so that each is changed once."""
 
 from collections import deque
 from collections.abc import Callable
@@ -29,14 +29,14 @@ class StackMemory:
         self._slots: list[Slot] = []
         self._history: deque[Slot] = deque(maxlen=_REACH * layout.lengths[0])
 
-    def follow(self, parts: np.ndarray, first: bool) -> tuple[list[Slot], list[int]]:
-        """Takes the next stack, (T, H, W, C), which may be the `first` of an episode.
+    def match(self, parts: np.ndarray, is_first: bool) -> tuple[list[Slot], list[int]]:
+        """Takes the next stack, (T, H, W, C), which may be the first of an episode.
 
         Returns:
             A slot for each frame, and the places of the new ones, whose `seen` the caller fills.
         """
         fresh = [Slot(part.tobytes()) for part in parts]
-        if first or not self._slots:
+        if is_first or not self._slots:
             self._history.clear()
             blank = [not part.any() or (part == self._black).all() for part in parts]
             for slot, part, padding in zip(fresh, parts, blank, strict=True):

@@ -1,4 +1,4 @@
-"""An `FrameTransform` on a Gymnasium vector environment, in any autoreset mode."""
+"""A `FrameTransform` on a Gymnasium vector environment, in any autoreset mode."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,13 +40,13 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
         if np.ndim(seed) == 0:
             seed = [None if seed is None else seed + i for i in range(self.num_envs)]
         self._ended[chosen] = False
-        turns = [
+        samples = [
             Sample(i, one, _member_info(info, i), True, seed[i])
             for i, one in enumerate(iterate(self.observation_space, obs))
             if chosen[i]
         ]
-        self.transform.edit(turns)
-        return self._gather(obs, info, turns)
+        self.transform(samples)
+        return self._gather(obs, info, samples)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
@@ -54,21 +54,21 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
         same_step = self._mode is AutoresetMode.SAME_STEP
         first = done if same_step else self._ended
         self._ended = done & (self._mode is AutoresetMode.NEXT_STEP)
-        turns = [
+        samples = [
             Sample(i, one, _member_info(info, i), bool(first[i]))
             for i, one in enumerate(iterate(self.observation_space, obs))
         ]
         finals = [
-            Sample(turn.member, turn.info["final_obs"], turn.info.get("final_info", {}))
-            for turn in turns
-            if same_step and turn.first and "final_obs" in turn.info
+            Sample(sample.member, sample.info["final_obs"], sample.info.get("final_info", {}))
+            for sample in samples
+            if same_step and sample.is_first and "final_obs" in sample.info
         ]
-        self.transform.edit([*finals, *turns])
-        obs, info = self._gather(obs, info, turns)
+        self.transform([*finals, *samples])
+        obs, info = self._gather(obs, info, samples)
         if finals:
             info["final_obs"] = np.full(self.num_envs, None, object)
-            for turn in finals:
-                info["final_obs"][turn.member] = turn.obs
+            for sample in finals:
+                info["final_obs"][sample.member] = sample.obs
             info["final_info"] = self._with_added(info.get("final_info", {}), finals)
         return obs, rewards, terminated, truncated, info
 
@@ -79,15 +79,15 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
             return pictures
         return tuple(self.transform.as_seen(i, picture) for i, picture in enumerate(pictures))
 
-    def _gather(self, obs: Any, info: Info, turns: list[Sample]) -> tuple[Any, Info]:
+    def _gather(self, obs: Any, info: Info, samples: list[Sample]) -> tuple[Any, Info]:
         # A member that a partial reset leaves out shows what it showed before.
-        self._latest |= {turn.member: turn for turn in turns}
+        self._latest |= {sample.member: sample for sample in samples}
         obs = put_members(self.transform.cameras, obs, list(self._latest.values()))
-        return obs, self._with_added(info, turns)
+        return obs, self._with_added(info, samples)
 
-    def _with_added(self, info: Info, turns: list[Sample]) -> Info:
-        added = {turn.member: turn.added for turn in turns}
-        keys = dict.fromkeys(key for turn in turns for key in turn.added)
+    def _with_added(self, info: Info, samples: list[Sample]) -> Info:
+        added = {sample.member: sample.added for sample in samples}
+        keys = dict.fromkeys(key for sample in samples for key in sample.added)
         batched: Info = {}
         for i in range(self.num_envs if keys else 0):
             entries = _member_info(info, i) | added.get(i, {})
@@ -95,12 +95,12 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
         return info | batched
 
 
-def put_members(cameras: Sequence[Camera], batch: Any, turns: Sequence[Sample]) -> Any:
-    """Returns a copy of a batch of observations in which the cameras show what the turns do."""
+def put_members(cameras: Sequence[Camera], batch: Any, samples: Sequence[Sample]) -> Any:
+    """Returns a copy of a batch of observations in which the cameras show what the samples do."""
     for camera in cameras:
         arrays = camera.get(batch).copy()
-        for turn in turns:
-            arrays[turn.member] = camera.get(turn.obs)
+        for sample in samples:
+            arrays[sample.member] = camera.get(sample.obs)
         batch = camera.put(arrays, batch)
     return batch
 

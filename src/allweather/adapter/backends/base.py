@@ -4,17 +4,26 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from allweather.media.frames import Size
 
 Output = Literal["foreground", "restored", "masked"]
-Arrays = dict[str, np.ndarray]
+Results = dict[str, Tensor]
+# What a restorer remembers of earlier frames. Each tensor has the batch as its first axis.
+State = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What is known of an engine. `Adapter` describes each field."""
+    """What is known of a restorer.
+
+    Attributes:
+        stride: Shifting a frame by a multiple of this many pixels shifts its repair alike.
+        reach: How many pixels away a change can still alter a repaired pixel.
+        device: Where it takes its frames. `Adapter` describes the other fields.
+    """
 
     output: Output = "restored"
     size: Size | None = None
@@ -26,18 +35,23 @@ class Traits:
     has_monitor: bool = False
     stride: int = 1
     reach: int = 64
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
-class Engine(Protocol):
-    """Repairs batches of frames. It can be pickled."""
+class Restorer(Protocol):
+    """Repairs the next frame of each of a batch of streams. It can be pickled."""
 
     traits: Traits
 
-    def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
-        """Returns the named results for (B, H, W, 3) uint8 frames.
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        """Returns the named results, and the state for the next call.
 
         Args:
-            frames: They are left unchanged.
-            names: Outputs, and "mask" and "confidence", as far as the traits allow them.
-            native: Whether to work at the frames' own size, if it can.
+            frames: (B, 3, H, W) float32 whole numbers, 0 to 255. They are left unchanged.
+            state: What the last call returned, or () if every stream starts here.
+            is_first: (B,) bool: the streams whose state is to be dropped.
+            names: As far as the traits allow: any `Output`, which is like `frames`; "mask",
+                (B, 1, H, W) in [0, 1]; and "confidence", (B,).
         """

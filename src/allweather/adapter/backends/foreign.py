@@ -1,4 +1,4 @@
-"""Other people's restorers as engines: a Python callable, or an ONNX file."""
+"""Other people's restorers: a Python callable, or an ONNX file."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from allweather.adapter.backends.base import Arrays, Traits
+from allweather.adapter.backends.base import Results, State, Traits
 from allweather.adapter.backends.onnx import open_session
 from allweather.core.errors import InputError
 from allweather.core.files import file_hash
@@ -37,15 +38,18 @@ class CallableRestorer:
         self._target = target.eval() if isinstance(target, torch.nn.Module) else target
         self._name, self._told_of_range = name, False
 
-    def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        given = to_frames(frames)
         with wrap_user_errors(f"The restorer {self._name}"), torch.no_grad():
             if isinstance(self._target, torch.nn.Module):
                 device = next((p.device for p in self._target.parameters()), None)
-                y = self._target(to_tensor(frames, device) / 255)
+                y = self._target(frames.to(device) / 255)
                 result = 255 * y.float().movedim(1, -1).cpu().numpy()
             else:
-                result = np.stack([np.asarray(self._target(frame.copy())) for frame in frames])
-        restored = _checked(result, frames, self._name)
+                result = np.stack([np.asarray(self._target(frame)) for frame in given])
+        restored = _checked(result, given, self._name)
         unscaled = result.dtype.kind == "f" and 0 < result.max() <= 1 and frames.max() > _DARK
         if unscaled and not self._told_of_range:
             self._told_of_range = True
@@ -54,7 +58,7 @@ class CallableRestorer:
                 "must return 0 to 255, and a PyTorch module 0 to 1.",
                 self._name,
             )
-        return {"restored": restored}
+        return {"restored": to_tensor(restored)}, state
 
 
 class OnnxRestorer:
@@ -86,14 +90,16 @@ class OnnxRestorer:
         size = (height, width) if height and width else None
         self.traits = Traits(size=size, hash=file_hash(path))
 
-    def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
-        size = frames.shape[1], frames.shape[2]
-        scaled = to_frames(resize(to_tensor(frames), self.traits.size or size))
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        size = frames.shape[2], frames.shape[3]
+        scaled = to_frames(resize(frames, self.traits.size or size))
         batch = self._batch or 1
         padded = np.concatenate([scaled, scaled[:1].repeat(-len(scaled) % batch, 0)])
         parts = [self._infer(part) for part in np.split(padded, len(padded) // batch)]
         result = _checked(np.concatenate(parts)[: len(frames)], scaled, str(self._path))
-        return {"restored": to_frames(resize(to_tensor(result), size))}
+        return {"restored": resize(to_tensor(result), size).round()}, state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnnxRestorer, (self._path.resolve(),)

@@ -1,13 +1,12 @@
-"""Our own adapters as an engine, and the content of their weight files."""
+"""Our own adapters as a restorer, and the content of their weight files."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from allweather.adapter.backends.base import Arrays, Traits
+from allweather.adapter.backends.base import Results, State, Traits
 from allweather.adapter.models.aco_moe import (
     AcoMoe,
     Architecture,
@@ -22,9 +21,6 @@ from allweather.compute.devices import autocast, make_fork_safe, pick_device
 from allweather.compute.graphs import Graphed
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.media.frames import resize, to_frames, to_tensor
-
-_PIXELS_PER_BATCH = 16 * 84 * 84
 
 
 def build_net(config: Mapping[str, Any]) -> AcoMoe:
@@ -56,8 +52,10 @@ class Network:
 
     def __init__(self, weights: Weights, device: str | torch.device, task: str | None) -> None:
         make_fork_safe()
-        self.weights, self._arguments = weights, (weights, device, task)
-        self.device, net, config = pick_device(device), load_net(weights), weights.config
+        self.weights = weights
+        self.device = pick_device(device)
+        self._arguments = weights, device, task
+        net, config = load_net(weights), weights.config
         with weights.trusting_config():
             self.size = config["size"][0], config["size"][1]
             self.traits = Traits(
@@ -71,6 +69,7 @@ class Network:
                 net.monitor is not None,
                 net.shape.stride,
                 net.shape.reach,
+                self.device,
             )
         if net.mask_heads > 1 and task not in self.traits.tasks:
             raise InputError(
@@ -81,24 +80,12 @@ class Network:
         self._frozen = Frozen(net.to(self.device), gather=self.device.type == "cuda")
         self._graphed = Graphed(self._infer_on_gpu)
 
-    def run(self, frames: np.ndarray, names: Collection[str], native: bool) -> Arrays:
-        size = frames.shape[1], frames.shape[2]
-        working = size if native else self.size
-        pixels = _PIXELS_PER_BATCH * (16 if self.device.type == "cuda" else 1)
-        batch = max(pixels // max(size[0] * size[1], working[0] * working[1]), 1)
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
-        for start in range(0, len(frames), batch):
-            x = to_unit(resize(to_tensor(frames[start : start + batch], self.device), working))
-            repair = self._infer(x, judge="confidence" in names)
-            for name in names:
-                result = read_off(name, x, repair)
-                if name == "confidence":
-                    parts[name].append(result.cpu().numpy())
-                elif name == "mask":
-                    parts[name].append(resize(result, size)[:, 0].cpu().numpy())
-                else:
-                    parts[name].append(to_frames(from_unit(resize(result, size))))
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        x = to_unit(frames)
+        repair = self._infer(x, judge="confidence" in names)
+        return {name: read_off(name, x, repair) for name in names}, state
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker process builds its own network and CUDA graphs.
@@ -114,7 +101,11 @@ class Network:
 
 
 def read_off(name: str, x: Tensor, repair: Repair) -> Tensor:
-    """Returns an output, the mask or the confidence of the repair of `x`."""
+    """Returns one of the results of `Restorer.step` from the repair of `x`."""
     if name == "mask":
         return repair.mask_logit.sigmoid()
-    return on_black(x, repair.mask_logit) if name == "masked" else getattr(repair, name)
+    if name == "confidence":
+        assert repair.confidence is not None
+        return repair.confidence
+    image = on_black(x, repair.mask_logit) if name == "masked" else getattr(repair, name)
+    return from_unit(image).round().clamp(0, 255)

@@ -169,7 +169,7 @@ class Student(Learner):
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
         super().start_from(policy, None)  # the checkpoint holds the earlier teacher too
 
-    def see(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
+    def preprocess(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
         return np.stack([info["state"] for info in infos]) if self._teacher_drives else obs
 
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:

@@ -1,0 +1,139 @@
+"""The one route by which frames meet an adapter: in `Adapt`, the runner, training and files."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from allweather.adapter.backends.base import State
+from allweather.adapter.runtime import Adapter, Arrays
+from allweather.core.bounds import Count, Share, check_fields
+from allweather.core.errors import InputError
+from allweather.wrappers.cameras import Camera
+from allweather.wrappers.transform import FrameTransform, Sample
+
+FallbackMode = Literal["hold", "pass"]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """What to give in place of a repair of low confidence. `Adapt` describes the fields."""
+
+    fallback: FallbackMode | None = None
+    threshold: Share = 0.5
+    max_hold: Count = 5
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+NO_FALLBACK = Fallback()
+
+
+@dataclass
+class _Stream:
+    """What is remembered of one camera's episode."""
+
+    state: State = ()
+    last_good: np.ndarray | None = None
+    num_held: int = 0
+
+    def select(
+        self, rule: Fallback, frame: np.ndarray, restored: np.ndarray, confidence: float
+    ) -> tuple[np.ndarray, bool]:
+        """Returns the frame to give the policy, and whether it is a fallback."""
+        if confidence >= rule.threshold:
+            self.last_good, self.num_held = restored.copy(), 0
+            return restored, False
+        if rule.fallback == "pass":
+            return frame, True
+        if self.last_good is not None and self.num_held < rule.max_hold:
+            self.num_held += 1
+            return self.last_good, True
+        return restored, False
+
+
+class RestoreTransform(FrameTransform):
+    """Steps an adapter on each new frame of each camera. Frames of one size form a batch.
+
+    Args:
+        adapter: What repairs them.
+        cameras: Where they lie in an observation. `restore` needs none.
+        rule: What to do where the confidence is low.
+        trace: Adds to `info["adapter"]` the first camera's `input`, and what was made of it: the
+            `output`, `restored` and, where the adapter has them, `mask` and `confidence`.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        cameras: Sequence[Camera] = (),
+        rule: Fallback = NO_FALLBACK,
+        trace: bool = False,
+    ) -> None:
+        super().__init__(cameras)
+        if rule.fallback and not adapter.has_monitor:
+            raise InputError(
+                f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
+                "back on. Leave `fallback` out, or fit an adapter with its monitor."
+            )
+        self.adapter = adapter
+        self._rule = rule
+        self._trace = trace
+        self._names = [adapter.output, "confidence", *(["restored", "mask"] if trace else [])]
+        self._streams: dict[tuple[int, str, tuple[int, ...]], _Stream] = {}
+
+    def restore(self, frame: np.ndarray, is_first: bool = False) -> tuple[np.ndarray, float | None]:
+        """Returns the repair of a lone camera's next (H, W, 3) uint8 frame, and its confidence."""
+        sample = Sample(0, frame, {}, is_first, frames={"": frame[None]})
+        self.apply([sample])
+        return sample.frames[""][0], sample.added.get("confidence")
+
+    def apply(self, samples: Sequence[Sample]) -> None:
+        # A stream's second new frame must wait for the state that its first one leaves.
+        batches = collections.defaultdict(list)
+        for sample in samples:
+            for camera, frames in sample.frames.items():
+                key = sample.member, camera, frames.shape[1:]
+                if sample.is_first or key not in self._streams:
+                    self._streams[key] = _Stream()
+                sample.frames[camera] = frames.copy()
+                for t in range(len(frames)):
+                    batches[t, frames.shape[1:]].append((self._streams[key], sample, camera, t))
+        for _, batch in sorted(batches.items()):
+            self._step(batch)
+
+    def _step(self, batch: Sequence[tuple[_Stream, Sample, str, int]]) -> None:
+        """Repairs frame t of each sample's camera in place."""
+        frames = np.stack([sample.frames[camera][t] for _, sample, camera, t in batch])
+        states = [stream.state for stream, *_ in batch]
+        blank = tuple(map(torch.zeros_like, max(states, key=len)))
+        state = tuple(map(torch.stack, zip(*(one or blank for one in states), strict=True)))
+        is_first = np.array([not one for one in states])
+        results, state = self.adapter.step(frames, state, is_first, self._names)
+        for i, (stream, sample, camera, t) in enumerate(batch):
+            stream.state = tuple(part[i] for part in state)
+            made = {name: result[i] for name, result in results.items()}
+            sample.frames[camera][t] = self._output(stream, sample, camera, frames[i], made)
+
+    def _output(
+        self, stream: _Stream, sample: Sample, camera: str, frame: np.ndarray, made: Arrays
+    ) -> np.ndarray:
+        """Picks the frame to give, and reports on it."""
+        output = made[self.adapter.output]
+        report = {"confidence": float(made["confidence"])} if "confidence" in made else {}
+        if self._rule.fallback:
+            output, report["fallback"] = stream.select(
+                self._rule, frame, output, report["confidence"]
+            )
+        for name, value in report.items():
+            if len(self.cameras) > 1:
+                sample.added.setdefault(name, {})[camera] = value
+            else:
+                sample.added[name] = value
+        if self._trace and camera == self.cameras[0].name:
+            sample.added["adapter"] = made | {"input": frame, "output": output}
+        return output

@@ -1,0 +1,66 @@
+"""`export`: an adapter as one ONNX file."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from allweather.adapter.backends.base import Output
+from allweather.adapter.backends.network import Network
+from allweather.adapter.export import Export, write_onnx
+from allweather.adapter.runtime import Adapter
+from allweather.adapter.sources import load_weights
+from allweather.core.errors import InputError
+from allweather.core.extras import require
+from allweather.core.files import StrPath, check_replaceable
+from allweather.workflows.command import command
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    output: Output
+    task: str | None
+    out: Path
+
+
+def resolve(
+    adapter: StrPath,
+    out: StrPath,
+    *,
+    output: Output | None = None,
+    task: str | None = None,
+    overwrite: bool = False,
+) -> Plan:
+    """Writes an adapter as ONNX, and checks it against PyTorch.
+
+    The input `frames` and the first output are (B, H, W, 3) uint8 at the adapter's working size,
+    for any B. A second output is the `confidence`, (B,), if there is a monitor. Each frame goes
+    through its routed expert only.
+
+    Args:
+        adapter: A shipped adapter's name (dmc), a file, a run folder or hf:owner/name.
+        out: The .onnx file to write.
+        output: What the file gives. The default is the adapter's own.
+        task: Picks the mask head of an adapter that has one for each task.
+        overwrite: Replaces the file if it exists.
+    """
+    path = Path(out)
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"The output must end in .onnx; got {path}.")
+    check_replaceable(path, overwrite)
+    require("onnx", "Exporting")
+    require("onnxruntime", "Checking an export")
+    network = Network(load_weights(adapter), "cpu", task)
+    return Plan(network, Adapter(network, str(adapter), output).output, task, path)
+
+
+def run(plan: Plan) -> Export:
+    result = write_onnx(plan.network, plan.output, plan.task, plan.out)
+    message = "Saved %s. It is within %d levels of PyTorch, and %.3f%% of pixels are off by over 1."
+    log.info(message, plan.out, result.largest_error, 100 * result.stray_share)
+    return result
+
+
+export = command(resolve, run)
