@@ -14,7 +14,7 @@ def test_help_and_import_load_nothing_heavy(python):
     result = python(
         "import os, sys\nbefore = dict(os.environ)\n"
         "import allweather.cli\nallweather.cli.main(['--help'])\n"
-        "assert not {'torch', 'mujoco', 'numpy'} & set(sys.modules)\n"
+        "assert not {'torch', 'mujoco', 'numpy', 'tyro', 'rich'} & set(sys.modules)\n"
         "from allweather import *\n"
         "assert not {'mujoco', 'OpenGL', 'av', 'matplotlib'} & set(sys.modules)\n"
         "assert 'MUJOCO_GL' not in os.environ\n"
@@ -29,6 +29,22 @@ def test_each_command_has_help(command, capsys):
         main([command, *["distill"] * (command == "train"), "--help"])
     assert stop.value.code == 0
     assert f"allweather {command}" in capsys.readouterr().out
+
+
+def test_help_for_train_lists_the_agents(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "--help"])
+    assert stop.value.code == 0
+    assert "dreamerv3" in capsys.readouterr().out
+
+
+def test_parsing_runs_nothing_and_passes_only_the_settings_that_were_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = "harden --task a:b --policy c:d --env-kwargs g=9.8 on=true --experts 1 --no-monitor"
+    options = COMMANDS["harden"].parse(line.split())
+    assert options["env_kwargs"] == {"g": 9.8, "on": True}
+    assert (options["experts"], options["monitor"], "steps" in options) == (1, False, False)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -97,10 +113,10 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
 
 def test_an_interrupt_inside_compiled_code_is_still_an_interrupt(monkeypatch, capsys):
     def fail(cause):
-        def run(args):
+        def run(command, options):
             raise SystemError("returned a result with an exception set") from cause
 
-        monkeypatch.setattr("allweather.cli.doctor.run", run)
+        monkeypatch.setattr("allweather.cli.commands.Command.run", run)
         return main(["doctor"])
 
     assert fail(KeyboardInterrupt()) == 130

@@ -1,6 +1,5 @@
-"""The `allweather` command. A subcommand's module is imported only when it is called."""
+"""The `allweather` command."""
 
-import importlib
 import logging
 import re
 import shlex
@@ -8,33 +7,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from allweather.core.errors import AllweatherError, unknown
+from allweather.cli.commands import COMMANDS
+from allweather.core.errors import AllweatherError, check_choice
 from allweather.core.provenance import COMMAND
 from allweather.core.version import __version__
 
-COMMANDS = {
-    "evaluate": "Score a policy under each suite, without and with an adapter",
-    "harden": "Collect frames, fit an adapter and evaluate it, in one command",
-    "collect": "Record clean frames and masks for an adapter to learn from",
-    "fit": "Train an adapter on collected frames or on clean footage",
-    "export": "Write an adapter as an ONNX file",
-    "train": "Train an agent",
-    "sweep": "Run a grid of jobs from a file, here or on Slurm",
-    "report": "Merge runs into one page of tables and learning curves",
-    "imagine": "Draw what a world model expects beside the true frames",
-    "probe": "Measure what an agent's latents know of the state and of the noise",
-    "corrupt": "Corrupt a video, an image or a folder of them",
-    "restore": "Repair a video, an image or a folder of them with an adapter",
-    "score": "Measure how well an adapter repairs footage",
-    "preview": "Draw a suite as a contact sheet or a clip",
-    "doctor": "Check rendering, the device and the frame rate",
-    "bench": "Measure speed and memory beside their baselines",
-}
 USAGE = "\n".join(
     [
         "usage: allweather COMMAND [OPTIONS]\n",
         "Break a pixel policy repeatably, measure the damage, and mend it.\n",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()),
         "\n`allweather COMMAND --help` lists a command's options.",
     ]
 )
@@ -69,12 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     logger.propagate = False
-    command = COMMAND.set(shlex.join(["allweather", *args]))
+    token = COMMAND.set(shlex.join(["allweather", *args]))
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if args[0] not in COMMANDS:
-            raise unknown("command", args[0], COMMANDS)
-        return importlib.import_module(f"allweather.cli.{args[0]}").run(args[1:]) or 0
+        check_choice("command", args[0], COMMANDS)
+        command = COMMANDS[args[0]]
+        return command.run(command.parse(args))
     except (AllweatherError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -90,6 +72,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
-        COMMAND.reset(command)
+        COMMAND.reset(token)
         logger.removeHandler(notices)
         logger.propagate = True

@@ -7,73 +7,71 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-import tyro
-
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 
+# Python takes objects for these, and the command line their names.
+_NAMED = ("task", "policy", "adapter")
 _PATHS: dict[Any, Any] = {StrPath: str, StrPath | None: str | None}
-# The flags' types for the fields of `EnvOptions`, which take more in Python.
-_ENV_FLAGS = {
-    "env_kwargs": Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
-    "max_steps": int | None,
-    "masks": str,
-    "cameras": tuple[str, ...] | None,
-    "layout": str | None,
-    "value_range": tuple[float, float] | None,
-}
+_Words = tuple[str, ...] | None
 
 
 def parse(
     function: Callable[..., Any],
     argv: Sequence[str],
-    types: Mapping[str, Any] | None = None,
-    presets: Mapping[str, Any] | None = None,
-    *,
-    command: str | None = None,
-    positional: Mapping[str, str] | None = None,
-    env_options: type | None = None,
+    positional: Mapping[str, str],
+    types: Mapping[str, Any],
+    presets: Mapping[str, Any] | None,
+    has_env_options: bool,
 ) -> dict[str, Any]:
-    """Parses `argv` into the keyword arguments of `function`.
+    """Parses a command's name and words into keyword arguments. `Command` describes the rest."""
+    import tyro
 
-    Args:
-        function: Its parameters become flags, and its docstring their help.
-        argv: The words after the command's name.
-        types: Narrower types for parameters that take objects in Python, or None to hide one.
-        presets: Frozen dataclasses whose fields are flags too, for the function's `**settings`.
-        command: The command's name, if it is not the function's.
-        positional: The parameters that take no flag, each with its name in the usage line.
-        env_options: `EnvOptions`, for a function that takes a user's own environment.
-    """
     parameters = inspect.signature(function).parameters
     fields: list[Any] = []
     for name, parameter in parameters.items():
-        kind = (types or {}).get(name, _PATHS.get(parameter.annotation, parameter.annotation))
-        if kind is not None and parameter.kind is not parameter.VAR_KEYWORD:
-            if positional and name in positional:
-                kind = Annotated[
-                    kind, tyro.conf.Positional, tyro.conf.arg(metavar=positional[name])
-                ]
-            required = parameter.default is parameter.empty
-            fields.append((name, kind) if required else (name, kind, parameter.default))
+        kind = types.get(name) or _flag_type(parameter)
+        if name in positional:
+            kind = Annotated[kind, tyro.conf.Positional, tyro.conf.arg(metavar=positional[name])]
+        if parameter.default is not parameter.empty:
+            fields.append((name, kind, parameter.default))
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            fields.append((name, kind))
     if presets:
         preset = _peek("--preset", argv) or parameters["preset"].default
         check_choice("preset", preset, presets)
         kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
         fields.append(("settings", kind, presets[preset]))
     doc = inspect.getdoc(function) or ""
-    if env_options:
-        fields += [(f.name, _ENV_FLAGS[f.name], f.default) for f in dataclasses.fields(env_options)]
-        doc += "\n\n" + (inspect.getdoc(env_options) or "").partition("\n\n")[2]
+    if has_env_options:
+        from allweather.envs.external.options import EnvOptions
+
+        kinds = {
+            "env_kwargs": Annotated[_Words, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
+            "max_steps": int | None,
+            "masks": str,
+            "cameras": _Words,
+            "layout": str | None,
+            "value_range": tuple[float, float] | None,
+        }
+        fields += [(f.name, kinds[f.name], f.default) for f in dataclasses.fields(EnvOptions)]
+        doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]
     flags = dataclasses.make_dataclass(
         "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
     )
-    prog = f"allweather {command or function.__name__}"
-    options = dict(vars(tyro.cli(flags, args=argv, prog=prog, description=doc.split("\n\n")[0])))
+    summary = doc.partition("\n\n")[0]
+    parsed = tyro.cli(flags, args=argv[1:], prog=f"allweather {argv[0]}", description=summary)
+    options = dict(vars(parsed))
     settings = _departures(options.pop("settings"), presets[preset], argv) if presets else {}
     if options.get("env_kwargs") is not None:
         options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
     return options | settings
+
+
+def _flag_type(parameter: inspect.Parameter) -> Any:
+    if parameter.name in _NAMED:
+        return str | None if parameter.default is None else str
+    return _PATHS.get(parameter.annotation, parameter.annotation)
 
 
 def _departures(settings: Any, preset: Any, argv: Sequence[str]) -> dict[str, Any]:

@@ -1,21 +1,129 @@
-"""Tables on standard output."""
+"""Printing the commands' results. Imports are local, so that `allweather --help` loads nothing."""
 
-from collections.abc import Iterable, Sequence
+from __future__ import annotations
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from allweather.core.errors import AllweatherError
+
+if TYPE_CHECKING:
+    from allweather.reporting.footage_page import FootageScores
+    from allweather.workflows.bench.run import Timing
+    from allweather.workflows.evaluate import Evaluation
+    from allweather.workflows.map_files import Outcome
+    from allweather.workflows.sweep.jobs import Job
+
+FAILURES_NAMED = 10
 
 
-def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int | None = None
-) -> None:
+def show_evaluation(result: Evaluation) -> int:
+    """Prints the scores and the verdict, and returns 1 if a check failed."""
+    from allweather.evaluation.verdict import columns, sweep_table, table
+
+    print_table(columns(result.scores), table(result.scores), numbers_from=3)
+    if result.sweeps:
+        print_table(*sweep_table(result.sweeps), numbers_from=2)
+    print(*result.verdict, f"Report: {result.report}", sep="\n")
+    for failure in result.failures:
+        print(f"Failed: {failure}", file=sys.stderr)
+    return 1 if result.failures else 0
+
+
+def show_hardened(result: Evaluation) -> int:
+    from allweather.adapter.sources import FILE_NAME
+
+    status = show_evaluation(result)
+    print(f"Adapter: {result.report.with_name(FILE_NAME)}")
+    return status
+
+
+def show_fit(adapter: Path) -> None:
+    """Prints the scores of a fit on footage. One on episode files has none."""
+    from allweather.reporting.footage_page import SCORES, FootageScores
+
+    if adapter.with_name(SCORES).exists():
+        show_footage_scores(FootageScores.read(adapter.parent))
+
+
+def show_footage_scores(result: FootageScores) -> None:
+    from allweather.reporting.footage_page import COLUMNS, table
+
+    print_table(COLUMNS, table(result.rows), numbers_from=1)
+    print(*result.verdict, f"Report: {result.report}", sep="\n")
+
+
+def show_probe(scores: Mapping[str, Any]) -> None:
+    from allweather.reporting.probe_page import table
+
+    if scores["chance"]:
+        heading, *rows = table(scores)
+        print_table(heading, rows, numbers_from=1)
+
+
+def show_files(outcome: Outcome) -> None:
+    """Prints what was done, and raises if any file failed."""
+    from allweather.media.sidecar import record_path
+
+    frames = _count(outcome.frames, "frame")
+    if len(outcome.written) == 1:
+        print(f"Saved {outcome.written[0]} ({frames}) and {record_path(outcome.written[0])}.")
+    elif outcome.written:
+        print(f"Saved {len(outcome.written)} files ({frames}), each with a .jsonl record.")
+    if outcome.kept:
+        print(f"Kept {_count(len(outcome.kept), 'file')} from an earlier run.")
+    if failed := list(map(str, outcome.failed)):
+        names = ", ".join(failed[:FAILURES_NAMED])
+        more = ", ..." if len(failed) > FAILURES_NAMED else ""
+        raise AllweatherError(f"{_count(len(failed), 'file')} failed, as told above: {names}{more}")
+
+
+def show_jobs(jobs: Sequence[Job]) -> int:
+    """Prints an unbroken line for each job, which can be searched. Returns 1 if any failed."""
+    rows = [["Status", "Command", "Job", "Method", "Adapter", "Needs"]]
+    for job in jobs:
+        stages = Counter(need.stage for need in job.needs)
+        needs = ", ".join(stage if n == 1 else f"{stage} ({n})" for stage, n in stages.items())
+        rows.append([job.status, job.command, job.id, job.method or "", job.adapter or "", needs])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    counts = Counter(job.status for job in jobs)
+    print(f"{', '.join(f'{n} {status}' for status, n in counts.items())}, in {jobs[0].out}.")
+    for job in jobs:
+        if job.status == "failed":
+            print(f"Failed: {job.id}: {job.error}", file=sys.stderr)
+            if job.log:
+                print(f"  Its log is {job.log}", file=sys.stderr)
+    return 1 if counts["failed"] else 0
+
+
+def show_findings(findings: Iterable[tuple[str, str]]) -> None:
+    for name, finding in findings:
+        print(f"{name:<10}{finding}", flush=True)
+
+
+def show_timings(result: tuple[Sequence[Timing], Sequence[str]]) -> None:
+    timings, notes = result
+    rows = []
+    for name, ms, baseline, baseline_ms, note in timings:
+        versus = (f"{baseline_ms:.2f}", f"{baseline_ms / ms:.1f}×") if baseline_ms else ("", "")
+        rows.append((name, note, baseline, f"{ms:.2f}", *versus))
+    print_table(("Part", "", "Baseline", "ms", "Baseline ms", "Faster"), rows, numbers_from=3)
+    print(*notes, sep="\n")
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int) -> None:
     """Prints text as text, never as markup. Columns from `numbers_from` on align right."""
-    first = len(columns) if numbers_from is None else numbers_from
-    heads = [
-        Column(name, justify="right", no_wrap=True) if i >= first else Column(name, overflow="fold")
-        for i, name in enumerate(columns)
-    ]
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    heads = [Column(name, overflow="fold") for name in columns[:numbers_from]]
+    heads += [Column(name, justify="right", no_wrap=True) for name in columns[numbers_from:]]
     table = Table(*heads, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*row)
@@ -23,3 +131,7 @@ def print_table(
     if not console.is_terminal:
         console.width = 160
     console.print(table)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
