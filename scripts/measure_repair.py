@@ -12,7 +12,7 @@ import numpy as np
 
 import allweather as aw
 from allweather.core.seeds import episode_seed
-from allweather.envs.robosuite.scripts import script_for
+from allweather.envs.make import find_task
 from allweather.rollout.policy import ScriptPolicy
 from allweather.rollout.runner import run_episodes
 
@@ -25,7 +25,7 @@ def watch(task, suite):
     episodes = run_episodes(
         [aw.make(task, suite, size=84, masks=True, state=True) for _ in SEEDS],
         SEEDS,
-        ScriptPolicy(script_for(task)),
+        ScriptPolicy(find_task(task).require_script()),
         preprocess=lambda obs, infos: np.stack([info["state"] for info in infos]),
         record=lambda obs, info: {"x": obs, "true": info["foreground"], "mask": info["mask"]},
         max_steps=50,

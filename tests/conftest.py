@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from allweather.agents.registry import AGENTS
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
 from allweather.envs import requirements
+from allweather.envs.make import _simulator_task
 from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.dmc import DmControl
+from allweather.envs.registry import SIMULATORS
 from allweather.envs.robodesk.simulator import RoboDesk
 from allweather.envs.robosuite.simulator import Robosuite
-from allweather.envs.tasks import TASKS
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,7 +45,7 @@ def pytest_runtest_setup(item):
 def _own_cache_and_registries(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     with contextlib.ExitStack() as stack:
-        for registry in (OPERATORS, SUITES, TASKS, AGENTS):
+        for registry in (OPERATORS, SUITES, SIMULATORS, AGENTS):
             stack.enter_context(mock.patch.dict(registry))
         yield
 
@@ -114,8 +116,12 @@ def interrupt(monkeypatch):
     return install
 
 
+_short_task = functools.cache(_simulator_task)
+
+
 @pytest.fixture
 def short_episodes(monkeypatch):
     """Ends the simulators' episodes after 12 agent steps."""
     for simulator in (DmControl, Robosuite, RoboDesk):
         monkeypatch.setattr(simulator, "max_env_steps", 24)
+    monkeypatch.setattr("allweather.envs.make._shipped_task", _short_task)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.version import __version__
-from allweather.envs.ids import register_ids as _register_ids
+from allweather.envs import registry as _registry
 
 if TYPE_CHECKING:
     from allweather.adapter.adapt import Adapt
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from allweather.corruptions.operators import corrupt
     from allweather.corruptions.stream import Stream
     from allweather.corruptions.suites import register_operator, register_suite
-    from allweather.envs.tasks import make, register_task
+    from allweather.envs.make import make
+    from allweather.envs.registry import register_task
     from allweather.policies.load import load_policy
     from allweather.rollout.policy import Policy, PolicySpec
     from allweather.workflows.collect import collect
@@ -52,11 +53,11 @@ _HOMES = {
     "harden": "workflows.harden",
     "imagine": "workflows.imagine",
     "load_policy": "policies.load",
-    "make": "envs.tasks",
+    "make": "envs.make",
     "preview": "workflows.preview",
     "probe": "workflows.probe",
     "register_agent": "agents.registry",
-    "register_task": "envs.tasks",
+    "register_task": "envs.registry",
     "register_operator": "corruptions.suites",
     "register_suite": "corruptions.suites",
     "report": "workflows.report",
@@ -99,7 +100,7 @@ __all__ = [
     "train",
 ]
 
-_register_ids()
+_registry.register_ids(*_registry.SHIPPED)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import allweather as aw
-from allweather.agents.base import Setup
 from allweather.agents.registry import get_agent
+from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 from allweather.training.replay import Replay
 
@@ -20,7 +22,14 @@ def build():
         agent, preset="debug", size=32, actions=None, device="cpu", acceleration=None, **changes
     ):
         entry, spec = get_agent(agent), aw.PolicySpec("toy-dot", (size, size), "full", 1, 1)
-        setup = Setup(spec, actions or Actions(2), 50, aw.make, device=torch.device(device))
+        setup = Setup(
+            find_task("toy-dot"),
+            EnvConfig(),
+            spec,
+            actions or Actions(2),
+            50,
+            device=torch.device(device),
+        )
         setup = dataclasses.replace(setup, acceleration=acceleration or Acceleration())
         settings = dataclasses.replace(entry.presets[preset], **changes).for_task(setup)
         torch.manual_seed(0)

@@ -4,14 +4,18 @@ import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import allweather as aw
-from allweather.agents.base import Setup
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.student import Student, StudentPolicy, jitter
 from allweather.agents.distill.teacher import Actor, Teacher
+from allweather.agents.setup import Setup
 from allweather.compute.weights import SHIPPED, Weights
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 
-SETUP = Setup(aw.PolicySpec("task", (16, 16), "full"), Actions(1), 10, None)
+SETUP = Setup(
+    find_task("toy-dot"), EnvConfig(), aw.PolicySpec("task", (16, 16), "full"), Actions(1), 10
+)
 
 
 def student_of(actor):

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 
 import allweather as aw
-from allweather.agents.base import Setup
 from allweather.agents.factored import belief, ifactor
 from allweather.agents.factored.cell import Cell, Gaussian, Latent, between, kl, stack_steps
 from allweather.agents.factored.layers import Decoder, Encoder, MaskMixer
 from allweather.agents.factored.learner import own_reward_returns
+from allweather.agents.setup import Setup
+from allweather.corruptions.suites import get_suite
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 
 MODELS = ["belief", "denoised-mdp", "tia", "ifactor"]
@@ -228,7 +231,8 @@ def test_an_ablated_loss_no_longer_shapes_the_beliefs(ablation, silenced, alone,
 )
 def test_the_published_settings_of_each_suite(task, suite, beta, symmetric):
     spec = aw.PolicySpec(task, (64, 64), action_repeat=2)
-    settings = belief.Settings().for_task(Setup(spec, Actions(2), 500, None, suite=suite))
+    setup = Setup(find_task(task), EnvConfig(suite=get_suite(suite)), spec, Actions(2), 500)
+    settings = belief.Settings().for_task(setup)
     assert (settings.alpha, settings.beta, settings.warmup_steps) == (1, beta, 2500)
     with torch.device("meta"):
         net = belief.Net(settings, (64, 64), Actions(2))

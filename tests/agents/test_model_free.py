@@ -9,13 +9,17 @@ import torch
 
 import allweather as aw
 from allweather.agents import drqv2, svea
-from allweather.agents.base import Setup
+from allweather.agents.setup import Setup
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 
 
 def published(agent, task, repeat=2):
     spec = aw.PolicySpec(task, (84, 84), "full", 1, repeat)
-    return agent.PRESETS["default"].for_task(Setup(spec, Actions(2), 500, None))
+    return agent.PRESETS["default"].for_task(
+        Setup(find_task(task), EnvConfig(), spec, Actions(2), 500)
+    )
 
 
 def fix_values(twin, *values):

@@ -6,15 +6,23 @@ import torch
 from torch.nn import functional as F
 
 import allweather as aw
-from allweather.agents.base import Setup
+from allweather.agents.setup import Setup
 from allweather.agents.tdmpc2 import model
 from allweather.agents.tdmpc2.planner import mppi
 from allweather.agents.tdmpc2.settings import PRESETS
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 
 
 def published(steps=500, actions=6, side=64):
-    setup = Setup(aw.PolicySpec("task", (side, side)), Actions(actions), steps, None)
+    setup = Setup(
+        find_task("toy-dot"),
+        EnvConfig(),
+        aw.PolicySpec("task", (side, side)),
+        Actions(actions),
+        steps,
+    )
     return PRESETS["default"].for_task(setup)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 import allweather as aw
 from allweather.core.errors import AllweatherError, InputError
 from allweather.envs import requirements
-from allweather.envs.external.task import resolve_task
+from allweather.envs.make import task_name
 from allweather.rollout.policy import RandomPolicy
 from allweather.rollout.runner import run_episodes
 from allweather.rollout.workers import open_envs
@@ -115,11 +115,9 @@ def test_fast_frames_are_near_exact_ones(task):
 
 def test_options_have_one_spelling():
     name = "robosuite-lift@robot=IIWA,camera=frontview"
-    assert resolve_task("robosuite_lift@camera=frontview, robot=IIWA") == name
-    assert (
-        resolve_task("robosuite-lift@robot=IIWA", {"env_kwargs": {"camera": "frontview"}}) == name
-    )
-    assert resolve_task("robosuite-lift@robot=Panda") == "robosuite-lift"
+    assert task_name("robosuite_lift@camera=frontview, robot=IIWA") == name
+    assert task_name("robosuite-lift@robot=IIWA", {"camera": "frontview"}) == name
+    assert task_name("robosuite-lift@robot=Panda") == "robosuite-lift"
 
 
 @pytest.mark.parametrize(
@@ -144,7 +142,7 @@ def test_without_the_simulators_their_tasks_name_the_command(python):
 import allweather as aw, sys
 from allweather.cli import main
 from allweather.envs import requirements
-requirements.installed = lambda package: None
+requirements.installed = lambda package: "1" if package == "dm_control" else None
 aw.make("walker-walk").reset()
 assert not {"robosuite", "numba"} & sys.modules.keys()
 for task in ("robosuite-door", "robodesk-tv"):

@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_equal
 
 import allweather as aw
-from allweather.envs.tasks import TASKS
+from allweather.envs.registry import SIMULATORS
 
 ID = "allweather/cartpole-swingup-v0"
 
@@ -37,7 +37,7 @@ if __name__ == "__main__":
 
 
 def test_every_task_has_an_id():
-    assert {f"allweather/{task}-v0" for task in TASKS} <= set(gym.registry)
+    assert {f"allweather/{task}-v0" for task in SIMULATORS} <= set(gym.registry)
 
 
 def test_importing_stays_light(python):

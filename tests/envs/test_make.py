@@ -7,8 +7,10 @@ from gymnasium.utils.env_checker import check_env
 
 import allweather as aw
 from allweather.corruptions.suites import SUITES
-from allweather.envs.mujoco.dmc import TASKS
-from allweather.envs.tasks import task_name
+from allweather.envs.make import task_name
+from allweather.envs.registry import SIMULATORS
+
+TASKS = [name for name, entry in SIMULATORS.items() if entry.family == "dm_control"]
 
 
 def test_every_suite_task_is_registered():

@@ -8,8 +8,9 @@ from scipy import ndimage
 
 import allweather as aw
 from allweather.envs.mujoco import gl
-from allweather.envs.mujoco.dmc import TASKS
+from allweather.envs.registry import SIMULATORS
 
+TASKS = [name for name, entry in SIMULATORS.items() if entry.family == "dm_control"]
 # The four dog gaits share one heavy model.
 DISTINCT = [task for task in TASKS if task not in ("dog-stand", "dog-trot", "dog-run")]
 

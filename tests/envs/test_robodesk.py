@@ -5,13 +5,17 @@ from PIL import Image
 import allweather as aw
 from allweather.corruptions.backgrounds import open_clips
 from allweather.envs import stock
-from allweather.envs.external.task import resolve_task
-from allweather.envs.options import DISTRACTORS
+from allweather.envs.make import find_task, task_name
+from allweather.envs.registry import DISTRACTORS
 from allweather.envs.robodesk import noise
 from allweather.envs.robodesk.simulator import reward
-from allweather.envs.tasks import make_state_env
+from allweather.envs.task import EnvConfig
 
 QUIET = dict.fromkeys(DISTRACTORS, False)
+
+
+def make_state_env(task, action_repeat=None):
+    return find_task(task).make(EnvConfig(action_repeat=action_repeat, pixels=False))
 
 
 def press(state):
@@ -191,5 +195,5 @@ def test_training_and_evaluation_show_different_clips(tmp_path, monkeypatch):
     )
     assert set(result.rows[0]["clip"].split("|")) <= shown <= splits["test"]
     assert result.rows[0]["split"] == "test"
-    assert resolve_task("allweather/robodesk-tv-v0") == "robodesk-tv"
+    assert task_name("allweather/robodesk-tv-v0") == "robodesk-tv"
     assert not splits["train"] & splits["test"]

@@ -6,15 +6,20 @@ import pytest
 
 import allweather as aw
 from allweather.envs import stock
+from allweather.envs.make import find_task
 from allweather.envs.mujoco import meshes
 from allweather.envs.mujoco.renderer import Renderer
-from allweather.envs.options import CAMERAS, ROBOTS
-from allweather.envs.robosuite.scripts import LiftScript, script_for
+from allweather.envs.registry import CAMERAS, ROBOTS
+from allweather.envs.robosuite.scripts import LiftScript
 from allweather.envs.robosuite.simulator import stock_env
-from allweather.envs.tasks import make_state_env
+from allweather.envs.task import EnvConfig
 from allweather.rollout.policy import ScriptPolicy
 
 pytestmark = pytest.mark.sims
+
+
+def make_state_env(task, action_repeat=None):
+    return find_task(task).make(EnvConfig(action_repeat=action_repeat, pixels=False))
 
 
 def started(env, seed):
@@ -55,7 +60,7 @@ def test_exact_frames_are_robosuites_own_turned_upright():
 
 @pytest.mark.parametrize(("task", "steps"), [("robosuite-lift", 20), ("robosuite-door", 100)])
 def test_the_script_succeeds_and_info_says_so(task, steps):
-    env, script = make_state_env(task), ScriptPolicy(script_for(task))
+    env, script = make_state_env(task), ScriptPolicy(find_task(task).script)
     for seed in range(3):
         state, info = env.reset(seed=seed)
         assert info["success"] is False

@@ -7,8 +7,9 @@ from PIL import Image
 import allweather as aw
 from allweather.corruptions.scenes import STOCK_PALETTE, Palette
 from allweather.corruptions.suites import get_suite
-from allweather.envs.mujoco.dmc import TASKS
+from allweather.envs.registry import SIMULATORS
 
+TASKS = [name for name, entry in SIMULATORS.items() if entry.family == "dm_control"]
 PAPER_TASKS = [
     *("cartpole-swingup", "finger-spin", "finger-turn-hard", "hopper-stand", "hopper-hop"),
     *("cheetah-run", "walker-walk", "walker-run", "walker-stand", "cup-catch", "reacher-easy"),

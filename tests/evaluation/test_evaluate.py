@@ -3,7 +3,9 @@ import pytest
 
 import allweather as aw
 from allweather.core import files
-from allweather.evaluation.planning import plan
+from allweather.envs.make import find_task
+from allweather.evaluation.film import Recorder
+from allweather.evaluation.planning import plan_protocol
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -32,13 +34,16 @@ def test_all_four_conditions_are_run_each_on_its_scene(tmp_path):
 
 
 def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch():
-    protocol = plan("walker-walk", "reference", "dmc", scene="foreground", seed=5, device="cpu")
+    protocol = plan_protocol(
+        find_task("walker-walk"), "reference", "dmc", scene="foreground", seed=5, device="cpu"
+    )
 
     def film(adapted, numbers):
         condition = protocol.condition("vdcs", adapted)
-        *_, last = protocol.run(condition, numbers, lambda obs, info: {"frames": obs} | info)
-        columns = last.columns()
-        return columns["frames"][0], columns["corruption"], columns["severity"]
+        recorder = Recorder(protocol, condition, {len(numbers) - 1: 500})
+        *_, last = protocol.run(condition, numbers, recorder)
+        columns = recorder.film(last).columns
+        return columns["frames"][0], columns["corruptions"], columns["captions"]
 
     np.testing.assert_equal(film(False, [2]), film(True, [0, 1, 2]))
     assert not np.array_equal(film(False, [2])[2], film(False, [1])[2])

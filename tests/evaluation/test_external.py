@@ -14,7 +14,8 @@ from allweather.cli import main
 from allweather.core.files import read_rows
 from allweather.core.seeds import episode_seed
 from allweather.data.episodes import EpisodeFile
-from allweather.envs.external.task import resolve_task
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.reporting import evaluation_page as report
 
 SOURCE = '''
@@ -94,7 +95,7 @@ def mine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("allweather.workflows.evaluate.write_report", lambda *args: None)
+    monkeypatch.setattr("allweather.workflows.evaluate.write_evaluation_page", lambda folder: None)
 
 
 def evaluate(task="mine:Chase", policy="mine:look", adapter=None, **options):
@@ -193,13 +194,13 @@ def test_mujoco_masks_line_up_or_are_not_used():
         return aw.make("cartpole-swingup", size=64, render="exact")
 
     truth = aw.make("cartpole-swingup", size=64, masks=True).reset(seed=3)[1]["mask"]
-    mask = resolve_task(cartpole).make(masks=True).reset(seed=3)[1]["mask"][""]
+    mask = find_task(cartpole).make(EnvConfig(masks=True)).reset(seed=3)[1]["mask"][""]
     assert (mask & truth).sum() / (mask | truth).sum() > 0.95
 
     def shifted():
         return gym.wrappers.TransformObservation(cartpole(), lambda obs: np.roll(obs, 5, 0), None)
 
-    assert resolve_task(shifted).masker is None
+    assert not find_task(shifted).has_masks(EnvConfig())
 
 
 def test_harden_without_masks(mine, monkeypatch):
@@ -244,8 +245,8 @@ def test_bad_input_is_refused_before_any_training(mine, options, message):
 
 
 def test_a_state_only_environment_is_seen_through_render(tmp_path):
-    task = resolve_task("Pendulum-v1").sized(40, None)
-    assert task.survey.observation_space == spaces.Box(0, 255, (40, 40, 3), np.uint8)
+    task, _ = find_task("Pendulum-v1").configure(EnvConfig(size=(40, 40)))
+    assert task.observation_space == spaces.Box(0, 255, (40, 40, 3), np.uint8)
     assert aw.preview("Pendulum-v1", "rain", tmp_path / "a.png", steps=2, size=40).exists()
 
 

@@ -2,10 +2,12 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 from allweather import InputError
 from allweather.data.episodes import EpisodeFile, write_episodes
-from allweather.rollout.policy import NoisyPolicy, Policy, RandomPolicy
+from allweather.rollout.exploration import NoisyPolicy
+from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import run_episodes
 
 
@@ -57,7 +59,7 @@ def test_an_episodes_random_stream_ignores_its_batch():
 
 
 def test_noise_has_each_episodes_strength_and_its_correlation():
-    policy, state, actions = NoisyPolicy(Echo(), [0, 0.2], correlation=0.7), None, []
+    policy, state, actions = NoisyPolicy(Echo(), [0, 0.2], 0.7, Box(-1, 1, (1,))), None, []
     rngs = np.random.default_rng(0).spawn(2)
     for _ in range(5000):
         action, state = policy.step(np.zeros((2, 1)), state, rngs)

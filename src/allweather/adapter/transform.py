@@ -110,7 +110,7 @@ class RestoreTransform(FrameTransform):
         """Repairs frame t of each sample's camera in place."""
         frames = np.stack([sample.frames[camera][t] for _, sample, camera, t in batch])
         states = [stream.state for stream, *_ in batch]
-        blank = tuple(map(torch.zeros_like, max(states, key=len)))
+        blank = tuple(torch.zeros_like(part) for part in next(filter(None, states), ()))
         state = tuple(map(torch.stack, zip(*(one or blank for one in states), strict=True)))
         is_first = np.array([not one for one in states])
         results, state = self.adapter.step(frames, state, is_first, self._names)

@@ -2,8 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -11,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.compute.acceleration import Acceleration
+from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
-from allweather.rollout.interface import Actions
-from allweather.rollout.policy import Policy, PolicySpec
+from allweather.envs.task import Task
+from allweather.rollout.policy import Policy
 from allweather.rollout.runner import Episode, Info
+from allweather.wrappers.transform import Transform
 
 Batch = Mapping[str, Tensor]
 Metrics = dict[str, Tensor]
@@ -117,6 +117,7 @@ class Stage:
         first_updates: Updates that are made at once after them.
         online: Updates fall between the steps of a round, and the replay outlives the stage.
             Otherwise they follow the round, and the replay is deleted at the end.
+        transforms: Turn observations into the learner's frames, in the main process.
     """
 
     name: str
@@ -135,35 +136,7 @@ class Stage:
     warmup_steps: int = 0
     first_updates: int = 0
     online: bool = False
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What every agent is told about its run.
-
-    Attributes:
-        spec: The frames that it learns from.
-        actions: What it gives.
-        episode_steps: The most agent steps that an episode has.
-        make_env: Builds an environment. It takes `state` and `masks`, as `allweather.make` does.
-        own: Whether the environment is the user's, which has no true state and may terminate.
-        device: Where the networks live.
-        folder: The run folder, which holds the results of finished stages.
-        acceleration: The speed-ups to use.
-        suite: The name of what corrupts its frames.
-        has_masks: Whether the environment can give foreground masks.
-    """
-
-    spec: PolicySpec
-    actions: Actions
-    episode_steps: int
-    make_env: Callable[..., gym.Env]
-    own: bool = False
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    folder: Path = Path()
-    acceleration: Acceleration = field(default_factory=Acceleration)
-    suite: str = "clean"
-    has_masks: bool = True
+    transforms: Sequence[Transform] = ()
 
 
 @dataclass(frozen=True)
@@ -177,9 +150,9 @@ class AgentSettings:
         """The size to train at, where the user names none and the task's is `usual`."""
         return usual
 
-    def repeat(self, task: str, usual: int) -> int:
-        """Likewise, the action repeat."""
-        return usual
+    def repeat(self, task: Task) -> int | None:
+        """The action repeat to train with, where the user names none."""
+        return task.action_repeat
 
     def for_task(self, setup: Setup) -> Any:
         """Fills in what depends on the task, and refuses what would fail later."""

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import TwinQ, follow, frozen_copy, orthogonal, relu_mlp, trunk
 from allweather.agents.blocks.pixels import ConvStack, StackSettings, to_channels
 from allweather.agents.blocks.returns import transition
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import DEBUG
+from allweather.agents.setup import Setup
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 

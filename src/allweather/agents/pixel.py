@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Agent, Batch, Learner, Metrics, Setup, Stage
+from allweather.agents.base import Agent, Batch, Learner, Metrics, Stage
 from allweather.agents.controller import Controller, ControllerPolicy, TrainedPolicy
 from allweather.agents.schedule import Schedule
+from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
@@ -183,10 +184,11 @@ def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) ->
         stage = Stage(
             "policy",
             functools.partial(learner.build, settings, setup),
-            functools.partial(setup.make_env, **learner.env_options(settings, setup)),
+            setup.env_factory(**learner.env_options(settings, setup)),
             episodes_per_round=shared.pop("envs"),
             row_bytes=learner.row_bytes(settings, setup),
             online=True,
+            transforms=setup.transforms(),
             **shared,
         )
         return [stage]

@@ -5,8 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from allweather.agents.base import AgentSettings, Setup
+from allweather.agents.base import AgentSettings
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError, check_int, check_range
+from allweather.envs.task import Task
 
 MAX_ENVS = 64
 
@@ -130,5 +132,5 @@ class ModelSchedule(Schedule):
         super().__post_init__()
         check_int("moments", self.moments, 0, 12)
 
-    def repeat(self, task: str, usual: int) -> int:
-        return max(usual, self.least_repeat)
+    def repeat(self, task: Task) -> int | None:
+        return max(task.action_repeat or 1, self.least_repeat)

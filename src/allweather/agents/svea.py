@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks import layers
 from allweather.agents.blocks.layers import follow, frozen_copy, orthogonal, squashed_sample
 from allweather.agents.blocks.pixels import (
@@ -23,9 +23,10 @@ from allweather.agents.blocks.returns import transition
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import DEBUG
+from allweather.agents.setup import Setup
 from allweather.core.errors import check_choice
 from allweather.corruptions.generator import GeneratedClips
-from allweather.envs.mujoco import dmc
+from allweather.envs.task import Task
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -72,10 +73,10 @@ class Settings(StackSettings):
         super().__post_init__()
         check_choice("augmentation", self.augmentation, get_args(Augmentation))
 
-    def repeat(self, task: str, usual: int) -> int:
-        if task not in dmc.TASKS:
-            return usual
-        return 8 if task.startswith("cartpole-") else 2 if task == "finger-spin" else 4
+    def repeat(self, task: Task) -> int | None:
+        if task.family != "dm_control":
+            return task.action_repeat
+        return 8 if task.name.startswith("cartpole-") else 2 if task.name == "finger-spin" else 4
 
     def published(self, setup: Setup) -> dict[str, Any]:
         return {"env_steps": 500_000 * (setup.spec.action_repeat or 1)}

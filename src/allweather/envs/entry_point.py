@@ -6,12 +6,12 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from allweather.core.errors import check_choice
-from allweather.envs.tasks import make
+from allweather.envs.make import make
 
 _RENDER_MODES = ["rgb_array"]
 
 
-class Task(gym.Wrapper):
+class Registered(gym.Wrapper):
     """Keeps the wrappers of `make` out of the spec, whose arguments already rebuild them."""
 
     @property
@@ -23,7 +23,7 @@ def make_task(task: str, render_mode: str | None = None, **options: Any) -> gym.
     """Takes the arguments of `allweather.make`. A task renders whether or not it is asked to."""
     if render_mode is not None:
         check_choice("render_mode", render_mode, _RENDER_MODES)
-    return Task(make(task, **options))
+    return Registered(make(task, **options))
 
 
 # From this Gymnasium knows to provide "human" and "rgb_array_list" with its own wrappers.

@@ -8,7 +8,7 @@ from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Backdrop, Clips
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.scenes import STOCK_PALETTE, Palette, Video
-from allweather.envs.simulator import RenderMode
+from allweather.envs.simulator import RenderMode, Simulator
 from allweather.media.frames import Size
 
 # Radii are in the units of the square [−1, 1]², in which a pixel of the 32 px frame is 1/16.
@@ -17,7 +17,7 @@ DOT, GOAL, GROUND = np.array([[1.0, 0.4, 0.15], [0.15, 0.9, 1.0], [0.1, 0.1, 0.1
 DISCS = 3
 
 
-class ToyDot:
+class ToyDot(Simulator):
     """A `Simulator` whose state is the dot's position, its velocity and the goal's position."""
 
     name = "toy-dot"
@@ -27,6 +27,7 @@ class ToyDot:
     step_seconds = 0.05
     treads_floor = False
     uses_gl = False
+    has_success = False
 
     def __init__(self, size: Size | None = None, render: RenderMode = "fast") -> None:
         self.size = size or (32, 32)
@@ -85,9 +86,6 @@ class ToyDot:
         for centre, colour in ((self.goal, GOAL), (self.position, dot)):
             picture = picture + self.cover(centre, DOT_RADIUS) * (colour - picture)
         return (255 * picture + 0.5).astype(np.uint8)
-
-    def close(self) -> None:
-        pass
 
 
 class Discs(Backdrop):

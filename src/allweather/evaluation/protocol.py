@@ -2,26 +2,25 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import gymnasium as gym
-
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.transform import RestoreTransform
+from allweather.core.errors import InputError
 from allweather.core.seeds import episode_seed
-from allweather.corruptions.backgrounds import Clips
-from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
-from allweather.envs.external.task import OwnTask
-from allweather.envs.options import OPTIONS, base_name
-from allweather.envs.simulator import RenderMode, Scene
-from allweather.envs.tasks import make, make_state_env, plays_clips
-from allweather.media.frames import Size
+from allweather.envs.simulated import describe_rendering
+from allweather.envs.simulator import Scene
+from allweather.envs.task import EnvConfig, Task
+from allweather.evaluation.statistics import Metric
 from allweather.rollout.policy import Policy, RandomPolicy
-from allweather.rollout.runner import Episode, Record, run_episodes
-from allweather.wrappers.cameras import Camera
+from allweather.rollout.runner import Episode, run_episodes
+from allweather.wrappers.transform import Transform
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -43,46 +42,26 @@ class Protocol:
     """A policy and an adapter that have been checked against a task.
 
     Attributes:
-        task: The task's name.
+        task: What the policy is scored on.
+        config: The environment without the adapter. A condition sets its suite and its scene.
         policy: What is scored.
         adapter: What stands in front of it, with the output that the policy needs.
-        bare_scene: The scene of the episodes without the adapter.
-        adapted_scene: The scene of those with it.
-        size: (H, W) of the frames, or None for the task's own.
-        render: The render mode.
-        fixed_pixels: Whether the operators keep their figures for 84 px.
-        clips: The backgrounds, if a suite shows any.
+        adapted_scene: The scene of the episodes with the adapter.
         seed: Episode i has the same start and corruption in every condition.
-        doubts: How the policy or the adapter is used outside what it was made for.
-        own: The user's own environment, or None for a registered task.
+        warnings: How the policy or the adapter is used outside what it was made for.
     """
 
-    task: str
+    task: Task
+    config: EnvConfig
     policy: Policy
     adapter: Adapter | None
-    bare_scene: Scene
     adapted_scene: Scene
-    size: Size | None
-    render: RenderMode
-    fixed_pixels: bool
-    clips: Clips | None
     seed: int
-    doubts: tuple[str, ...]
-    own: OwnTask | None = None
-
-    @property
-    def camera(self) -> Camera | None:
-        """The camera that is filmed, where the observation is not simply a frame."""
-        return self.own.survey.cameras[0] if self.own else None
-
-    @property
-    def needs_baseline(self) -> bool:
-        """Whether returns count from a random policy's, as they may be far from 0 by chance."""
-        return self.own is not None or base_name(self.task) in OPTIONS
+    warnings: tuple[str, ...]
 
     def condition(self, suite: str, adapted: bool = False) -> Condition:
         """A suite on its scene. Colour and video suites always start from the full one."""
-        scene = self.adapted_scene if adapted else self.bare_scene
+        scene = self.adapted_scene if adapted else self.config.scene
         return Condition(suite, adapted, "full" if get_suite(suite).scene else scene)
 
     def conditions(self, suites: Sequence[str]) -> list[Condition]:
@@ -98,65 +77,83 @@ class Protocol:
         others = [self.condition(suite, adapted) for suite in suites for adapted in sides]
         return list(dict.fromkeys(clean + others))
 
-    def suite_hash(self, suite: str) -> str:
+    def env_config(self, condition: Condition) -> EnvConfig:
+        """The environment of a condition. The adapter is not in it: it runs on batches."""
+        suite, pixels = get_suite(condition.suite), not condition.baseline
+        return dataclasses.replace(self.config, suite=suite, scene=condition.scene, pixels=pixels)
+
+    def suite_hash(self, condition: Condition) -> str:
         """Identifies the suite as it is applied here."""
-        clips = self._clips(suite)
-        return get_suite(suite).hash(self.fixed_pixels, clips.hash if clips else None)
-
-    def make_env(self, condition: Condition) -> gym.Env:
-        """Builds an environment of the condition. The adapter is not in it: it runs on batches."""
-        suite = dataclasses.replace(get_suite(condition.suite), size=None)  # all share one size
-        if self.own and condition.baseline:
-            return self.own.make_blind()
-        if condition.baseline:
-            return make_state_env(self.task, self.policy.spec.action_repeat, self._clips("clean"))
-        if self.own:
-            return self.own.make(suite, self._clips(condition.suite), self.fixed_pixels)
-        return make(
-            self.task,
-            suite,
-            condition.scene,
-            self.size,
-            self.policy.spec.action_repeat,
-            self.render,
-            backgrounds=self._clips(condition.suite),
-            fixed_pixels=self.fixed_pixels,
-        )
-
-    def _clips(self, suite: str) -> Clips | None:
-        shown = isinstance(get_suite(suite).scene, Video) or plays_clips(self.task)
-        return self.clips if shown else None
+        return self.task.suite_hash(self.env_config(condition))
 
     def run(
         self,
         condition: Condition,
         episodes: Sequence[int],
-        record: Record | None = None,
+        watch: Transform | None = None,
         max_steps: int | None = None,
         on_step: Callable[[int], None] | None = None,
     ) -> Iterator[Episode]:
-        """Runs the numbered episodes as one batch, and yields each as it ends."""
+        """Runs the numbered episodes as one batch, and yields each as it ends.
+
+        `watch` is shown what the policy is, with the adapter's trace.
+        """
+        config = self.env_config(condition)
         with contextlib.ExitStack() as closing:
-            envs = [closing.enter_context(self.make_env(condition)) for _ in episodes]
             yield from run_episodes(
-                envs,
+                [closing.enter_context(self.task.make(config)) for _ in episodes],
                 [episode_seed(self.seed, "evaluate", number) for number in episodes],
-                RandomPolicy(envs[0].action_space) if condition.baseline else self.policy,
-                transforms=[RestoreTransform(self.adapter, envs[0].transform.cameras)]
-                if condition.adapted
-                else [],
-                record=record,
+                RandomPolicy(self.task.action_space) if condition.baseline else self.policy,
+                transforms=self._transforms(condition, watch),
                 max_steps=max_steps,
                 on_step=on_step,
             )
 
+    def try_out(self, suites: Sequence[str], metric: Metric = "return") -> dict[str, Any]:
+        """Logs the warnings, and takes a step under each suite, to find what fails at once.
+
+        Returns:
+            The facts of the renderer.
+        """
+        for warning in self.warnings:
+            log.warning("%s", warning)
+        clean = self.condition("clean")
+        rendering: dict[str, Any] = {}
+        others = [suite for suite in suites if suite != "clean"] or ["clean"]
+        tried = [clean, *(self.condition(suite, bool(self.adapter)) for suite in others)]
+        for condition in dict.fromkeys(tried):
+            # Success may be told only at the end.
+            to_end = condition == clean and metric == "success" and not self.task.has_success
+            with self.task.make(self.env_config(condition)) as env:
+                (episode,) = run_episodes(
+                    [env],
+                    [episode_seed(self.seed, "evaluate", 0)],
+                    self.policy,
+                    transforms=self._transforms(condition),
+                    max_steps=None if to_end else 1,
+                )
+                rendering = rendering or describe_rendering(env)
+            if to_end and episode.success is None:
+                raise InputError(
+                    f"{self.task.name} puts neither `is_success` nor `success` in its info. Add "
+                    "one, or leave `metric` out."
+                )
+        return rendering
+
+    def _transforms(self, condition: Condition, watch: Transform | None = None) -> list[Transform]:
+        transforms: list[Transform] = []
+        if self.adapter and condition.adapted:
+            transforms.append(RestoreTransform(self.adapter, self.task.cameras, trace=bool(watch)))
+        return [*transforms, watch] if watch else transforms
+
     def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
         """Describes a finished episode, with all that tells it from another run's."""
         adapter = self.adapter if condition.adapted else None
-        clips = self._clips(condition.suite)
+        config = self.env_config(condition)
+        clips = self.task.clips_shown(config)
         row = {
             "format": FORMAT,
-            "task": self.task,
+            "task": self.task.name,
             "suite": condition.suite,
             "scene": condition.scene,
             "policy": self.policy.name,
@@ -166,8 +163,8 @@ class Protocol:
             "return": episode.total_reward,
             "length": episode.length,
             "env_seed": episode.seed,
-            "suite_hash": self.suite_hash(condition.suite),
-            "suite_version": get_suite(condition.suite).version,
+            "suite_hash": self.task.suite_hash(config),
+            "suite_version": config.suite.version,
             "backgrounds": clips and clips.source,
             "split": clips and clips.split,
             "clip": episode.info.get("clip"),
@@ -175,13 +172,15 @@ class Protocol:
             "adapter_hash": adapter and adapter.hash,
             "adapter_output": adapter and adapter.output,
             "training_seed": self.policy.training_seed,
-            "render": None if self.own else self.render,
+            "render": config.render,
+            "size": list(self.task.size),
+            "action_repeat": config.action_repeat,
+            **self.task.settings,
+            **self.task.row_defaults,
         }
-        if self.own:
-            row |= self.own.describe() | {"success": episode.success, "baseline": False}
-        elif episode.success is not None:
-            row |= {"success": episode.success}
+        if episode.success is not None:
+            row["success"] = episode.success
         if condition.baseline:
             row |= {"policy": "random", "policy_hash": "random", "training_seed": None}
-            row |= {"baseline": True}
+            row["baseline"] = True
         return row

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from allweather.core.errors import InputError, check_range
 from allweather.corruptions.suites import get_suite
@@ -13,7 +12,7 @@ MAX_SEVERITIES = 50
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SeveritySweep:
     """How the return falls as one operator grows stronger.
 
     Attributes:
@@ -32,15 +31,9 @@ class Sweep:
     half: float | None
 
 
-class Worst(NamedTuple):
-    """The episode of a sweep with the lowest return."""
-
-    total_reward: float
-    suite: str
-    episode: int
-
-
-def plan_sweeps(suites: Sequence[str], severities: Sequence[float]) -> dict[str, dict[str, float]]:
+def plan_severities(
+    suites: Sequence[str], severities: Sequence[float]
+) -> dict[str, dict[str, float]]:
     """Maps each operator of the suites to the suites of its sweep, and those to their severity."""
     if isinstance(severities, str) or not hasattr(severities, "__len__"):
         raise InputError(f"`severities` is a list such as [0.25, 0.5, 1]; got {severities!r}.")
@@ -62,7 +55,9 @@ def plan_sweeps(suites: Sequence[str], severities: Sequence[float]) -> dict[str,
     return {name: {f"{name}@{step:g}": step for step in steps} for name in operators}
 
 
-def read_sweeps(plan: Mapping[str, Mapping[str, float]], scores: Sequence[Score]) -> list[Sweep]:
+def read_severities(
+    plan: Mapping[str, Mapping[str, float]], scores: Sequence[Score]
+) -> list[SeveritySweep]:
     """Gathers the scores of each planned sweep, without the adapter and with it."""
     found: dict[tuple[str, bool], Score] = {}
     for score in scores:
@@ -74,7 +69,7 @@ def read_sweeps(plan: Mapping[str, Mapping[str, float]], scores: Sequence[Score]
             curve = tuple(found[suite, adapted] for suite in ("clean", *steps))
             shares = [score.recovery.value for score in curve if score.recovery]
             half = half_severity(severities, shares) if shares else None
-            sweeps.append(Sweep(operator, adapted, severities, curve, half))
+            sweeps.append(SeveritySweep(operator, adapted, severities, curve, half))
     return sweeps
 
 
@@ -90,14 +85,3 @@ def half_severity(severities: Sequence[float], shares: Sequence[float]) -> float
         if after <= 0.5:
             return s0 + (s1 - s0) * (before - 0.5) / (before - after)
     return None
-
-
-def worst_episode(sweeps: Sequence[Sweep]) -> Worst:
-    """Finds the lowest return under any operator; behind the adapter, if there is one."""
-    return min(
-        Worst(total, score.suite, episode)
-        for sweep in sweeps
-        if sweep.adapted == sweeps[-1].adapted
-        for score in sweep.scores[1:]
-        for episode, total in enumerate(score.returns)
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from allweather.evaluation.severity import Sweep
+from allweather.evaluation.severity import SeveritySweep
 from allweather.evaluation.statistics import Estimate, Score
 
 COLUMNS = ("Suite", "Adapter", "Scene", "Return", "95% interval", "Of clean", "95% interval")
@@ -10,7 +10,7 @@ HARM_BELOW = 0.97
 FEW_EPISODES = 10
 
 
-def verdict(scores: Sequence[Score], sweeps: Sequence[Sweep] = ()) -> list[str]:
+def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> list[str]:
     """Says what each suite costs, what the adapter wins back, and what it does to clean input."""
     clean, *others = scores
     bare = {score.suite: score for score in others if score.adapter is None}
@@ -102,7 +102,7 @@ def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
     return rows
 
 
-def sweep_table(sweeps: Sequence[Sweep]) -> tuple[list[str], list[list[str]]]:
+def sweep_table(sweeps: Sequence[SeveritySweep]) -> tuple[list[str], list[list[str]]]:
     """Returns the columns, and a row for each sweep with its share of the clean return."""
     severities = [f"{severity:g}" for severity in sweeps[0].severities[1:]]
     rows = [
@@ -117,13 +117,13 @@ def sweep_table(sweeps: Sequence[Sweep]) -> tuple[list[str], list[list[str]]]:
     return ["Operator", "Adapter", "Loses half at", *severities], rows
 
 
-def _half(sweep: Sweep) -> str:
+def _half(sweep: SeveritySweep) -> str:
     if sweep.scores[0].recovery is None:
         return ""
     return f"over {sweep.severities[-1]:g}" if sweep.half is None else f"{sweep.half:.2f}"
 
 
-def _weakest(sweeps: Sequence[Sweep]) -> list[str]:
+def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
     """Names the operator that halves the return soonest, without the adapter and with it."""
     lines = []
     for adapted, who in ((False, "The policy"), (True, "Behind the adapter, it")):

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class UserPolicy(Policy):
-    """Calls a user's code, checks what it returns, and blames it in one line if it fails."""
+    """Calls a user's code, checks what it returns, and reports its errors in one line."""
 
     def __init__(self, target: Any, name: str) -> None:
         self.name, self._target = name, target

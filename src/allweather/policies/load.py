@@ -12,9 +12,10 @@ from allweather.compute.devices import pick_device
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
-from allweather.envs.options import base_name
-from allweather.envs.tasks import make_state_env
+from allweather.envs.make import TaskSource, find_task, is_variant, task_name
+from allweather.envs.registry import base_name
+from allweather.envs.task import EnvConfig, Task
+from allweather.media.frames import check_size
 from allweather.policies.callables import import_policy, wrap_callable
 from allweather.policies.sb3 import load_sb3
 from allweather.rollout.interface import Interface, InterfacedPolicy
@@ -45,27 +46,21 @@ def load_policy(
     >>> policy.spec.scene, policy.spec.size
     ('foreground', (84, 84))
     """
-    task = None if task is None else resolve_task(task)
+    name = None if task is None else task_name(task)
     is_path = isinstance(source, str | os.PathLike)
     path = Path(str(source)) if is_path else None
     if _is_sb3_model(source) or (path and _is_zip(path)):
-        name = str(source) if path else type(source).__name__
+        title = str(source) if path else type(source).__name__
         statistics = None if vecnormalize is None else Path(vecnormalize)
-        return load_sb3(path or source, name, statistics, pick_device(device))
+        return load_sb3(path or source, title, statistics, pick_device(device))
     if vecnormalize is not None:
         raise InputError("`vecnormalize` goes with a Stable-Baselines3 zip, and no other policy.")
     if isinstance(source, str) and source in ("reference", "random"):
-        if task is None:
+        if task is None or name is None:
             raise InputError(f"Name the task too: load_policy({source!r}, task='walker-walk').")
         if source == "random":
-            spaces = task.survey if isinstance(task, OwnTask) else make_state_env(task)
-            return RandomPolicy(spaces.action_space)
-        if isinstance(task, OwnTask):
-            raise InputError(
-                f"No reference policy ships for {task.name}. Give your own: a Stable-Baselines3 "
-                "zip, or module:name."
-            )
-        policy = _from_file(_reference(base_name(task)), source, device)
+            return RandomPolicy(find_task(task).action_space)
+        policy = _from_file(_reference(base_name(name)), source, device)
     elif path is None:
         policy = wrap_callable(source)
     elif path.exists():
@@ -77,19 +72,36 @@ def load_policy(
             f"There is no policy {str(source)!r}. Give reference, random, module:name, or the "
             "path of a run folder, a policy file or a Stable-Baselines3 zip."
         )
-    made_for = policy.spec.task
-    if made_for and ":" not in made_for:  # a file must not be able to name a module to import
-        made_for = name_of(resolve_task(made_for))
-    # A factory may build any task, so its name says nothing.
-    named = task and not (isinstance(task, OwnTask) and task.factory) and name_of(task)
-    base = base_name(made_for or "")  # another camera or fewer distractors are fair tests
-    if named and base and base_name(named) not in (base, f"allweather/{base}-v0"):
-        other = f"train one with `allweather train distill --task {task}`"
+    # Another camera or fewer distractors are fair tests.
+    if task and (made_for := policy.spec.task) and not is_variant(task, made_for):
         raise InputError(
-            f"The policy {policy.name} was made for {made_for}, not {named}. Use the task "
-            f"{made_for}, or {other if isinstance(task, str) else 'another policy'}."
+            f"The policy {policy.name} was made for {made_for}, not {name}. Use the task "
+            f"{made_for}, or another policy; `allweather train` makes one."
         )
     return policy
+
+
+def suit_policy(
+    policy: Policy, task: Task, config: EnvConfig, side: int | None = None
+) -> tuple[Task, EnvConfig]:
+    """Does `task.configure` for a policy, or refuses it. `side` is for one that has no size."""
+    spec = policy.spec
+    wanted = spec.size or side
+    size = None if wanted is None else check_size(wanted)
+    if config.size and spec.size and config.size != size:
+        raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
+    task, config = task.configure(config, size, spec.action_repeat)
+    policy.check_spaces(task.observation_space, task.action_space)
+    return task, config
+
+
+def trained_task(policy: Policy) -> str:
+    """Returns the task that a policy names. A file must not be able to name a module to import."""
+    if not policy.spec.task or ":" in policy.spec.task:
+        raise InputError(
+            f"{policy.name} was trained on a factory's environment. Name it with --task."
+        )
+    return policy.spec.task
 
 
 def policy_warnings(policy: Policy, task: str) -> list[str]:
@@ -115,7 +127,8 @@ def _reference(task: str) -> Path:
     if task not in shipped:
         raise InputError(
             f"No reference policy ships for {task}; there is one for {', '.join(shipped)}. "
-            f"Train one with `allweather train distill --task {task} --out DIR`."
+            "Give your own, as a Stable-Baselines3 zip or as module:name, or train one, as with "
+            f"`allweather train distill --task {task} --out DIR`."
         )
     return shipped[task]
 

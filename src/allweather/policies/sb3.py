@@ -11,7 +11,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from allweather.core.errors import AllweatherError, InputError
+from allweather.core.errors import InputError
+from allweather.core.extras import require
 from allweather.core.files import file_hash
 from allweather.core.usercode import wrap_user_errors
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
@@ -53,11 +54,11 @@ class Sb3Policy(Policy):
             self.spec = PolicySpec(size=shape[1:] if shape[0] == min(shape) else shape[:2])
 
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
-        own = self._network.action_space
-        same = type(own) is type(actions) and own.shape == actions.shape
-        if not same or not (_same_bounds(own, actions) or own == actions):
+        given = self._network.action_space
+        same = type(given) is type(actions) and given.shape == actions.shape
+        if not same or not (_same_bounds(given, actions) or given == actions):
             raise InputError(
-                f"The policy {self.name} gives actions in {own}, and the environment takes "
+                f"The policy {self.name} gives actions in {given}, and the environment takes "
                 f"{actions}. Pass a factory that builds the environment that it was trained on."
             )
         entries = _entries(observations)
@@ -152,12 +153,9 @@ def _route(given: Shape | None, wanted: Shape) -> _Route | None:
 
 def load_sb3(source: Any, name: str, normaliser: Path | None, device: torch.device) -> Policy:
     """Loads a zip, or takes a live model. Both files are unpickled, which can run any code."""
-    try:
-        from stable_baselines3.common.vec_env import VecNormalize
-    except ImportError:
-        raise AllweatherError(
-            f'{name} needs Stable-Baselines3. Install it with pip install "allweather[sb3]".'
-        ) from None
+    require("stable_baselines3", name)
+    from stable_baselines3.common.vec_env import VecNormalize
+
     statistics = None
     if normaliser is not None:
         with wrap_user_errors(f"Loading the VecNormalize statistics {normaliser}"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from allweather.evaluation.severity import Sweep
+from allweather.evaluation.severity import SeveritySweep
 from allweather.evaluation.statistics import Score
 from allweather.evaluation.verdict import measure
 
@@ -51,7 +51,7 @@ def returns_chart(scores: Sequence[Score]) -> bytes:
     return to_svg(figure)
 
 
-def sweep_chart(sweeps: Sequence[Sweep], clean: float) -> bytes:
+def sweep_chart(sweeps: Sequence[SeveritySweep], clean: float) -> bytes:
     """Draws return against severity for each operator, and marks where half of `clean` is lost."""
     from matplotlib.figure import Figure
 

@@ -1,115 +1,77 @@
-"""`report.html`: one file that needs no other."""
+"""An evaluation's `report.html`: one file that needs no other."""
 
-import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from allweather.core.files import write_text
 from allweather.core.progress import progress
-from allweather.corruptions.generator import GeneratedClips
-from allweather.corruptions.operators import UNSEEN
-from allweather.corruptions.suites import get_suite
-from allweather.evaluation.protocol import Protocol
-from allweather.evaluation.severity import Sweep, worst_episode
-from allweather.evaluation.statistics import Score
-from allweather.evaluation.verdict import (
-    columns,
-    measure,
-    number_style,
-    sweep_table,
-    table,
-    verdict,
-)
+from allweather.evaluation import verdict
+from allweather.evaluation.film import Film
+from allweather.evaluation.results import FILMS, Results
 from allweather.media.clips import write_clip, write_picture
 from allweather.reporting.charts import confidence_chart, returns_chart, sweep_chart
-from allweather.reporting.clips import Comparison, Footage, film
+from allweather.reporting.clips import Comparison
 from allweather.reporting.pages import data_uri, render
 
-CLIP_STEPS = 160
-CLIP_PIXELS = 2**25  # large frames get a shorter clip, as footage is held in memory
-MAX_CLIPS = 8
+PAGE = "report.html"
 
 
-def write_report(
-    path: Path,
-    protocol: Protocol,
-    scores: Sequence[Score],
-    sweeps: Sequence[Sweep],
-    facts: Mapping[str, Any],
-    video: bool,
-) -> None:
+def write_evaluation_page(folder: Path) -> Path:
     """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
-    suites = list(dict.fromkeys(score.suite for score in scores))
-    most_steps = max(CLIP_PIXELS // math.prod(facts["size"]), 1)
-    steps, filmed = min(CLIP_STEPS, most_steps), suites[1 : 1 + MAX_CLIPS] or suites
-    clips, swept = [], None
-    with progress("Filming", len(filmed) + 3 * bool(sweeps)) as bar:
-        clean = film(protocol, protocol.condition("clean"), steps)
-        for suite in filmed:
-            clips.append(_clip(protocol, suite, clean, steps, video))
+    results = Results.read(folder)
+    scores, sweeps, design = results.scores, results.sweeps, results.design
+    clips = []
+    with progress("Making the report", len(results.about["clips"])) as bar:
+        for clip in results.about["clips"]:
+            clips.append(clip | _embed(folder, clip["films"], design.video))
             bar.advance()
-        if sweeps:
-            worst = worst_episode(sweeps)
-            clean = film(protocol, protocol.condition("clean"), most_steps, worst.episode)
-            swept = {
-                "chart": data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
-                "table": sweep_table(sweeps),
-                "worst": worst,
-                "score": format(worst.total_reward, number_style(scores)),
-                "clip": _clip(protocol, worst.suite, clean, most_steps, video),
-            }
+    swept = None
+    if sweeps:
+        worst = clips.pop()
+        swept = {
+            "chart": data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
+            "table": verdict.sweep_table(sweeps),
+            "score": format(worst["worst"], verdict.number_style(scores)),
+            "clip": worst,
+        }
+    tabled = results.rows[: design.tabled * design.episodes]
     page = render(
         "evaluation.html.jinja",
-        protocol=protocol,
-        facts=facts,
-        episodes=len(scores[0].returns),
-        verdict=verdict(scores, sweeps),
-        notes=_notes(protocol, suites),
-        columns=columns(scores),
+        about=results.about,
+        first=tabled[0],
+        adapted=next((row for row in tabled if row["adapter"]), None),
+        backgrounds=next((row for row in tabled if row.get("backgrounds")), None),
+        suites={row["suite"]: row["suite_hash"] for row in tabled},
+        episodes=design.episodes,
+        verdict=verdict.verdict(scores, sweeps),
+        columns=verdict.columns(scores),
         clean=scores[0],
-        measure=measure(scores[0]),
-        table=table(scores),
+        measure=verdict.measure(scores[0]),
+        table=verdict.table(scores),
         chart=data_uri("image/svg+xml", returns_chart(scores)),
         clips=clips,
         swept=swept,
-        suites=suites,
     )
-    write_text(path, page)
+    write_text(folder / PAGE, page)
+    return folder / PAGE
 
 
-def _clip(
-    protocol: Protocol, suite: str, clean: Footage, steps: int, video: bool
-) -> dict[str, Any]:
-    """Films a comparison. Its pictures stream into the video, and the last is its poster."""
-    comparison = Comparison(protocol, suite, clean, steps)
-    last = len(comparison) - 1
-    clip: dict[str, Any] = {"suite": suite, "steps": last, "video": None, "confidence": None}
-    if comparison.outputs is not None and comparison.outputs.confidence is not None:
-        corruptions = comparison.behind["corruptions"].tolist()
-        chart = confidence_chart(comparison.outputs.confidence, corruptions)
+def _embed(folder: Path, films: Mapping[str, str], video: bool) -> dict[str, Any]:
+    """A comparison's pictures stream into the video, and the last is its poster."""
+    comparison = Comparison(
+        {title: Film.load(folder / FILMS / name) for title, name in films.items()}
+    )
+    last, columns = len(comparison) - 1, comparison.last.columns
+    clip: dict[str, Any] = {"steps": last, "video": None, "confidence": None}
+    if "confidence" in columns:
+        chart = confidence_chart(columns["confidence"], columns["corruptions"].tolist())
         clip["confidence"] = data_uri("image/svg+xml", chart)
-    with tempfile.TemporaryDirectory() as folder:
-        still, movie = Path(folder, "still.png"), Path(folder, "clip.mp4")
+    with tempfile.TemporaryDirectory() as scratch:
+        still, movie = Path(scratch, "still.png"), Path(scratch, "clip.mp4")
         if video:
-            write_clip(movie, comparison, clean.fps)
+            write_clip(movie, comparison, comparison.last.fps)
             clip["video"] = data_uri("video/mp4", movie.read_bytes())
         write_picture(still, comparison.picture(last))
         return clip | {"still": data_uri("image/png", still.read_bytes())}
-
-
-def _notes(protocol: Protocol, suites: Sequence[str]) -> list[str]:
-    """Says which of the scores cannot be set beside published ones."""
-    notes = []
-    if isinstance(protocol.clips, GeneratedClips):
-        notes.append(
-            "The backgrounds are the built-in generated ones, so these scores do not compare with "
-            "published video scores."
-        )
-    if any(mode.operator in UNSEEN for suite in suites for mode in get_suite(suite).modes):
-        notes.append(
-            "The paper gives no parameters for its unseen corruptions. These are allweather's, so "
-            "their scores do not compare with the paper's."
-        )
-    return notes

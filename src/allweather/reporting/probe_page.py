@@ -1,6 +1,6 @@
 """The page of `probe`: its table, and what a world model draws of an episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,27 +23,25 @@ def table(scores: Scores) -> list[list[str]]:
     return [["Latent", *(HEADINGS[target] for target in targets)], *rows]
 
 
-def write_probe_report(
-    folder: Path,
-    scores: Scores,
-    views: Mapping[str, np.ndarray],
-    facts: Mapping[str, object],
-    notes: Sequence[str],
-) -> None:
-    """Writes report.html, picture.png and clip.webp. Each view is (T, H, W, 3) uint8."""
+def write_views(folder: Path, views: Mapping[str, np.ndarray]) -> None:
+    """Writes picture.png and clip.webp. Each view is (T, H, W, 3) uint8."""
     length = len(next(iter(views.values())))
     shown = np.unique(np.linspace(0, length - 1, COLUMNS).round().astype(int))
     rows = [[panel(view[t], f"{name}, {t}", 128) for t in shown] for name, view in views.items()]
     write_picture(folder / "picture.png", grid(rows))
     steps = (grid([[panel(v[t], name, 192) for name, v in views.items()]]) for t in range(length))
     write_clip(folder / "clip.webp", steps, FPS)
+
+
+def write_probe_page(folder: Path) -> Path:
+    """Writes report.html from the folder's other files."""
+    scores = files.read_json(folder / "probe.json")
     page = render(
         "probe.html.jinja",
         table=table(scores) if scores["chance"] else None,
         picture=data_uri("image/png", (folder / "picture.png").read_bytes()),
         clip=data_uri("image/webp", (folder / "clip.webp").read_bytes()),
-        views=", ".join(views),
-        facts=facts,
-        notes=notes,
+        **files.read_json(folder / "probe-config.json")["page"],
     )
     files.write_text(folder / "report.html", page)
+    return folder / "report.html"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,7 @@ from allweather.rollout.batches import unstack
 from allweather.rollout.policy import Policy, Rngs
 from allweather.wrappers.cameras import Camera
 from allweather.wrappers.layout import Layout
-
-Repair = Callable[[np.ndarray], np.ndarray]
+from allweather.wrappers.transform import Info, Sample
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Interface:
         camera: Where the frame is. Of a stack, the newest is taken.
         size: (H, W) that it is scaled to.
         low: The lowest actions, as a nested list, or the first of a discrete space.
-        high: Likewise, the highest.
+        high: The highest actions, or the last of a discrete space.
         discrete: Whether the action is one whole number.
     """
 
@@ -73,11 +72,14 @@ class Interface:
         size = self.high - self.low + 1 if self.discrete else math.prod(np.shape(self.low))
         return Actions(size, self.discrete)
 
-    def frame(self, obs: Any, repair: Repair | None = None) -> np.ndarray:
+    def frame(self, obs: Any) -> np.ndarray:
         """Returns one observation's frame, (H, W, 3) uint8."""
-        frames = self.camera.read(obs)[-1:]
-        frames = repair(frames) if repair else frames
-        return resize_frames(frames, self.size)[0].copy()
+        return resize_frames(self.camera.read(obs)[-1:], self.size)[0].copy()
+
+    def transform(self, samples: Sequence[Sample]) -> None:
+        """A `Transform` that leaves of each observation only that frame."""
+        for sample in samples:
+            sample.obs = self.frame(sample.obs)
 
     def action(self, action: np.ndarray) -> np.ndarray:
         """Returns the environment's form of one action."""
@@ -110,37 +112,36 @@ def _bounds(space: gym.Space) -> tuple[Any, Any, bool] | None:
 
 
 class AgentView(gym.Wrapper):
-    """A user's environment as an agent sees it in training, behind `repair` if there is one.
+    """Gives an environment an agent's actions. Its frames are left to `Interface.transform`.
 
     Its `info` keeps only what agents and probes read: the rest may hold anything, and could not
     leave a worker process. With `state`, that includes a `state` that the environment tells.
     """
 
-    def __init__(
-        self, env: gym.Env, interface: Interface, repair: Repair | None = None, state: bool = False
-    ) -> None:
+    def __init__(self, env: gym.Env, interface: Interface, state: bool = False) -> None:
         super().__init__(env)
-        self._interface, self._repair = interface, repair
-        self._kept = {"is_success", "success", "corruption", "clip", "mask", *["state"] * state}
-        self.observation_space = gym.spaces.Box(0, 255, (*interface.size, 3), np.uint8)
         self.action_space = interface.actions.space
+        self._interface = interface
+        self._kept = {"is_success", "success", "corruption", "clip", "mask"}
+        if state:
+            self._kept.add("state")
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._view(*self.env.reset(seed=seed))
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Info]:
+        obs, info = self.env.reset(seed=seed)
+        return obs, self._filtered(info)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         obs, reward, terminated, truncated, info = self.env.step(self._interface.action(action))
-        frame, info = self._view(obs, info)
-        return frame, reward, terminated, truncated, info
+        return obs, reward, terminated, truncated, self._filtered(info)
 
-    def _view(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
-        camera, kept = self._interface.camera.name, {k: info[k] for k in self._kept & info.keys()}
+    def _filtered(self, info: Info) -> Info:
+        kept = {key: info[key] for key in self._kept & info.keys()}
         for key in ("corruption", "mask"):
             if isinstance(kept.get(key), dict):
-                kept[key] = kept[key].get(camera)
+                kept[key] = kept[key].get(self._interface.camera.name)
         if isinstance(mask := kept.pop("mask", None), np.ndarray) and mask.ndim == 2:
             kept["mask"] = resize_masks(mask[None], self._interface.size)[0]
-        return self._interface.frame(obs, self._repair), kept
+        return kept
 
 
 class InterfacedPolicy(Policy):
@@ -168,3 +169,8 @@ class InterfacedPolicy(Policy):
                 f"to {known.high}. This environment has {observations} and {actions}. Use the "
                 "environment that it was trained on."
             )
+
+
+def bare_policy(policy: Policy) -> Policy:
+    """Returns an agent's policy on frames, without any `Interface` around it."""
+    return policy.inner if isinstance(policy, InterfacedPolicy) else policy

@@ -95,7 +95,7 @@ class RandomPolicy(Policy):
 
     def _draw(self, stream: np.random.Generator) -> Any:
         space = self._space
-        if _is_continuous(space) and space.is_bounded():
+        if is_continuous(space) and space.is_bounded():
             return np.asarray(stream.uniform(space.low, space.high), np.float32)
         space.seed(int(stream.integers(2**32)))
         return space.sample()
@@ -113,40 +113,6 @@ class ScriptPolicy(Policy):
         return self._script.mode(torch.as_tensor(obs)).numpy(), None
 
 
-class NoisyPolicy(Policy):
-    """Adds Gaussian noise to a policy's actions. Episode i of a batch has `strengths[i]`.
-
-    The noise drifts: `correlation` is its correlation from one step to the next. Its unit is half
-    the range of `space`, by default [-1, 1]. A discrete action is instead replaced by a random
-    one, with a chance of half the strength.
-    """
-
-    def __init__(
-        self,
-        policy: Policy,
-        strengths: Sequence[float],
-        correlation: float,
-        space: gym.Space | None = None,
-    ) -> None:
-        self._policy, self._correlation = policy, correlation
-        self._strengths = np.array(strengths)
-        self._random = None if space is None or _is_continuous(space) else RandomPolicy(space)
-        bounds: Any = (space.low, space.high) if _is_continuous(space) else (-1, 1)
-        self._low, self._high = bounds
-        self._unit = np.nan_to_num(np.subtract(self._high, self._low) / 2, posinf=1)
-
-    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        inner, noise = state or (None, 0.0)
-        actions, inner = self._policy.step(obs, inner, rng)
-        if self._random:
-            others = self._random.step(obs, None, rng)[0]
-            swapped = np.array([stream.random() for stream in rng]) < self._strengths / 2
-            return np.where(swapped, others.T, actions.reshape(others.shape).T).T, (inner, noise)
-        fresh = np.array([stream.standard_normal(actions.shape[1:]) for stream in rng])
-        noise = self._correlation * noise + np.sqrt(1 - self._correlation**2) * fresh
-        noisy = actions + self._unit * (self._strengths * noise.T).T
-        return noisy.clip(self._low, self._high).astype(np.float32), (inner, noise)
-
-
-def _is_continuous(space: gym.Space | None) -> TypeGuard[gym.spaces.Box]:
+def is_continuous(space: gym.Space) -> TypeGuard[gym.spaces.Box]:
+    """Whether a space is a Box of floats."""
     return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)

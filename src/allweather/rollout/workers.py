@@ -20,7 +20,7 @@ import cloudpickle
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
-from allweather.envs.tasks import TASKS
+from allweather.envs.registry import SIMULATORS
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -100,7 +100,7 @@ def open_envs(make_env: Callable[[], gym.Env], count: int, workers: int) -> Iter
             yield [closing.enter_context(make_env()) for _ in range(count)]
             return
         try:
-            recipe = cloudpickle.dumps((TASKS, make_env))
+            recipe = cloudpickle.dumps((SIMULATORS, make_env))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"The environment cannot be sent to a worker process ({error}). Use --workers 0."
@@ -127,7 +127,7 @@ def serve() -> None:
             try:
                 if verb == "learn":
                     tasks, make_env = pickle.loads(argument)
-                    TASKS.update(tasks)
+                    SIMULATORS.update(tasks)
                 elif verb == "make":
                     env = envs[number] = closing.enter_context(make_env())
                     answer = env.observation_space, env.action_space

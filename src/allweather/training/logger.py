@@ -1,6 +1,5 @@
 """A stage's log: rows of `metrics.jsonl` and, if asked, TensorBoard's files."""
 
-import importlib.util
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,15 +10,9 @@ from torch import Tensor
 
 from allweather.agents.base import Counters
 from allweather.core import files
-from allweather.core.errors import AllweatherError, InputError
+from allweather.core.errors import AllweatherError
 from allweather.core.runs import RunFolder
 from allweather.rollout.runner import Episode
-
-
-def check_tensorboard() -> None:
-    """Refuses `--tensorboard` before the run starts, if the package is missing."""
-    if not importlib.util.find_spec("tensorboard"):
-        raise InputError("TensorBoard is not installed: pip install 'allweather[tensorboard]'.")
 
 
 class MetricsLogger:

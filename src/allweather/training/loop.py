@@ -187,6 +187,7 @@ class Trainer:
             envs,
             [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))],
             learner.explorer(self.spent(), len(envs)),
+            transforms=stage.transforms,
             preprocess=learner.preprocess,
             record=learner.record,
             max_steps=stage.episode_steps,
@@ -236,6 +237,7 @@ class Trainer:
             envs,
             seeds,
             self.learner.policy(),
+            transforms=stage.transforms,
             max_steps=stage.episode_steps,
             on_step=lambda _: self._bar.update(self.spent(), "evaluating"),
         )

@@ -9,8 +9,8 @@ from allweather.core.errors import AllweatherError
 from allweather.core.provenance import versions
 from allweather.core.timing import seconds_per_call
 from allweather.envs import requirements
+from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
-from allweather.envs.tasks import make
 
 
 def doctor() -> Iterator[tuple[str, str]]:

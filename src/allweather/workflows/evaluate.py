@@ -1,41 +1,51 @@
 """`evaluate`: scoring a policy under suites, and writing the results and the report."""
 
-import hashlib
-import itertools
-import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import torch
+from annotated_types import Interval
 
 from allweather.adapter.runtime import Adapter, Output
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core import files
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Natural, checked
+from allweather.core.errors import InputError
+from allweather.core.extras import require
 from allweather.core.files import StrPath
-from allweather.core.progress import progress
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.suites import suite_names
-from allweather.envs.external.task import TaskSource, folder_name, resolve_task
+from allweather.corruptions.generator import GeneratedClips
+from allweather.corruptions.operators import UNSEEN
+from allweather.corruptions.suites import get_suite, suite_names
+from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
-from allweather.envs.speed import describe_rendering
-from allweather.evaluation.planning import plan
-from allweather.evaluation.protocol import BASELINE, FORMAT, Condition, Protocol
-from allweather.evaluation.severity import Sweep, plan_sweeps, read_sweeps
-from allweather.evaluation.statistics import Metric, Score, summarise
+from allweather.evaluation.planning import plan_protocol
+from allweather.evaluation.protocol import BASELINE, Protocol
+from allweather.evaluation.results import (
+    EPISODES,
+    FILMS,
+    SUMMARY,
+    Design,
+    Results,
+    Row,
+    Runs,
+    unhashed,
+)
+from allweather.evaluation.severity import SeveritySweep, plan_severities
+from allweather.evaluation.statistics import Metric, Score
 from allweather.evaluation.verdict import shortfalls, verdict
-from allweather.media.clips import check_video_support
 from allweather.policies.load import PolicySource
-from allweather.reporting.evaluation_page import write_report
+from allweather.reporting.evaluation_page import PAGE, write_evaluation_page
+from allweather.workflows.command import command
 
-log = logging.getLogger(__name__)
+OUTPUTS = (EPISODES, PAGE, SUMMARY, FILMS)
 
-MAX_EPISODES = 10_000
-MAX_BATCH = 256
-OUTPUTS = ("episodes.jsonl", "report.html")
-
-Row = dict[str, Any]
+Episodes = Annotated[int, Interval(ge=1, le=10_000)]
+BatchSize = Annotated[int, Interval(ge=1, le=256)]
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Evaluation:
 
     rows: list[Row]
     scores: list[Score]
-    sweeps: list[Sweep]
+    sweeps: list[SeveritySweep]
     verdict: list[str]
     report: Path
     failures: list[str] = field(default_factory=list)
@@ -67,15 +77,37 @@ class Evaluation:
         raise InputError(f"This evaluation did not run {suite!r} {side} an adapter.")
 
 
-def evaluate(
+@dataclass(frozen=True)
+class Plan:
+    """An evaluation.
+
+    Attributes:
+        protocol: What is scored.
+        design: Under what.
+        suites: Those that the user named, which `fail_under` judges.
+        config: The settings that a resumed run must share. The other fields are `evaluate`'s.
+    """
+
+    protocol: Protocol
+    design: Design
+    suites: Sequence[str]
+    config: dict[str, Any]
+    out: Path
+    batch: int
+    device: torch.device
+    fail_under: float | None
+
+
+@checked
+def resolve(
     task: TaskSource,
     policy: PolicySource,
     adapter: StrPath | Adapter | None = None,
     *,
     suites: Sequence[str] = ("clean", "vdcs"),
     severities: Sequence[float] = (),
-    episodes: int = 10,
-    seed: int = 0,
+    episodes: Episodes = 10,
+    seed: Natural = 0,
     out: StrPath | None = None,
     scene: Scene | None = None,
     size: int | None = None,
@@ -83,15 +115,15 @@ def evaluate(
     fixed_pixels: bool = False,
     backgrounds: StrPath | None = None,
     split: str = "test",
-    batch: int = 10,
+    batch: BatchSize = 10,
     video: bool = True,
     device: str = "auto",
     adapter_output: Output | None = None,
     metric: Metric = "return",
-    fail_under: float | None = None,
+    fail_under: Annotated[float, Interval(ge=0, le=2)] | None = None,
     vecnormalize: StrPath | None = None,
     **env_options: Any,
-) -> Evaluation:
+) -> Plan:
     """Scores a policy under each suite, without and with an adapter, and writes a report.
 
     Finished episodes are kept as they end. The same call carries on after an interruption, and
@@ -127,16 +159,13 @@ def evaluate(
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
-    check_int("episodes", episodes, 1, MAX_EPISODES)
-    check_int("batch", batch, 1, MAX_BATCH)
-    check_int("seed", seed, 0)
-    if fail_under is not None:
-        check_range("fail_under", fail_under, 0, 2)
     if video:
-        check_video_support("pass --no-video")
-    suites = suite_names(suites)
-    protocol = plan(
-        resolve_task(task, env_options),
+        require("av", "Video", "pass --no-video")
+    suites, task = suite_names(suites), find_task(task, env_options)
+    if metric == "success" and task.has_success is False:
+        raise InputError(f"{task.name} has no notion of success. Leave `metric` out.")
+    protocol = plan_protocol(
+        task,
         policy,
         adapter,
         scene=scene,
@@ -150,128 +179,73 @@ def evaluate(
         split=split,
         vecnormalize=vecnormalize,
         adapter_output=adapter_output,
-        metric=metric,
     )
-    swept = plan_sweeps(suites, severities)
-    asked = protocol.conditions(suites)
+    swept = plan_severities(suites, severities)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
-    if protocol.needs_baseline and metric == "return":
+    if task.needs_baseline and metric == "return":
         conditions.append(BASELINE)
-    setting, rendering, steps = _describe(protocol)
+    design = Design(conditions, len(protocol.conditions(suites)), swept, episodes, metric, video)
     config = {
-        "task": protocol.task,
+        "task": task.name,
         "policy": protocol.policy.hash or protocol.policy.name,
         "adapter": protocol.adapter and (protocol.adapter.hash or protocol.adapter.name),
         "scenes": [condition.scene for condition in protocol.conditions([])],
-        **setting,
+        "size": list(protocol.task.size),
+        "action_repeat": protocol.config.action_repeat,
+        **task.settings,
         "render": render,
         "fixed_pixels": fixed_pixels,
         "seed": seed,
         **({"adapter_output": adapter_output} if adapter_output else {}),
     }
-    facts = provenance(describe_device(pick_device(device)), **rendering)
     if out is None:
-        folder = {"backgrounds": protocol.clips.hash} if protocol.clips and backgrounds else {}
-        digest = hashlib.sha256(files.to_json(config | folder).encode()).hexdigest()[:8]
-        out = Path("runs") / f"{folder_name(protocol.task)}-{digest}"
+        clips = protocol.config.clips
+        identity = config | ({"backgrounds": clips.hash} if clips and backgrounds else {})
+        out = f"runs/{folder_name(task.name)}-{files.short_hash(files.to_json(identity), 8)}"
+    return Plan(protocol, design, suites, config, Path(out), batch, pick_device(device), fail_under)
+
+
+def run(plan: Plan) -> Evaluation:
+    protocol, design = plan.protocol, plan.design
+    rendering = protocol.try_out(plan.suites, design.metric)
+    facts = provenance(describe_device(plan.device), **rendering)
     keep_freed_memory()
-    resumable = _unhashed(protocol) is None
-    with open_run(out, "evaluate", config, facts, OUTPUTS, resumable=resumable) as run:
-        results = _Results(run.path / "episodes.jsonl", protocol, conditions, config)
-        results.complete(conditions, episodes, batch if protocol.policy.batched else 1, steps)
-        rows = [results.row(condition, i) for condition in conditions for i in range(episodes)]
-        scores = summarise(rows, metric)
-        sweeps = read_sweeps(swept, scores)
-        scores = scores[: len(asked)]
-        report = run.path / "report.html"
-        write_report(report, protocol, scores, sweeps, config | facts, video)
-    failures = [] if fail_under is None else shortfalls(scores, suites or ["clean"], fail_under)
-    return Evaluation(rows, scores, sweeps, verdict(scores, sweeps), report, failures)
+    resumable = unhashed(protocol) is None
+    with open_run(plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=resumable):
+        Runs(plan.out, protocol, design, plan.batch).complete(_about(plan) | facts)
+        page = write_evaluation_page(plan.out)
+        results = Results.read(plan.out)
+    scores, sweeps, failures = results.scores, results.sweeps, []
+    if plan.fail_under is not None:
+        failures = shortfalls(scores, plan.suites or ["clean"], plan.fail_under)
+    return Evaluation(results.rows, scores, sweeps, verdict(scores, sweeps), page, failures)
 
 
-def _describe(protocol: Protocol) -> tuple[dict[str, Any], dict[str, Any], int]:
-    """Returns the environment's settings, the facts of its renderer, and its most steps."""
-    if own := protocol.own:
-        setting = {"size": list(own.frame_size), "action_repeat": None, **own.describe()}
-        return setting, {}, own.max_steps
-    env = protocol.make_env(protocol.condition("clean"))
-    setting = {
-        "size": list(env.get_wrapper_attr("simulator").size),
-        "action_repeat": env.get_wrapper_attr("action_repeat"),
+evaluate = command(resolve, run)
+
+
+def folder_name(task: str) -> str:
+    """A task's name, as part of a folder's."""
+    return re.sub(r"[^\w.-]+", "-", task).strip("-")
+
+
+def _about(plan: Plan) -> dict[str, Any]:
+    """What the page says that the rows do not."""
+    protocol, clips = plan.protocol, plan.protocol.config.clips
+    warnings = list(protocol.warnings)
+    if isinstance(clips, GeneratedClips):
+        warnings.append(
+            "The backgrounds are the built-in generated ones, so these scores do not compare with "
+            "published video scores."
+        )
+    if any(mode.operator in UNSEEN for suite in plan.suites for mode in get_suite(suite).modes):
+        warnings.append(
+            "The paper gives no parameters for its unseen corruptions. These are allweather's, so "
+            "their scores do not compare with the paper's."
+        )
+    return {
+        "policy": protocol.policy.name,
+        "adapter": protocol.adapter and protocol.adapter.name,
+        "camera": protocol.task.cameras[0].name,
+        "warnings": warnings,
     }
-    return setting, describe_rendering(env), env.get_wrapper_attr("max_agent_steps")
-
-
-def _unhashed(protocol: Protocol) -> str | None:
-    """Names a part that is the user's code, and so may differ from one run to the next."""
-    if protocol.policy.hash is None:
-        return "policy"
-    if protocol.adapter and protocol.adapter.hash is None:
-        return "adapter"
-    return "environment" if protocol.own and protocol.own.factory else None
-
-
-def _condition(row: Row) -> Condition:
-    return Condition(row["suite"], bool(row["adapter"]), row["scene"], bool(row.get("baseline")))
-
-
-class _Results:
-    """The rows of `episodes.jsonl`, by condition and episode."""
-
-    def __init__(
-        self, path: Path, protocol: Protocol, conditions: list[Condition], config: dict[str, Any]
-    ) -> None:
-        hashes = {c.suite: protocol.suite_hash(c.suite) for c in conditions}
-        self._path, self._protocol = path, protocol
-        self._shared = {key: config[key] for key in ("size", "action_repeat")}
-        rows = files.read_rows(path)
-        for line, row in enumerate(rows, start=1):
-            files.check_format(path, row.get("format", FORMAT), FORMAT)
-            if not {"suite", "suite_hash", "adapter", "scene", "episode", "return"} <= row.keys():
-                raise InputError(f"Line {line} of {path} is not an episode's row. Remove it.")
-            if row["suite_hash"] != hashes.get(row["suite"], row["suite_hash"]):
-                raise InputError(
-                    f"{path} holds results under another definition of {row['suite']!r}, or on "
-                    "other backgrounds, which do not compare with new ones. Choose another output "
-                    "folder."
-                )
-            output = protocol.adapter and protocol.adapter.output
-            if row["adapter"] and row.get("adapter_output", output) != output:
-                raise InputError(
-                    f"{path} holds results with the adapter's {row['adapter_output']} output, not "
-                    f"its {output} one. Choose another output folder."
-                )
-        if rows and (code := _unhashed(protocol)):
-            names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
-            kept = path.rename(next(name for name in names if not name.exists()))
-            log.info("The %s's code may have changed, so its old results moved to %s.", code, kept)
-            rows = []
-        elif rows:
-            log.info("Keeping the %d finished episodes in %s.", len(rows), path)
-        files.write_rows(path, rows)  # without any half-written last row
-        self._rows = {(_condition(row), row["episode"]): row for row in rows}
-
-    def row(self, condition: Condition, number: int) -> Row:
-        """Returns a finished episode's row, under this run's names for the same weights."""
-        adapter = self._protocol.adapter if condition.adapted else None
-        names = {"policy": self._protocol.policy.name, "adapter": adapter and adapter.name}
-        return self._rows[condition, number] | ({} if condition.baseline else names)
-
-    def complete(self, conditions: list[Condition], episodes: int, batch: int, steps: int) -> None:
-        """Runs the missing episodes. Conditions take turns, so that a stopped run has pairs."""
-        jobs = []
-        for first, condition in itertools.product(range(0, episodes, batch), conditions):
-            numbers = range(first, min(first + batch, episodes))
-            if missing := [i for i in numbers if (condition, i) not in self._rows]:
-                jobs.append((condition, missing))
-        done = 0
-        with progress("Evaluating", steps * sum(len(missing) for _, missing in jobs)) as bar:
-            for condition, missing in jobs:
-                label = condition.suite + " with the adapter" * condition.adapted
-                bar.update(done, "a random policy" if condition.baseline else label)
-                for episode in self._protocol.run(condition, missing, on_step=bar.advance):
-                    number = missing[episode.index]
-                    row = self._protocol.row(condition, number, episode) | self._shared
-                    files.append_row(self._path, row)
-                    self._rows[condition, number] = row
-                done += steps * len(missing)

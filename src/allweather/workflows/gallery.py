@@ -13,23 +13,26 @@ from allweather.core.provenance import COMMAND
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import SUITES, get_suite
-from allweather.envs.external.task import OwnTask
+from allweather.evaluation.film import shoot
 from allweather.evaluation.protocol import Condition, Protocol
 from allweather.media.clips import write_picture
 from allweather.media.panels import grid, panel
-from allweather.reporting.clips import film
 
 FRAMES = 6
 SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")
 
 
-def all_suites(task: str | OwnTask | None = None) -> list[str]:
-    """Every registered suite, one that joins two, and every operator, where `task` allows it."""
-    suites = [*SUITES, "video-hard+vdcs", *OPERATORS]
-    if not isinstance(task, OwnTask):
-        return suites
-    changes = {name: get_suite(name).scene for name in suites}
-    return [name for name, s in changes.items() if not s or (isinstance(s, Video) and task.masker)]
+def all_suites() -> list[str]:
+    """Every registered suite, one that joins two, and every operator."""
+    return [*SUITES, "video-hard+vdcs", *OPERATORS]
+
+
+def possible(protocol: Protocol, suite: str) -> bool:
+    """Whether a task can be shown under a suite. Only a simulator can be repainted."""
+    change = get_suite(suite).scene
+    if isinstance(change, Video):
+        return protocol.task.has_masks(protocol.config)
+    return change is None or protocol.task.has_state
 
 
 def write_gallery(
@@ -41,11 +44,11 @@ def write_gallery(
 ) -> None:
     """Writes the page, and its pictures in a folder beside it that has its name."""
     strips = {suite: functools.partial(_strip, protocol, suite) for suite in suites}
-    strips |= {other.task: functools.partial(_task_strip, other) for other in others}
+    strips |= {other.task.name: functools.partial(_task_strip, other) for other in others}
     pictures = {title: path.with_suffix("") / f"{title}.jpg" for title in strips}
     for picture in pictures.values():
         check_replaceable(picture, overwrite)
-    shown = f"Every suite on {protocol.task}{', and then other tasks' * bool(others)}"
+    shown = f"Every suite on {protocol.task.name}{', and then other tasks' if others else ''}"
     lines = ["# Gallery", "", f"{shown}, as this command draws it:"]
     lines += ["", "```sh", COMMAND.get(), "```"]
     with progress("Drawing the gallery", len(strips)) as bar:
@@ -63,7 +66,7 @@ def _task_strip(protocol: Protocol) -> tuple[np.ndarray, str]:
     shown = {"foreground": Condition("clean", False, "foreground")}
     shown |= {suite: Condition(suite, False, "full") for suite in SAMPLE}
     panels = [
-        panel(film(protocol, condition, 8).columns["frames"][-1], name)
+        panel(shoot(protocol, condition, 8).columns["frames"][-1], name)
         for name, condition in shown.items()
     ]
     return grid([panels]), "One moment, in the foreground scene and under five suites"
@@ -74,12 +77,12 @@ def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:
     suite = get_suite(name)
     condition = protocol.condition(name)
     if suite.scene or len(suite.modes) > 1:
-        runs = [film(protocol, condition, 8, number).columns for number in range(FRAMES)]
+        runs = [shoot(protocol, condition, 8, number).columns for number in range(FRAMES)]
         shots = [(run["frames"][-1], run["captions"][-1]) for run in runs]
         caption = f"One frame of each of {FRAMES} episodes"
     else:
         gap = 1 if any(mode.operator.moves for mode in suite.modes) else 4
-        run = film(protocol, condition, gap * FRAMES).columns
+        run = shoot(protocol, condition, gap * FRAMES).columns
         gap = min(gap, len(run["frames"]) - 1)  # the episode may end sooner
         shots = list(zip(run["frames"][gap::gap], run["captions"][gap::gap], strict=True))
         caption = "Consecutive frames" if gap == 1 else f"One episode, every {gap} steps"

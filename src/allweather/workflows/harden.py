@@ -1,64 +1,79 @@
 """`harden`: collect, fit and evaluate in one call."""
 
-import logging
+import functools
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
 
-from allweather.adapter.runtime import FILE_NAME
-from allweather.compute.devices import describe_device, pick_device
-from allweather.core.errors import InputError, check_int, check_range
+from annotated_types import Interval
+
+from allweather.adapter.runtime import FILE_NAME, output_for
+from allweather.compute.devices import describe_device
+from allweather.core.bounds import Natural, checked
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath, copy_file
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.scenes import Video
-from allweather.corruptions.suites import get_suite, suite_names
-from allweather.envs.external.options import ENV_OPTIONS
-from allweather.envs.external.task import TaskSource, folder_name, resolve_task
+from allweather.corruptions.suites import get_suite
+from allweather.envs.external.options import pop_env_options
+from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
-from allweather.envs.tasks import plays_clips, task_clips
-from allweather.evaluation.planning import output_for, plan
 from allweather.evaluation.statistics import Metric
-from allweather.fitting.loop import MAX_MINUTES
-from allweather.fitting.mix import build_mix
-from allweather.fitting.recipe import PRESETS
-from allweather.fitting.start import describe_recipe, resolve_recipe
-from allweather.fitting.trainer import Trainer
-from allweather.media.clips import check_video_support
-from allweather.policies.load import PolicySource
-from allweather.workflows.collect import collect
-from allweather.workflows.evaluate import MAX_BATCH, MAX_EPISODES, OUTPUTS, Evaluation, evaluate
-from allweather.workflows.fit import fit
-
-log = logging.getLogger(__name__)
+from allweather.fitting.start import describe_recipe
+from allweather.policies.load import PolicySource, load_policy
+from allweather.workflows import collect, evaluate, fit
+from allweather.workflows.command import command
 
 FRAMES_PER_MINUTE = 1000
 MAX_FRAMES = 30_000
-MAX_OWN_PIXELS = MAX_FRAMES * 84 * 84  # frames are held in memory, and a user's may be large
+MAX_PIXELS = MAX_FRAMES * 84 * 84  # frames are held in memory, and a camera's may be large
 MAX_COLLECTING_SHARE = 0.2
 
 
-def harden(
+@dataclass(frozen=True)
+class Plan:
+    """The three steps. The later two are resolved again once their input exists.
+
+    Attributes:
+        bare: The evaluation, as yet without an adapter.
+        collection: The first step.
+        resolve_fit: Takes `data` and `minutes`.
+        resolve_evaluation: Takes the adapter.
+        config: The settings that a resumed run must share.
+    """
+
+    bare: evaluate.Plan
+    collection: collect.Plan
+    resolve_fit: Callable[..., fit.Plan]
+    resolve_evaluation: Callable[..., evaluate.Plan]
+    config: dict[str, Any]
+
+
+@checked
+def resolve(
     task: TaskSource,
     policy: PolicySource,
     *,
-    minutes: float = 5.0,
+    minutes: Annotated[float, Interval(ge=0.01, le=100_000)] = 5.0,
     out: StrPath | None = None,
     suites: Sequence[str] = ("clean", "vdcs"),
     backgrounds: StrPath | None = None,
-    episodes: int = 20,
-    seed: int = 0,
+    episodes: evaluate.Episodes = 20,
+    seed: Natural = 0,
     size: int | None = None,
     render: RenderMode = "fast",
     preset: str = "compact",
     video: bool = True,
     device: str = "auto",
-    batch: int = 10,
+    batch: evaluate.BatchSize = 10,
     metric: Metric = "return",
     vecnormalize: StrPath | None = None,
     **settings: Any,
-) -> Evaluation:
+) -> Plan:
     """Collects frames, fits an adapter, and evaluates it.
 
     The same call carries on after an interruption. The output folder serves as the adapter.
@@ -84,107 +99,90 @@ def harden(
         **settings: Departures from the preset, as for `fit`, and for your own environment the
             fields of `EnvOptions`.
     """
-    started = time.monotonic()
-    # Whatever a later step would refuse is refused now, before minutes are spent.
-    check_range("minutes", minutes, 0.01, MAX_MINUTES)
-    check_int("episodes", episodes, 1, MAX_EPISODES)
-    check_int("batch", batch, 1, MAX_BATCH)
-    if video:
-        check_video_support("pass --no-video")
-    suites = suite_names(suites)
-    task = resolve_task(task, {key: settings.pop(key) for key in ENV_OPTIONS if key in settings})
-    protocol = plan(
+    if "steps" in settings:
+        raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
+    task = find_task(task, pop_env_options(settings))
+    policy = load_policy(policy, task, device, vecnormalize)
+    out = Path(out or f"runs/harden-{evaluate.folder_name(task.name)}")
+    resolve_evaluation = functools.partial(
+        evaluate.resolve,
         task,
         policy,
-        None,
+        suites=suites,
+        episodes=episodes,
+        seed=seed,
+        out=out,
         size=size,
         render=render,
+        backgrounds=backgrounds,
+        batch=batch,
+        metric=metric,
+        video=video,
+        device=device,
+    )
+    bare = resolve_evaluation(None)
+    task = bare.protocol.task
+    most_frames = MAX_FRAMES
+    if not task.lightweight:
+        most_frames = min(MAX_FRAMES, MAX_PIXELS // math.prod(task.size) + 1)
+    collection = collect.resolve(
+        task,
+        policy,
+        out / "frames.h5",
+        frames=min(round(FRAMES_PER_MINUTE * minutes), most_frames),
+        render=render,
+        seed=seed,
+        max_minutes=MAX_COLLECTING_SHARE * minutes,
+        overwrite=True,
+        backgrounds=backgrounds if task.plays_clips else None,
+    )
+    if "foreground" not in task.scenes:
+        settings["foreground_share"] = 0
+    shows_video = any(isinstance(get_suite(suite).scene, Video) for suite in bare.suites)
+    resolve_fit = functools.partial(
+        fit.resolve,
+        out=out / "fit",
+        suites=suites,
+        backgrounds=backgrounds if shows_video else None,
+        preset=preset,
+        output=output_for(bare.protocol.config.scene),
         seed=seed,
         device=device,
-        suites=suites,
-        backgrounds=backgrounds,
-        vecnormalize=vecnormalize,
-        metric=metric,
+        **settings,
     )
-    frames = min(round(FRAMES_PER_MINUTE * minutes), MAX_FRAMES)
-    if own := protocol.own:
-        task, frame_size, collect_size = own, own.frame_size, None
-        frames = min(frames, MAX_OWN_PIXELS // math.prod(frame_size) + 1)
-        settings["foreground_share"] = 0  # the policy never meets a foreground scene
-        described = own.describe() | {"masks": own.masker is not None}
-    else:
-        simulator = protocol.make_env(protocol.condition("clean")).get_wrapper_attr("simulator")
-        frame_size, described = simulator.size, {}
-        collect_size = size or (None if protocol.policy.spec.size else frame_size[0])
-    clips = task_clips(protocol.task, suites, backgrounds, "train")
-    behind = any(isinstance(get_suite(suite).scene, Video) for suite in suites)
-    recipe, where = resolve_recipe(preset, settings, quiet=True), pick_device(device)
-    if recipe.steps != PRESETS[preset].steps:
-        raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
-    has_masks = own is None or own.masker is not None
-    Trainer(recipe, build_mix(suites), seed, where, has_masks).check_memory(frame_size)
-
+    fitting = resolve_fit(data=collection.data, minutes=minutes)
+    clips = fitting.clips or collection.config.clips
     config = {
-        "task": protocol.task,
-        "policy": protocol.policy.hash or protocol.policy.name,
+        "task": task.name,
+        "policy": policy.hash or policy.name,
         "minutes": minutes,
-        "suites": suites,
+        "suites": bare.suites,
         "backgrounds": clips and clips.hash,
         "seed": seed,
-        "size": frame_size,
+        "size": task.size,
         "render": render,
-        **described,
-        **describe_recipe(recipe),
+        **task.settings,
+        **({} if task.has_state else {"masks": collection.data.has_masks}),
+        **describe_recipe(fitting.recipe),
     }
-    facts = provenance(describe_device(where))
-    out = out or f"runs/harden-{folder_name(protocol.task)}"
-    outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *OUTPUTS)
-    with open_run(out, "harden", config, facts, outputs, "harden.json") as run:
-        data = run.path / "frames.h5"
-        adapter = run.path / FILE_NAME
-        if not run.logged():
-            collect(
-                task,
-                protocol.policy,
-                data,
-                frames=frames,
-                size=collect_size,
-                render=render,
-                seed=seed,
-                max_minutes=MAX_COLLECTING_SHARE * minutes,
-                overwrite=True,
-                backgrounds=backgrounds if plays_clips(protocol.task) else None,
-            )
-            run.log({"step": "collect", "seconds": time.monotonic() - started})
-        if not adapter.exists():
-            left = max(minutes - run.logged()[0]["seconds"] / 60, 0.001)
-            fitted = fit(
-                data,
-                run.path / "fit",
-                minutes=left,
-                suites=suites,
-                backgrounds=backgrounds if behind else None,
-                preset=preset,
-                output=output_for(protocol.bare_scene),
-                seed=seed,
-                device=device,
-                **settings,
-            )
-            copy_file(fitted, adapter)
-        return evaluate(
-            task,
-            protocol.policy,
-            run.path,
-            suites=suites,
-            episodes=episodes,
-            seed=seed,
-            out=run.path,
-            size=size,
-            render=render,
-            fixed_pixels=recipe.fixed_pixels,
-            backgrounds=backgrounds,
-            batch=batch,
-            metric=metric,
-            video=video,
-            device=device,
-        )
+    scoring = functools.partial(resolve_evaluation, fixed_pixels=fitting.recipe.fixed_pixels)
+    return Plan(bare, collection, resolve_fit, scoring, config)
+
+
+def run(plan: Plan) -> evaluate.Evaluation:
+    started, bare = time.monotonic(), plan.bare
+    # What the last step would fail on shows now, before minutes are spent.
+    bare.protocol.try_out(bare.suites, bare.design.metric)
+    facts = provenance(describe_device(bare.device))
+    outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *evaluate.OUTPUTS)
+    with open_run(bare.out, "harden", plan.config, facts, outputs, "harden.json") as folder:
+        if not folder.logged():
+            collect.run(plan.collection)
+            folder.log({"step": "collect", "seconds": time.monotonic() - started})
+        if not (adapter := folder.path / FILE_NAME).exists():
+            left = max(plan.config["minutes"] - folder.logged()[0]["seconds"] / 60, 0.001)
+            copy_file(fit.run(plan.resolve_fit(data=plan.collection.out, minutes=left)), adapter)
+        return evaluate.run(plan.resolve_evaluation(folder.path))
+
+
+harden = command(resolve, run)

@@ -2,46 +2,64 @@
 
 import dataclasses
 import logging
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from annotated_types import Interval
 
 from allweather.adapter.runtime import Adapter
 from allweather.agents.controller import ControllerPolicy, WorldModel
-from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.bounds import Natural, checked
+from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.seeds import derive_seed
-from allweather.envs.external.task import TaskSource, resolve_task
-from allweather.evaluation.planning import plan
+from allweather.envs.make import TaskSource, find_task
+from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Condition, Protocol
 from allweather.media.clips import PICTURES, write_picture
 from allweather.media.panels import banner, grid, panel
-from allweather.policies.load import load_policy
-from allweather.rollout.interface import InterfacedPolicy
+from allweather.policies.load import load_policy, trained_task
+from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy, Rngs
+from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
 
-MAX_STEPS = 1000
 SEEN_COLUMNS, IMAGINED_COLUMNS, WIDTH = 2, 7, 112
 
+Steps = Annotated[int, Interval(ge=1, le=1000)]
 
-def imagine(
+
+@dataclass(frozen=True)
+class Plan:
+    """A picture of what `model`, the policy's, expects. The rest is `imagine`'s."""
+
+    protocol: Protocol
+    model: WorldModel
+    suite: str
+    context: int
+    horizon: int
+    out: Path
+
+
+@checked
+def resolve(
     run: StrPath,
     out: StrPath = "imagined.png",
     *,
     suite: str = "vdcs",
     adapter: StrPath | Adapter | None = None,
-    context: int = 5,
-    horizon: int = 14,
-    seed: int = 0,
+    context: Steps = 5,
+    horizon: Steps = 14,
+    seed: Natural = 0,
     task: TaskSource | None = None,
     backgrounds: StrPath | None = None,
     overwrite: bool = False,
     **env_options: Any,
-) -> Path:
+) -> Plan:
     """Draws what a world model expects beside what came: clean, corrupted, and with an adapter.
 
     The model watches the first frames of an episode, and is then told only the actions. Those are
@@ -66,39 +84,42 @@ def imagine(
     path = Path(out)
     check_choice("picture format", path.suffix.lower(), PICTURES)
     check_replaceable(path, overwrite)
-    steps = check_int("context", context, 1, MAX_STEPS) + check_int(
-        "horizon", horizon, 1, MAX_STEPS
-    )
-    loaded = load_policy(run)
-    inner = loaded.inner if isinstance(loaded, InterfacedPolicy) else loaded
+    policy = load_policy(run, task)
+    inner = bare_policy(policy)
     if not (isinstance(inner, ControllerPolicy) and isinstance(inner.net, WorldModel)):
         raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3 or belief.")
-    if not (task := task or loaded.spec.task):
-        raise InputError(f"{run} was trained on a factory's environment. Name it with --task.")
-    settings: dict[str, Any] = {"device": "cpu", "backgrounds": backgrounds}
-    seed = check_int("seed", seed, 0)
-    protocol = plan(
-        resolve_task(task, env_options), run, adapter, seed=seed, suites=[suite], **settings
+    task = find_task(task or trained_task(policy), env_options)
+    protocol = plan_protocol(
+        task, policy, adapter, seed=seed, suites=[suite], device="cpu", backgrounds=backgrounds
     )
+    return Plan(protocol, inner.net, suite, context, horizon, path)
 
-    conditions = [protocol.condition("clean"), protocol.condition(suite)]
-    conditions += [protocol.condition(suite, adapted=True)] if adapter else []
+
+def run(plan: Plan) -> Path:
+    protocol, context, steps = plan.protocol, plan.context, plan.context + plan.horizon
+    protocol.try_out([plan.suite])
+    conditions = [protocol.condition("clean"), protocol.condition(plan.suite)]
+    if protocol.adapter:
+        conditions.append(protocol.condition(plan.suite, adapted=True))
     actions: list[np.ndarray] = []
     rows: list[list[np.ndarray]] = []
     for condition in dict.fromkeys(conditions):
-        frames = _watch(protocol, condition, _Witness(inner, actions), steps)
+        frames = _watch(protocol, condition, _Witness(bare_policy(protocol.policy), actions), steps)
         if len(frames) <= context:
             raise InputError(f"The episode ends after {len(frames)} steps. Lower --context.")
         if len(frames) < steps and not rows:
             log.warning("The episode ends after %d steps, and so does the picture.", len(frames))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(derive_seed(seed, "imagine"))
+            torch.manual_seed(derive_seed(protocol.seed, "imagine"))
             led_to = torch.from_numpy(np.stack([0 * actions[0], *actions[: len(frames) - 1]], 1))
-            drawn = inner.net.open_loop(torch.from_numpy(frames[None, :context]), led_to)[0]
+            drawn = plan.model.open_loop(torch.from_numpy(frames[None, :context]), led_to)[0]
         rows += _rows(condition, frames, (255 * drawn).round().byte().numpy(), context)
-    write_picture(path, grid(rows))
-    log.info("Saved %s.", path)
-    return path
+    write_picture(plan.out, grid(rows))
+    log.info("Saved %s.", plan.out)
+    return plan.out
+
+
+imagine = command(resolve, run)
 
 
 class _Witness(Policy):
@@ -128,10 +149,10 @@ def _rows(
     condition: Condition, frames: np.ndarray, drawn: np.ndarray, context: int
 ) -> list[list[np.ndarray]]:
     seen = np.linspace(0, context - 1, SEEN_COLUMNS)
-    later = np.linspace(context - 1, len(frames) - 1, IMAGINED_COLUMNS + 1)[1:]
-    shown = np.unique(np.ceil([*seen, *later]).astype(int))
+    imagined = np.linspace(context - 1, len(frames) - 1, IMAGINED_COLUMNS + 1)[1:]
+    shown = np.unique(np.ceil([*seen, *imagined]).astype(int))
     error = np.abs(drawn[context:].astype(float) - frames[context:]).mean()
-    title = condition.suite + ", with the adapter" * condition.adapted
+    title = condition.suite + (", with the adapter" if condition.adapted else "")
     title += f": the imagined frames are off by {error:.1f} grey levels on average"
     return [
         [banner(title, max(WIDTH * len(shown), 560))],

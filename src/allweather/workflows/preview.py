@@ -3,42 +3,60 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 
 from allweather.adapter.runtime import Adapter
-from allweather.core.errors import InputError, check_choice, check_int
+from allweather.core.bounds import Natural, checked
+from allweather.core.errors import InputError, check_choice
+from allweather.core.extras import require
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.memory import check_fits
 from allweather.corruptions.suites import suite_names
-from allweather.envs.external.task import TaskSource, resolve_task
+from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
-from allweather.envs.tasks import task_name
-from allweather.evaluation.planning import plan
+from allweather.evaluation.film import compared, shoot
+from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Protocol
-from allweather.media import clips as media
+from allweather.media.clips import ANIMATIONS, PICTURES, VIDEOS, write_clip, write_picture
 from allweather.media.panels import grid, panel
 from allweather.policies.load import PolicySource
-from allweather.reporting.clips import Comparison, film
-from allweather.workflows.gallery import SAMPLE, all_suites, write_gallery
+from allweather.reporting.clips import Comparison
+from allweather.workflows.command import command
+from allweather.workflows.gallery import SAMPLE, all_suites, possible, write_gallery
 
 log = logging.getLogger(__name__)
 
 SHEET_ROWS, SHEET_COLUMNS = 4, 6
-MAX_STEPS = 1000
 
 
-def preview(
+@dataclass(frozen=True)
+class Plan:
+    """A preview of `suites`, and for a gallery of `others` tasks. The rest is `preview`'s."""
+
+    protocol: Protocol
+    suites: Sequence[str]
+    others: Sequence[Protocol]
+    out: Path
+    steps: int
+    raw: bool
+    overwrite: bool
+
+
+@checked
+def resolve(
     task: TaskSource = "walker-walk",
     suite: str = "vdcs",
     out: StrPath = "preview.png",
     *,
     policy: PolicySource = "random",
     adapter: StrPath | Adapter | None = None,
-    steps: int = 120,
-    seed: int = 0,
+    steps: Annotated[int, Interval(ge=1, le=1000)] = 120,
+    seed: Natural = 0,
     scene: Scene | None = None,
     size: int | None = None,
     render: RenderMode = "fast",
@@ -48,7 +66,7 @@ def preview(
     overwrite: bool = False,
     vecnormalize: StrPath | None = None,
     **env_options: Any,
-) -> Path:
+) -> Plan:
     """Draws a suite as a contact sheet or a clip, captioned with the active corruption.
 
     Args:
@@ -74,23 +92,21 @@ def preview(
         The file.
     """
     path = Path(out)
-    ending = path.suffix.lower()
+    suffix = path.suffix.lower()
     if suite != "all":
-        check_choice("file ending", ending, [*media.PICTURES, *media.VIDEOS, *media.ANIMATIONS])
-    elif ending != ".md" or adapter or raw:
+        check_choice("file ending", suffix, [*PICTURES, *VIDEOS, *ANIMATIONS])
+    elif suffix != ".md" or adapter or raw:
         raise InputError("A gallery is a Markdown page, with no adapter. Pass --out gallery.md.")
     if also and suite != "all":
         raise InputError("`also` adds tasks to a gallery. Pass --suite all, or leave it out.")
     check_replaceable(path, overwrite)
-    check_int("steps", steps, 1, MAX_STEPS)
-    task = resolve_task(task, env_options)
-    suites = all_suites(task) if suite == "all" else suite_names(suite)
-    if ending in media.VIDEOS:
-        media.check_video_support("write a .webp")
-    if raw and (adapter or ending in media.PICTURES):
+    if suffix in VIDEOS:
+        require("av", "Video", "write a .webp")
+    if raw and (adapter or suffix in PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
-    protocol = plan(
-        task,
+    suites = all_suites() if suite == "all" else suite_names(suite)
+    protocol = plan_protocol(
+        find_task(task, env_options),
         policy,
         adapter,
         scene=scene,
@@ -103,37 +119,47 @@ def preview(
         vecnormalize=vecnormalize,
     )
     if suite == "all":
-        names = map(task_name, [also] if isinstance(also, str) else also)
-        others = [plan(name, "random", None, seed=seed, suites=SAMPLE) for name in names]
-        write_gallery(path, protocol, suites, overwrite, others)
+        suites = [name for name in suites if possible(protocol, name)]
     else:
-        _write_one(path, protocol, suites[0], steps, raw)
-    log.info("Saved %s.", path)
-    return path
+        pixels = math.prod(protocol.task.size) * (25 if adapter else 6)
+        check_fits("The footage", steps * pixels, "Ask for fewer steps.")
+    names = [also] if isinstance(also, str) else also
+    others = [plan_protocol(find_task(n), "random", None, seed=seed, suites=SAMPLE) for n in names]
+    return Plan(protocol, suites, others, path, steps, raw, overwrite)
 
 
-def _write_one(path: Path, protocol: Protocol, suite: str, steps: int, raw: bool) -> None:
-    ending, adapter = path.suffix.lower(), protocol.adapter
-    pixels = math.prod(protocol.size or ())
-    check_fits("The footage", steps * pixels * (25 if adapter else 6), "Ask for fewer steps.")
+def run(plan: Plan) -> Path:
+    plan.protocol.try_out(plan.suites)
+    if plan.out.suffix.lower() == ".md":
+        write_gallery(plan.out, plan.protocol, plan.suites, plan.overwrite, plan.others)
+    else:
+        _write_one(plan, plan.suites[0])
+    log.info("Saved %s.", plan.out)
+    return plan.out
 
+
+preview = command(resolve, run)
+
+
+def _write_one(plan: Plan, suite: str) -> None:
+    protocol, is_still = plan.protocol, plan.out.suffix.lower() in PICTURES
     pictures: Iterable[np.ndarray]
-    if adapter:
-        footage = film(protocol, protocol.condition("clean"), steps)
-        pictures = Comparison(protocol, suite, footage, steps)
+    if protocol.adapter:
+        shown = compared(protocol, suite).items()
+        pictures = Comparison({title: shoot(protocol, c, plan.steps) for title, c in shown})
     else:
-        footage = film(protocol, protocol.condition(suite), steps)
-        frames, captions = footage.columns["frames"], footage.columns["captions"]
-        width = max(168 if ending in media.PICTURES else 336, min(frames.shape[2], 1024))
+        film = shoot(protocol, protocol.condition(suite), plan.steps)
+        frames, captions = film.columns["frames"], film.columns["captions"]
+        width = max(168 if is_still else 336, min(frames.shape[2], 1024))
         panels = (panel(f, str(c), width) for f, c in zip(frames, captions, strict=True))
-        if ending in media.PICTURES:
+        if is_still:
             pictures = [_sheet(list(panels))]
         else:
-            pictures = frames if raw else (grid([[one]]) for one in panels)
-    if ending in media.PICTURES:
-        media.write_picture(path, list(pictures)[-1])
+            pictures = frames if plan.raw else (grid([[one]]) for one in panels)
+    if is_still:
+        write_picture(plan.out, list(pictures)[-1])
     else:
-        media.write_clip(path, pictures, footage.fps)
+        write_clip(plan.out, pictures, protocol.task.fps(protocol.config))
 
 
 def _sheet(panels: list[np.ndarray]) -> np.ndarray:

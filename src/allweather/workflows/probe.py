@@ -1,37 +1,64 @@
 """`probe`: what an agent's latents know of the state, the distractor and the corruption."""
 
+import dataclasses
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from annotated_types import Interval
 
-from allweather.adapter.runtime import Adapter
+from allweather.adapter.runtime import Adapter, output_for
 from allweather.agents.controller import Controller, WorldModel
+from allweather.agents.setup import Setup
+from allweather.compute.weights import Weights
 from allweather.core import files
-from allweather.core.errors import check_int
+from allweather.core.bounds import Count, Natural, checked
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
+from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.provenance import cpu_name, provenance
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.backgrounds import THUMBNAIL
-from allweather.envs.external.task import TaskSource
+from allweather.corruptions.suites import get_suite
+from allweather.data.stored import StoredEpisodes
+from allweather.envs.make import TaskSource, find_task
+from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation import probes
-from allweather.reporting.probe_page import write_probe_report
+from allweather.policies.load import load_policy, policy_file, trained_task
+from allweather.reporting.probe_page import write_probe_page, write_views
+from allweather.rollout.interface import InterfacedPolicy
+from allweather.rollout.policy import Policy
 from allweather.rollout.runner import Columns
+from allweather.workflows.command import command
 from allweather.workflows.probe_episodes import Subject
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 OUTPUTS = ("probe.json", "probe-config.json", "report.html", "picture.png", "clip.webp")
-MAX_FRAMES = 200_000
 PIXEL_CELLS, SHOWN_STEPS = 16, 100
 
 
-def probe(
+@dataclass(frozen=True)
+class Plan:
+    """A probe of `subject`. The rest is `probe`'s."""
+
+    subject: Subject
+    out: Path
+    frames: int
+    episode_steps: int
+    baselines: bool
+    seed: int
+
+
+@checked
+def resolve(
     run: StrPath,
     out: StrPath = "probe",
     *,
@@ -39,15 +66,15 @@ def probe(
     adapter: StrPath | Adapter | None = None,
     policy: str | None = None,
     data: StrPath | None = None,
-    frames: int = 10_000,
-    episode_steps: int = 100,
+    frames: Annotated[int, Interval(ge=1, le=200_000)] = 10_000,
+    episode_steps: Count = 100,
     baselines: bool = False,
     backgrounds: StrPath | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
     task: TaskSource | None = None,
     overwrite: bool = False,
     **env_options: Any,
-) -> dict[str, dict[str, float]]:
+) -> Plan:
     """Measures what a trained agent's latents know, and draws what its decoders make of them.
 
     Args:
@@ -70,16 +97,54 @@ def probe(
     Returns:
         What probe.json holds: `{latent: {target: score}}`, with the chance levels under "chance".
     """
-    check_int("frames", frames, 1, MAX_FRAMES)
-    check_int("episode_steps", episode_steps, 1)
-    check_int("seed", seed, 0)
-    folder = Path(out)
     for name in OUTPUTS:
-        files.check_replaceable(folder / name, overwrite)
-    subject = Subject(run, task, env_options, suite, adapter, policy, data, backgrounds)
-    episodes = subject.episodes(frames, episode_steps, seed)
+        files.check_replaceable(Path(out, name), overwrite)
+    saved = Weights.load(policy_file(Path(run)), "policy").config
+    agent = load_policy(Path(run), task)
+    spec, trained = agent.spec, saved.get("trained", {})
+    task = find_task(task or trained_task(agent), env_options)
+    interface = agent.interface if isinstance(agent, InterfacedPolicy) else None
+    if interface and task.agent_ready:
+        raise InputError(f"{run} was trained on an environment of your own. Name that one.")
+    if not interface and not task.agent_ready:
+        raise InputError(f"{run} was trained on {spec.task}. Leave --task out.")
+    stored = None if data is None else StoredEpisodes(data, task.name)
+    if stored:
+        if suite or policy or backgrounds:
+            raise InputError("`data` fixes the episodes. Leave out suite, policy, backgrounds.")
+        _check_stored(stored, agent)
+        suite = stored.suite
+    suite = suite or trained.get("suite", "clean")
+    output = trained.get("adapter_output") or output_for(spec.scene)
+    if adapter is not None and not isinstance(adapter, Adapter):
+        adapter = Adapter.load(adapter, output, "cpu", task.name)
+    config = EnvConfig(
+        suite=get_suite(suite),
+        scene="full" if adapter else trained.get("scene", spec.scene),
+        clips=task_clips(task.name, [suite], backgrounds, "test"),
+        fixed_pixels=trained.get("fixed_pixels", False),
+    )
+    assert spec.size
+    setup = Setup.of(task, config, spec.size, spec.action_repeat, adapter)
+    agent.check_spaces(setup.task.observation_space, setup.task.action_space)
+    driver = load_policy(policy, task) if policy else None
+    for key in ("size", "action_repeat", "scene"):
+        if driver and (its := getattr(driver.spec, key)) not in (None, getattr(spec, key)):
+            raise InputError(
+                f"The policy {policy} has the {key} {its}, and {run} {getattr(spec, key)}. "
+                "Record its episodes with `allweather collect`, and pass --data."
+            )
+    check_fits("The episodes", 7 * frames * math.prod(spec.size), "Lower --frames.")
+    setup = dataclasses.replace(setup, interface=interface)
+    subject = Subject(saved["agent"], agent, trained, setup, driver, stored)
+    return Plan(subject, Path(out), frames, episode_steps, baselines, seed)
+
+
+def run(plan: Plan) -> dict[str, dict[str, float]]:
+    subject, folder, seed = plan.subject, plan.out, plan.seed
+    episodes = subject.episodes(plan.frames, plan.episode_steps, seed)
     targets, notes = _targets(episodes, subject)
-    notes += subject.doubts(episodes)
+    notes += subject.warnings(episodes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "probe"))
         latents = _latents(subject.net, episodes) if subject.net else {}
@@ -88,22 +153,42 @@ def probe(
             notes.append(
                 f"{subject.agent} has no latent, so its frames' pixels are probed instead."
             )
-        elif baselines and subject.net:
+        elif plan.baselines and subject.net:
             fresh = _latents(subject.net.fresh(), episodes)
             latents |= {f"untrained {name}": values for name, values in fresh.items()}
-    if baselines or not latents:
+    if plan.baselines or not latents:
         latents["pixels"] = [probes.thumbnails(e["frames"], None, PIXEL_CELLS) for e in episodes]
     for note in notes:
         log.warning("%s", note)
     scores = _scores(latents, targets)
-    files.make_folder(folder)
-    config = subject.describe() | {"frames": frames, "episode_steps": episode_steps, "seed": seed}
+    config = subject.describe() | {
+        "frames": plan.frames,
+        "episode_steps": plan.episode_steps,
+        "seed": seed,
+    }
     record = {"format": FORMAT, "config": config, "provenance": provenance(cpu_name(), seed=seed)}
+    record["page"] = {"facts": subject.facts(episodes, seed), "notes": notes, "views": list(views)}
     files.write_json(folder / "probe-config.json", record)
     files.write_json(folder / "probe.json", scores)
-    write_probe_report(folder, scores, views, subject.facts(episodes, seed), notes)
-    log.info("Saved %s.", folder / "report.html")
+    write_views(folder, views)
+    log.info("Saved %s.", write_probe_page(folder))
     return scores
+
+
+probe = command(resolve, run)
+
+
+def _check_stored(stored: StoredEpisodes, agent: Policy) -> None:
+    if stored.repeat != agent.spec.action_repeat:
+        raise InputError(
+            f"{stored.path} has an action repeat of {stored.repeat}, and {agent.name} one of "
+            f"{agent.spec.action_repeat}. Collect with a policy that has the agent's."
+        )
+    if len(stored.lengths) < probes.MIN_EPISODES:
+        raise InputError(
+            f"A probe needs {probes.MIN_EPISODES} episodes, and {stored.path} has "
+            f"{len(stored.lengths)}. Collect more frames, or shorter episodes."
+        )
 
 
 def _targets(
@@ -113,8 +198,9 @@ def _targets(
     targets: dict[str, probes.Episodes] = {}
     known, notes = episodes[0].keys(), []
     if "states" in known:
-        positions = subject.positions()
-        targets["state"] = [e["states"][:, positions] for e in episodes]
+        task = subject.setup.task
+        shown = task.positions if task.has_state else slice(None)
+        targets["state"] = [e["states"][:, shown] for e in episodes]
     else:
         notes.append(
             "This environment does not expose its state, so that is not probed. To have it "
@@ -127,7 +213,7 @@ def _targets(
         ]
     elif "backgrounds" in known:
         targets["distractor"] = probes.components([e["backgrounds"] for e in episodes])
-    elif subject.shows_video and "masks" in known:
+    elif subject.setup.config.swaps_background and "masks" in known:
         rest = [probes.thumbnails(e["unrepaired"], e["masks"], THUMBNAIL) for e in episodes]
         targets["distractor"] = probes.components(rest)
     modes = np.unique(np.concatenate([e.get("audit_mode", []) for e in episodes]))

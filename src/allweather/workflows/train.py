@@ -4,43 +4,72 @@ import dataclasses
 import functools
 import logging
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from annotated_types import Interval
 
-from allweather.adapter.runtime import Adapter, Output
+from allweather.adapter.runtime import Adapter, Output, open_adapter, output_for
 from allweather.agents.base import Stage
 from allweather.agents.registry import get_agent
+from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Count, Minutes, Natural, checked
+from allweather.core.extras import require
 from allweather.core.files import StrPath
 from allweather.core.memory import check_fits
 from allweather.core.presets import resolve_preset
 from allweather.core.provenance import cpu_cores, provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import get_suite
-from allweather.envs.external.options import ENV_OPTIONS
-from allweather.envs.external.task import OwnTask, TaskSource, name_of, resolve_task
+from allweather.envs.external.options import pop_env_options
+from allweather.envs.make import TaskSource, find_task
+from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import Scene
-from allweather.envs.tasks import task_clips
+from allweather.envs.task import EnvConfig, task_clips
 from allweather.media.frames import check_size
-from allweather.rollout.policy import PolicySpec
-from allweather.training.logger import check_tensorboard
+from allweather.rollout.policy import PolicySpec, RandomPolicy
+from allweather.rollout.runner import run_episodes
 from allweather.training.loop import StageConfig, Trainer, replay_rows, run_stage
-from allweather.training.offline import ONLINE_ONLY, OfflineTrainer, open_offline
+from allweather.training.offline import ONLINE_ONLY, Offline, OfflineTrainer, open_offline
 from allweather.training.start import Start
-from allweather.training.worlds import World
+from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
 
-MAX_MINUTES = 100_000
-MAX_WORKERS = 64
 _CONDITIONS = ("suite", "scene", "adapter", "adapter_output", "data")
 
 
-def train(
+@dataclass(frozen=True)
+class Plan:
+    """A training run.
+
+    Attributes:
+        setup: Its environment, device and folder.
+        stages: What learns, in order.
+        config: The settings that a resumed run must share.
+        preset: The name of those that it departs from.
+        start: The earlier run whose weights it starts from.
+        offline: The stored episodes that it learns from, in place of the environment.
+        workers: As in `train`.
+        tensorboard: As in `train`.
+    """
+
+    setup: Setup
+    stages: list[Stage]
+    config: dict[str, Any]
+    preset: str
+    start: Start | None
+    offline: Offline | None
+    workers: int | None
+    tensorboard: bool
+
+
+@checked
+def resolve(
     agent: str,
     task: TaskSource,
     out: StrPath,
@@ -50,21 +79,21 @@ def train(
     size: int | None = None,
     action_repeat: int | None = None,
     preset: str = "default",
-    seed: int = 0,
+    seed: Natural = 0,
     device: str = "auto",
-    minutes: float | None = None,
+    minutes: Minutes | None = None,
     adapter: StrPath | Adapter | None = None,
     adapter_output: Output | None = None,
     init: StrPath | None = None,
     data: StrPath | None = None,
-    updates: int | None = None,
+    updates: Count | None = None,
     backgrounds: StrPath | None = None,
     fixed_pixels: bool = False,
-    workers: int | None = None,
+    workers: Annotated[int, Interval(ge=0, le=64)] | None = None,
     eager: bool = False,
     tensorboard: bool = False,
     **settings: Any,
-) -> Path:
+) -> Plan:
     """Trains an agent. The same call resumes it from its last checkpoint.
 
     Args:
@@ -101,119 +130,129 @@ def train(
         The run folder.
     """
     entry = get_agent(agent)
-    source = resolve_task(task, {key: settings.pop(key) for key in ENV_OPTIONS if key in settings})
+    task = find_task(task, pop_env_options(settings))
     chosen = resolve_preset(entry.presets, preset, settings)
-    fixed_pixels = fixed_pixels or chosen.fixed_pixels
-    where, name = pick_device(device), name_of(source)
-    check_int("seed", seed, 0)
-    seconds = (
-        math.inf if minutes is None else 60 * check_range("minutes", minutes, 1e-3, MAX_MINUTES)
-    )
-    if workers is not None:
-        check_int("workers", workers, 0, MAX_WORKERS)
+    where = pick_device(device)
     if tensorboard:
-        check_tensorboard()
+        require("tensorboard", "Writing for TensorBoard")
     start = None if init is None else Start.load(Path(init), agent)
     earlier = start.spec if start else PolicySpec()
-    offline = open_offline(data, updates, name)
-    if offline:
+    if offline := open_offline(data, updates, task.name):
         stored = offline.episodes
-        given = {"suite": suite not in ("clean", stored.suite), "scene": scene != "full"}
-        given |= {"action_repeat": action_repeat not in (None, stored.repeat)}
-        given |= {
+        given = {
+            "suite": suite not in ("clean", stored.suite),
+            "scene": scene != "full",
+            "action_repeat": action_repeat not in (None, stored.repeat),
             "adapter": adapter is not None,
-            **dict.fromkeys(ONLINE_ONLY & settings.keys(), True),
         }
-        offline.refuse([key for key, value in given.items() if value])
+        offline.refuse([*filter(given.get, given), *(ONLINE_ONLY & settings.keys())])
         suite, action_repeat = stored.suite, stored.repeat
-    world = World(
-        source,
-        get_suite(suite),
-        scene,
-        task_clips(name, [suite], backgrounds, "train"),
-        fixed_pixels,
-        _open_adapter(adapter, adapter_output, start, device, name, scene),
-        earlier.size if size is None else check_size(size),
-        earlier.action_repeat if action_repeat is None else action_repeat,
-    ).settled(chosen)
-    setup, rendering = world.survey()
-    acceleration, repeat = Acceleration.choose(where, eager), world.repeat or 1
-    setup = dataclasses.replace(setup, device=where, folder=Path(out), acceleration=acceleration)
+
+    adapter = open_adapter(adapter, adapter_output, device, task.name)
+    if adapter and start and not adapter.output_was_chosen:
+        adapter = adapter.with_output(output_for(earlier.scene))
+    env = EnvConfig(
+        suite=get_suite(suite),
+        scene=scene,
+        action_repeat=action_repeat,
+        clips=task_clips(task.name, [suite], backgrounds, "train"),
+        fixed_pixels=fixed_pixels or chosen.fixed_pixels,
+    )
+    side = (
+        (earlier.size or env.suite.size or chosen.frame_size(task.size)) if size is None else size
+    )
+    setup = Setup.of(
+        task,
+        env,
+        check_size(side),
+        earlier.action_repeat or chosen.repeat(task),
+        adapter,
+        device=where,
+        folder=Path(out),
+        acceleration=Acceleration.choose(where, eager),
+    )
     resolved = chosen.for_task(setup)
     stages = entry.stages(resolved, setup)
     if offline:
         offline.check(agent, stages)
     config = {
         "agent": agent,
-        "task": name,
+        "task": task.name,
         "suite": suite,
         "scene": scene,
-        "size": world.size,
-        "action_repeat": repeat,
+        "size": setup.spec.size,
+        "action_repeat": setup.config.action_repeat or 1,
         "seed": seed,
         "minutes": minutes,
-        "adapter": world.adapter and (world.adapter.hash or world.adapter.name),
-        "adapter_output": world.adapter and world.adapter.output,
+        "adapter": adapter and (adapter.hash or adapter.name),
+        "adapter_output": adapter and adapter.output,
         "init": start and start.policy.hash,
-        "suite_hash": world.suite.hash(fixed_pixels, world.clips.hash if world.clips else None),
-        **(source.describe() if isinstance(source, OwnTask) else {}),
+        "suite_hash": task.suite_hash(env),
+        **task.settings,
         "data": offline and offline.episodes.hash,
         "updates": offline and offline.updates,
         **dataclasses.asdict(resolved),
     }
-    facts = provenance(describe_device(where), seed=seed, preset=preset, **rendering)
-    facts |= {"init": start.policy.provenance} if start else {}
-    described = {
-        "agent": agent,
-        "interface": world.interface and world.interface.describe(),
-        "trained": {key: config[key] for key in _CONDITIONS} | {"fixed_pixels": fixed_pixels},
-    }
-    jobs = [
-        StageConfig(
-            seed,
-            repeat,
-            _place_replay(
-                stage, offline.episodes.rows if offline else replay_rows(stage, repeat), where
-            ),
-            _usual_workers(stage, where) if workers is None else workers,
-            seconds * stage.env_steps / sum(other.env_steps for other in stages),
-            tensorboard,
-            start if stage.name == "policy" else None,
-            described if stage.name == "policy" else {},
-            facts,
-        )
-        for stage in stages
-    ]
-    make_trainer = functools.partial(OfflineTrainer, offline) if offline else Trainer
+    return Plan(setup, stages, config, preset, start, offline, workers, tensorboard)
+
+
+def run(plan: Plan) -> Path:
+    setup, stages, config, start = plan.setup, plan.stages, plan.config, plan.start
+    adapted = setup.adapter.warnings(setup.task.name, setup.config.scene) if setup.adapter else []
+    for warning in (*setup.task.warnings, *adapted):
+        log.warning("%s", warning)
+    if camera := setup.task.cameras[0].name:
+        log.info("The agent sees the camera %s, and nothing else.", camera)
+    # What fails in the first step, or in loading `start`, is refused before the folder is taken.
+    with setup.env_factory()() as env:
+        policy = RandomPolicy(env.action_space)
+        next(run_episodes([env], [0], policy, transforms=setup.transforms(), max_steps=1))
+        rendering = describe_rendering(env)
+    facts = provenance(
+        describe_device(setup.device), seed=config["seed"], preset=plan.preset, **rendering
+    )
+    if start:
+        facts["init"] = start.policy.provenance
+    stage_configs = [_configure(plan, stage, facts) for stage in stages]
+    make_trainer = functools.partial(OfflineTrainer, plan.offline) if plan.offline else Trainer
     keep_freed_memory()
     outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
     with torch.random.fork_rng(devices=[]):
         if start and len(stages) == 1:
-            start(stages[0].make_learner())  # a misfit is refused before the folder is taken
-        with open_run(out, "train", config, facts, outputs) as run:
-            for stage, job in zip(stages, jobs, strict=True):
-                run_stage(stage, run, job, make_trainer)
-    return run.path
+            start(stages[0].make_learner())
+        with open_run(setup.folder, "train", config, facts, outputs) as folder:
+            for stage, stage_config in zip(stages, stage_configs, strict=True):
+                run_stage(stage, folder, stage_config, make_trainer)
+    return folder.path
 
 
-def _open_adapter(
-    source: StrPath | Adapter | None,
-    output: Output | None,
-    start: Start | None,
-    device: str,
-    task: str,
-    scene: Scene,
-) -> Adapter | None:
-    if source is None:
-        if output:
-            raise InputError("`adapter_output` needs an adapter. Name one, or leave it out.")
-        return None
-    adapter = source if isinstance(source, Adapter) else Adapter.load(source, None, device, task)
-    if start and not output and not adapter.output_was_chosen:
-        output = "foreground" if start.spec.scene == "foreground" else "restored"
-    for doubt in adapter.warnings(task, scene):
-        log.warning("%s", doubt)
-    return adapter.with_output(output or adapter.output)
+train = command(resolve, run)
+
+
+def _configure(plan: Plan, stage: Stage, facts: dict[str, Any]) -> StageConfig:
+    setup, config, is_last = plan.setup, plan.config, stage.name == "policy"
+    repeat = config["action_repeat"]
+    rows = plan.offline.episodes.rows if plan.offline else replay_rows(stage, repeat)
+    share = stage.env_steps / sum(other.env_steps for other in plan.stages)
+    trained = {key: config[key] for key in _CONDITIONS} | {
+        "fixed_pixels": setup.config.fixed_pixels
+    }
+    described = {
+        "agent": config["agent"],
+        "interface": setup.interface and setup.interface.describe(),
+        "trained": trained,
+    }
+    return StageConfig(
+        seed=config["seed"],
+        repeat=repeat,
+        replay_device=_place_replay(stage, rows, setup.device),
+        workers=_usual_workers(stage, setup.device) if plan.workers is None else plan.workers,
+        seconds=60 * (config["minutes"] or math.inf) * share,
+        tensorboard=plan.tensorboard,
+        prepare=plan.start if is_last else None,
+        config=described if is_last else {},
+        provenance=facts,
+    )
 
 
 def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device:

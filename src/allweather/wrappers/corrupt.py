@@ -8,6 +8,7 @@ import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
+from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite
 from allweather.wrappers.base import FrameWrapper
@@ -63,7 +64,7 @@ class Corrupt(FrameWrapper):
         value_range: Ranges = None,
         size: int | Sequence[int] | None = None,
         fixed_pixels: bool = False,
-        backgrounds: StrPath | None = None,
+        backgrounds: StrPath | Clips | None = None,
         split: str = "test",
         mask: MaskSource = None,
     ) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from allweather.core.errors import InputError
 from allweather.corruptions.suites import get_suite
-from allweather.envs.names import TASK_NAMES
+from allweather.envs.registry import SIMULATORS
 from allweather.reporting.comparison.episodes import find_episodes
 from allweather.reporting.comparison.lines import gather
 from allweather.reporting.comparison.published import papers, published_sections
@@ -24,7 +24,7 @@ def number(text):
 def test_each_row_is_whole_and_agrees_with_its_printed_mean():
     checked = 0
     for source in (source for paper in papers() for source in paper.tables):
-        assert all(t in TASK_NAMES or t.startswith("robo") for t in source.tasks)
+        assert all(t in SIMULATORS or t.startswith("robo") for t in source.tasks)
         assert all(get_suite(suite) for _, suite, _, _ in source.figures())
         for row in source.rows:
             assert len(row.values) == len(source.suites or source.tasks)

@@ -1,35 +1,34 @@
 """`distill`: the quick way to a competent pixel policy. It trains on privileged state."""
 
-import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
 
-from allweather.agents.base import Agent, Setup, Stage
+from allweather.agents.base import Agent, Stage
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
+from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError, check_int
-from allweather.envs.robosuite.scripts import script_for
 from allweather.envs.script import Script
-from allweather.envs.tasks import make_state_env
 from allweather.rollout.policy import PolicySpec
 
 
 def stages(settings: Settings, setup: Setup) -> list[Stage]:
     """Lists the teacher's stage, unless one is reused, and then the student's."""
     spec, task, size = setup.spec, setup.spec.task, setup.spec.size
-    if setup.own:
+    if not setup.task.has_state:
         raise InputError(
-            "distill needs the simulator's true state, which only allweather's own tasks give. "
+            "distill needs the simulator's true state, which only registered tasks give. "
             "Use an agent that learns from pixels, such as drqv2."
         )
     assert task and size
     # Below 16 px the student's last convolution has one cell, where oneDNN's gradients are wrong.
     check_int("For distill, the side of a frame", min(size), 16)
-    simulator = make_state_env(task).simulator
-    state = simulator.state()
+    make_state_env = setup.env_factory(pixels=False, clips=None)
+    with make_state_env() as env:
+        state, _ = env.reset(seed=0)
     for part in settings.teacher_blind:
         check_int(f"Each of teacher_blind, on {task},", part, 0, len(state) - 1)
     check_int(
@@ -39,7 +38,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     load: Callable[[Path, PolicySpec], Weights | Script]
     load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)
     if settings.teacher == "script" and not teacher_folder.exists():
-        load, learner = lambda *_: script_for(task), Student
+        load, learner = lambda *_: setup.task.require_script(), Student
     if settings.teacher:
         load(teacher_folder, spec)
     teacher_steps = (
@@ -47,8 +46,8 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     )
     teacher = Stage(
         "teacher",
-        lambda: Teacher(settings, setup, len(state), simulator.action_size),
-        functools.partial(make_state_env, task, spec.action_repeat),
+        lambda: Teacher(settings, setup, len(state), setup.actions.size),
+        make_state_env,
         teacher_steps,
         episodes_per_round=4,
         episode_steps=settings.episode_steps,
@@ -61,7 +60,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     student = Stage(
         "policy",
         lambda: learner(settings, setup, load(teacher_folder, spec)),
-        functools.partial(setup.make_env, state=True),
+        setup.env_factory(state=True),
         settings.env_steps - teacher_steps,
         episodes_per_round=8,
         episode_steps=settings.episode_steps,
@@ -69,6 +68,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
         batch_size=settings.student_batch,
         replay_rows=settings.student_replay,
         row_bytes=state.nbytes + 3 * math.prod(size),
+        transforms=setup.transforms(),
         eval_every=settings.eval_every,
     )
     return [stage for stage in (teacher, student) if stage.env_steps]

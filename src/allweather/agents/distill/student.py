@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.base import Learner, Setup
+from allweather.agents.base import Learner
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
+from allweather.agents.setup import Setup
 from allweather.compute.devices import autocast, channels_last
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.envs.script import Script
 from allweather.media.frames import Size, channels_first, check_frames
-from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs
+from allweather.rollout.exploration import NoisyPolicy
+from allweather.rollout.policy import Policy, PolicySpec, Rngs
 from allweather.rollout.runner import Info
 
 MAX_ACTION_NOISE = 0.5
@@ -129,6 +131,7 @@ class Student(Learner):
         }
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
         self.device = setup.device
+        self._action_space = setup.actions.space
         net, teacher = self._begin(taught)
         self.net, self.window = channels_last(net, self.device), (self.spec.stack - 1, 0)
         self.teacher = teacher
@@ -161,7 +164,7 @@ class Student(Learner):
             scripted = isinstance(self.teacher, Script)
             driver = self.teacher if scripted else TeacherPolicy(self.teacher, explore=False)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
-        return NoisyPolicy(driver, strengths.tolist(), correlation=0.5)
+        return NoisyPolicy(driver, strengths.tolist(), 0.5, self._action_space)
 
     def policy(self) -> Policy:
         return StudentPolicy(self.net.eval(), self.spec)

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Learner, Setup
+from allweather.agents.base import Learner
 from allweather.agents.blocks.layers import follow, frozen_copy, squashed_sample
 from allweather.agents.blocks.returns import n_step
 from allweather.agents.distill.settings import Settings
+from allweather.agents.setup import Setup
 from allweather.compute.devices import autocast
 from allweather.compute.weights import Weights
 from allweather.rollout.policy import Policy, Rngs

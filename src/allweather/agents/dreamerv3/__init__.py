@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import follow, frozen_copy
 from allweather.agents.blocks.returns import lambda_returns, percentile_range
 from allweather.agents.dreamerv3.laprop import LaProp
@@ -17,6 +17,7 @@ from allweather.agents.dreamerv3.model import BINS, Net
 from allweather.agents.dreamerv3.rssm import free_kl, one_hot
 from allweather.agents.dreamerv3.settings import PRESETS, Settings
 from allweather.agents.pixel import WorldModelLearner, pixel_agent
+from allweather.agents.setup import Setup
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Columns, Episode
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from allweather.agents.base import Setup
 from allweather.agents.schedule import DEBUG, ModelSchedule
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError, check_int, check_range
 
 BLOCKS = 8

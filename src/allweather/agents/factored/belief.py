@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, detached, features
 from allweather.agents.factored.guide import Guide
@@ -15,8 +15,9 @@ from allweather.agents.factored.layers import MaskMixer, Mlp, centred
 from allweather.agents.factored.learner import FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError, check_choice
-from allweather.envs.options import base_name
+from allweather.envs.registry import base_name
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
@@ -71,10 +72,10 @@ class Settings(shared.Settings):
                 raise InputError("A guide gives the mask itself. Leave `composition` out.")
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        task, noiseless = setup.spec.task, setup.suite == "clean"
+        task, noiseless = setup.spec.task, setup.config.suite.name == "clean"
         if base_name(task or "") == "robodesk-tv":
             return super().published(setup) | {"alpha": 2.0, "beta": 0.125, "symmetric": False}
-        if "video-uniform" in setup.suite:
+        if "video-uniform" in setup.config.suite.name:
             beta = 0.25 if task == "ball-in-cup-catch" else 0.125
         else:
             beta = 1.0 if noiseless else 0.125 if task == "cheetah-run" else 0.25

@@ -3,7 +3,7 @@
 import numpy as np
 
 from allweather.adapter.runtime import Adapter
-from allweather.agents.base import Setup
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError
 from allweather.rollout.runner import Columns, Info
 
@@ -20,7 +20,7 @@ class Guide:
 
     def __init__(self, source: str, setup: Setup) -> None:
         self._adapter, self.env_options = None, {"masks": True} if source == SIMULATOR else {}
-        if source == SIMULATOR and not setup.has_masks:
+        if source == SIMULATOR and not setup.task.has_masks(setup.config):
             raise InputError(
                 "This environment has no masks to guide with. Pass --masks module:function, or "
                 "name an adapter as the guide."

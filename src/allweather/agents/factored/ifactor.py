@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, kl
 from allweather.agents.factored.layers import Mlp, glorot
 from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.returns import lambda_returns
 from allweather.agents.factored.cell import Gaussian, Latent, Latents, between, kl
 from allweather.agents.factored.layers import centred, glorot
 from allweather.agents.pixel import WorldModelLearner
+from allweather.agents.setup import Setup
 
 CLIP, EPSILON = 100.0, 1e-7
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from allweather.agents.base import Setup
 from allweather.agents.schedule import DEBUG, ModelSchedule
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError, check_int, check_range
 
 SIDES = (32, 64, 96)
@@ -69,7 +69,10 @@ class Settings(ModelSchedule):
         return usual if usual[0] == usual[1] in SIDES else (self.side, self.side)
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        return {"warmup_steps": 5000 // (setup.spec.action_repeat or 1), "termination": setup.own}
+        return {
+            "warmup_steps": 5000 // (setup.spec.action_repeat or 1),
+            "termination": setup.task.may_terminate,
+        }
 
     def for_task(self, setup: Setup) -> Self:
         assert setup.spec.size

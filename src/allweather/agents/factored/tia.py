@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, features
 from allweather.agents.factored.layers import MaskMixer, Mlp, glorot
 from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.setup import Setup
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 

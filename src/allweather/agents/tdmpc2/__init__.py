@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.base import Batch, Metrics, Setup
+from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import follow, frozen_copy
 from allweather.agents.blocks.returns import percentile_range
 from allweather.agents.pixel import PixelLearner, pixel_agent
+from allweather.agents.setup import Setup
 from allweather.agents.tdmpc2.model import Net
 from allweather.agents.tdmpc2.settings import PRESETS
 from allweather.compute.weights import Weights

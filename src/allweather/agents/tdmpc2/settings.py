@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from allweather.agents.base import Setup
 from allweather.agents.blocks.pixels import StackSettings
 from allweather.agents.schedule import DEBUG
+from allweather.agents.setup import Setup
 from allweather.core.errors import InputError, check_int
 
 GROUP = 8
@@ -65,7 +65,7 @@ class Settings(StackSettings):
         return {
             "warmup_steps": max(1000, 5 * setup.episode_steps),
             "discount": min(max(1 - 5 / setup.episode_steps, 0.95), 0.995),
-            "termination": setup.own,
+            "termination": setup.task.may_terminate,
             "iterations": 8 if setup.actions.size >= 20 else 6,
         }
 

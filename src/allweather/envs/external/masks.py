@@ -131,8 +131,10 @@ def _from_mujoco(env: gym.Env, cameras: Sequence[Camera]) -> Masker:
             raise Unavailable(f"no camera of the model lines up with {name or 'the frames'}")
 
     def masker(env: gym.Env) -> MaskReader:
-        own = segmentation.Segmenter(env)
-        return lambda obs, info: {c.name: own.mask(views[c.name], c.layout.size) for c in cameras}
+        segmenter = segmentation.Segmenter(env)
+        return lambda obs, info: {
+            c.name: segmenter.mask(views[c.name], c.layout.size) for c in cameras
+        }
 
     return masker
 

@@ -10,11 +10,12 @@ from allweather.core.usercode import wrap_user_errors
 from allweather.envs.external.masks import Masker
 from allweather.media.frames import Size
 from allweather.wrappers.base import render_frame
+from allweather.wrappers.cameras import frame_space
 from allweather.wrappers.transform import Info
 
 
 class Observed(gym.Wrapper):
-    """Checks the actions of a user's environment, and blames it in one line if it fails.
+    """Checks the actions of a user's environment, and reports its errors in one line.
 
     Args:
         env: The environment.
@@ -36,17 +37,17 @@ class Observed(gym.Wrapper):
         self._name, self._max_steps, self._size, self._steps = name, max_steps, size, 0
         self._masks = masker(env) if masker else None
         if size:
-            self.observation_space = gym.spaces.Box(0, 255, (*size, 3), np.uint8)
+            self.observation_space = frame_space(size)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._steps = 0
-        with self._theirs():
+        with self._user_code():
             obs, info = self.env.reset(seed=seed, options=options)
         return self._observe(obs, info)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         action = self._checked(action)
-        with self._theirs():
+        with self._user_code():
             obs, reward, terminated, truncated, info = self.env.step(action)
             reward = float(np.asarray(reward).item())
         if not np.isfinite(reward):
@@ -56,11 +57,11 @@ class Observed(gym.Wrapper):
         return obs, reward, bool(terminated), truncated or self._steps == self._max_steps, info
 
     def render(self) -> Any:
-        with self._theirs():
+        with self._user_code():
             return self.env.render()
 
     def close(self) -> None:
-        with self._theirs():
+        with self._user_code():
             # Left to the garbage collector, it would free its buffers in another one's context.
             if (viewer := self._viewer()) and hasattr(viewer, "con"):
                 viewer.con.free()
@@ -76,7 +77,7 @@ class Observed(gym.Wrapper):
         viewer = getattr(getattr(self.unwrapped, "mujoco_renderer", None), "viewer", None)
         return viewer if getattr(getattr(viewer, "opengl_context", None), "_context", 0) else None
 
-    def _theirs(self) -> Any:
+    def _user_code(self) -> Any:
         # That viewer draws in whichever context is current, which may be another environment's.
         if viewer := self._viewer():
             viewer.make_context_current()

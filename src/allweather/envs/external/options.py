@@ -40,3 +40,8 @@ class EnvOptions:
 
 
 ENV_OPTIONS = tuple(field.name for field in dataclasses.fields(EnvOptions))
+
+
+def pop_env_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Takes the fields of `EnvOptions` out of a command's `**settings`."""
+    return {key: settings.pop(key) for key in ENV_OPTIONS if key in settings}

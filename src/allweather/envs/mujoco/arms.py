@@ -16,6 +16,7 @@ class Arm(Drawn, abc.ABC):
 
     action_repeat = 2
     treads_floor = True
+    needs_baseline = True
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # Dropped arms lie in reference cycles, at 100 MiB each, which Python seldom looks for.

@@ -1,6 +1,5 @@
 """The tasks of the dm_control suite."""
 
-import functools
 import logging
 import re
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.drawn import Drawn
-from allweather.envs.names import DMC_DOMAINS
+from allweather.envs.registry import plain_name
 from allweather.envs.simulator import RenderMode
 from allweather.media.frames import Size
 
@@ -24,6 +23,7 @@ class DmControl(Drawn):
 
     action_repeat = 2
     max_env_steps = 1000
+    has_success = False
 
     def __init__(self, domain: str, task: str, size: Size | None, render: RenderMode) -> None:
         gl.backend()
@@ -33,7 +33,7 @@ class DmControl(Drawn):
         # The seed here only fixes the springs of `lqr`, which are drawn when it is built.
         env = suite.load(domain, task, task_kwargs={"random": 0})
         self.physics, self._task = env.physics, env.task
-        self.name = _name(domain, task)
+        self.name = plain_name(f"{domain}-{task}")
         self.size = size or (84, 84)
         self.treads_floor = domain in ("cheetah", "hopper", "walker")
         self.step_seconds: float = env.control_timestep()
@@ -95,17 +95,6 @@ def _blank() -> DmControl:
     return DmControl.__new__(DmControl)
 
 
-def _name(domain: str, task: str) -> str:
-    return f"{domain}-{task}".replace("_", "-").lower()
-
-
 def _is_news(record: logging.LogRecord) -> bool:
     """Drops MuJoCo's warnings about dm_control's own model files, which no user can act on."""
     return "is deprecated" not in record.getMessage()
-
-
-TASKS = {
-    _name(domain, task): functools.partial(DmControl, domain, task)
-    for domain, tasks in DMC_DOMAINS.items()
-    for task in tasks.split()
-}

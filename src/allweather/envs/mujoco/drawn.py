@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from allweather.corruptions.scenes import Palette
+from allweather.envs.simulator import Simulator
 
 if TYPE_CHECKING:
     from allweather.envs.mujoco.renderer import Renderer
 
 
-class Drawn:
+class Drawn(Simulator):
     """A subclass sets `_renderer`."""
 
     _renderer: "Renderer"

@@ -14,7 +14,7 @@ TILE = 60
 POOL, EXCERPT = 1000, 250
 
 
-class Video:
+class Television:
     """Two streams side by side, which scroll by a pixel a step.
 
     Each plays a pool of 1000 frames, made of the starts of four clips, from a random place.

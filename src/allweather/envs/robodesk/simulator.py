@@ -9,7 +9,6 @@ from PIL import Image
 
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Clips, open_clips, thumbnail
-from allweather.envs import requirements
 from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.arms import Arm
 from allweather.envs.robodesk import noise
@@ -52,12 +51,12 @@ class RoboDesk(Arm):
     name = "robodesk-tv"
     action_size = 5
     max_env_steps = 1000
+    has_success = False
 
     def __init__(
         self, size: Size | None, render: RenderMode, clips: Clips | None = None, **switches: str
     ) -> None:
         super().__init__(size, render, clips, **switches)
-        requirements.require("robodesk")
         gl.backend()
         from dm_control.mujoco import Physics, wrapper
 
@@ -72,7 +71,7 @@ class RoboDesk(Arm):
         self.step_seconds: float = SUBSTEPS * model.opt.timestep
         self._lamps = [model.joint(f"{c}_light").qposadr[0] for c in scene.COLOURS]
 
-        video = functools.partial(noise.Video, clips=clips or open_clips(None, "train"))
+        video = functools.partial(noise.Television, clips=clips or open_clips(None, "train"))
         kinds: dict[str, Any] = {"video": video, "button": noise.ButtonNoise}
         kinds |= {"flicker": noise.Flicker, "swing": noise.Swing, "jitter": noise.Jitter}
         self._kinds = {name: kind for name, kind in kinds.items() if switches.get(name) != "off"}

@@ -6,20 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.core.errors import InputError
-from allweather.envs.options import base_name, written_options
-from allweather.envs.robosuite.simulator import (
-    GRIP,
-    GRIP_AXES,
-    HINGE,
-    LATCH,
-    OPENING,
-    OPENING_SPEED,
-    TO_TARGET,
-)
 from allweather.envs.script import Script
 
 GAIN = 25.0
+# Where things lie in the state. The object's values, and then the arm's joints, follow.
+GRIP, GRIP_AXES, TO_TARGET = slice(0, 3), slice(3, 12), slice(12, 15)
+OPENING, OPENING_SPEED = 15, 16
+HINGE, LATCH = 17, 18  # of the door
 
 
 class PandaScript(Script):
@@ -83,16 +76,3 @@ class DoorScript(PandaScript):
         pointing = torch.stack([(0.7 * latch).sin(), none - 0.42, -(0.7 * latch).cos()], 1)
         closes = holds | closing | (distance < 0.02)
         return torch.where(holds[:, None], work, approach), pointing, closes
-
-
-SCRIPTS: dict[str, type[Script]] = {"robosuite-door": DoorScript, "robosuite-lift": LiftScript}
-
-
-def script_for(task: str) -> Script:
-    """Returns a task's script, if it has one."""
-    if base_name(task) not in SCRIPTS or "robot" in written_options(task):
-        raise InputError(
-            f"There is a script only for {' and '.join(SCRIPTS)}, with the Panda. For {task}, "
-            "train a teacher or a policy."
-        )
-    return SCRIPTS[base_name(task)]()

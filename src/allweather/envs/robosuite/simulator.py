@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from allweather.envs.mujoco.arms import Arm
-from allweather.envs.options import CAMERAS, ROBOTS
+from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite import compat
+from allweather.envs.robosuite.scripts import OPENING_SPEED, DoorScript, LiftScript
+from allweather.envs.script import Script
 from allweather.envs.simulator import RenderMode
 from allweather.media.frames import Size
 
@@ -21,11 +23,6 @@ if TYPE_CHECKING:
 
 SIDE = 168
 MESH_CELL = 0.008
-
-# Where things lie in the state. The object's own values, and then the arm's joints, follow.
-GRIP, GRIP_AXES, TO_TARGET = slice(0, 3), slice(3, 12), slice(12, 15)
-OPENING, OPENING_SPEED = 15, 16
-HINGE, LATCH = 17, 18  # the door's own
 
 
 def stock_env(task: str, robot: str = ROBOTS[0], **options: Any) -> Any:
@@ -40,6 +37,7 @@ class Robosuite(Arm):
     """A `Simulator`. Actions move the hand (3) and turn it (3), and then close the gripper."""
 
     max_env_steps = 200
+    has_success = True
 
     def __init__(
         self,
@@ -102,6 +100,11 @@ class Robosuite(Arm):
     def facts(self) -> dict[str, Any]:
         return {"success": bool(self._env._check_success())}
 
+    def script(self) -> Script | None:
+        if self._robot.name != "Panda":
+            return None
+        return LiftScript() if self.name == "robosuite-lift" else DoorScript()
+
     def state(self) -> np.ndarray:
         return np.concatenate([*self._positions(), self._speeds()], dtype=np.float32)
 
@@ -115,14 +118,14 @@ class Robosuite(Arm):
         env, robot, data = self._env, self._robot, self._data
         grip = data.site(robot.eef_site_id["right"])
         if self.name == "robosuite-lift":
-            target, own = data.xpos[env.cube_body_id], data.xquat[env.cube_body_id]
+            target, pose = data.xpos[env.cube_body_id], data.xquat[env.cube_body_id]
         else:
-            target, own = env._handle_xpos, data.qpos[[env.hinge_qpos_addr, env.handle_qpos_addr]]
+            target, pose = env._handle_xpos, data.qpos[[env.hinge_qpos_addr, env.handle_qpos_addr]]
         fingers = data.qpos[robot._ref_gripper_joint_pos_indexes["right"]]
         speeds = data.qvel[robot._ref_gripper_joint_vel_indexes["right"]]
         opening = np.array([np.abs(fingers).sum(), np.sign(fingers) @ speeds])
         joints = data.qpos[robot._ref_joint_pos_indexes]
-        return [grip.xpos, grip.xmat, target - grip.xpos, opening, own, joints]
+        return [grip.xpos, grip.xmat, target - grip.xpos, opening, pose, joints]
 
     def _speeds(self) -> np.ndarray:
         return self._data.qvel[self._robot._ref_joint_vel_indexes]
@@ -165,8 +168,3 @@ def _holding_goal(robot: Any, model: Any, data: Any) -> Callable[[], None]:
 def _span(indices: list[int]) -> slice:
     assert list(indices) == list(range(indices[0], indices[-1] + 1))
     return slice(indices[0], indices[-1] + 1)
-
-
-TASKS = {
-    f"robosuite-{task.lower()}": functools.partial(Robosuite, task) for task in ("Door", "Lift")
-}

@@ -8,7 +8,7 @@ from typing import Literal
 
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
-from allweather.envs.names import DMC_DOMAINS, TASK_NAMES
+from allweather.envs.registry import task_family
 from allweather.evaluation.statistics import Estimate
 from allweather.reporting.comparison import pooling
 from allweather.reporting.comparison.episodes import Episode, Setting
@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 Measure = Literal["return", "recovery", "success"]
 Statistic = Literal["mean", "iqm"]
 Numbered = Mapping[tuple[int, int], Episode]
-
-_DOMAINS = tuple(f"{domain}-".replace("_", "-").lower() for domain in DMC_DOMAINS)
 
 
 @dataclass(frozen=True)
@@ -88,15 +86,7 @@ class Line:
         return all(run.reference for runs in self.runs.values() for run in runs)
 
 
-def family(task: str) -> str:
-    """Names the tasks whose returns share a scale. No mean spans two families.
-
-    >>> [family(task) for task in ("walker-run", "robosuite-lift", "toy-dot")]
-    ['dm_control', 'robosuite', 'toy-dot']
-    """
-    if task in TASK_NAMES and task.startswith(_DOMAINS):
-        return "dm_control"
-    return "robosuite" if task.startswith("robosuite-") else task
+family = task_family
 
 
 def suite_order(suite: str) -> tuple[int, str]:

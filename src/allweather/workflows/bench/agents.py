@@ -1,6 +1,5 @@
 """The speed of the agents' updates and actions, and the memory of a long run."""
 
-import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,13 +8,14 @@ import numpy as np
 import torch
 
 from allweather.agents.registry import get_agent
+from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.core.memory import peak_memory
-from allweather.corruptions.suites import get_suite
+from allweather.envs.make import find_task
+from allweather.envs.task import EnvConfig
 from allweather.rollout.runner import run_episodes
 from allweather.training.loop import train_step
 from allweather.training.replay import Replay
-from allweather.training.worlds import World
 from allweather.workflows.train import train
 
 AGENTS = ("drqv2", "svea", "tdmpc2", "dreamerv3", "belief", "denoised-mdp", "tia", "ifactor")
@@ -31,11 +31,18 @@ def agent_calls(
     On a GPU they are of the published networks on cheetah-run, and on a CPU of the small ones on
     toy-dot.
     """
-    task, preset = ("cheetah-run", "default") if device.type == "cuda" else ("toy-dot", "small")
+    name, preset = ("cheetah-run", "default") if device.type == "cuda" else ("toy-dot", "small")
     entry = get_agent(agent)
     settings = entry.presets[preset]
-    world = World(task, get_suite("clean"), "full", None, False, None, None, None).settled(settings)
-    setup = dataclasses.replace(world.survey()[0], device=device, acceleration=acceleration)
+    task = find_task(name)
+    setup = Setup.of(
+        task,
+        EnvConfig(),
+        settings.frame_size(task.size),
+        settings.repeat(task),
+        device=device,
+        acceleration=acceleration,
+    )
     (stage,) = entry.stages(settings.for_task(setup), setup)
     learner, replay = stage.make_learner(), Replay(REPLAY_ROWS, device)
     with stage.make_env() as env:

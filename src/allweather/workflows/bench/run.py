@@ -23,8 +23,8 @@ from allweather.core.timing import seconds_per_call
 from allweather.corruptions.draws import BatchDraws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
+from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
-from allweather.envs.tasks import make
 from allweather.fitting.data import Frames
 from allweather.fitting.mix import build_mix
 from allweather.fitting.recipe import PRESETS

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.envs import stock
-from allweather.envs.tasks import make
+from allweather.envs.make import make
 
 TASKS = ("robosuite-door", "robosuite-lift", "robodesk-tv")
 POSES = 4

@@ -9,34 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from allweather.adapter.runtime import Adapter
-from allweather.agents.base import Setup
 from allweather.agents.registry import get_agent
+from allweather.agents.setup import Setup
 from allweather.compute import hub
 from allweather.compute.devices import pick_device
 from allweather.core.errors import InputError, check_choice, check_int, check_range
+from allweather.core.extras import require
 from allweather.core.presets import resolve_preset
 from allweather.corruptions.backgrounds import SPLITS
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs import requirements
 from allweather.envs.external.options import ENV_OPTIONS
-from allweather.envs.external.task import OwnTask, name_of, resolve_task
-from allweather.envs.tasks import plays_clips, task_clips
-from allweather.evaluation.severity import plan_sweeps
+from allweather.envs.make import find_task, task_name
+from allweather.envs.registry import plays_clips
+from allweather.envs.task import EnvConfig, task_clips
+from allweather.evaluation.severity import plan_severities
 from allweather.fitting.loop import MAX_MINUTES
 from allweather.fitting.recipe import PRESETS
 from allweather.media.clips import check_video_support
 from allweather.media.frames import check_size
 from allweather.policies.load import load_policy
-from allweather.rollout.interface import Actions
-from allweather.rollout.policy import PolicySpec
-from allweather.training.logger import check_tensorboard
-from allweather.workflows.evaluate import MAX_BATCH, MAX_EPISODES
-from allweather.workflows.probe import MAX_FRAMES
 from allweather.workflows.sweep.jobs import Job, listed, with_tuples
 from allweather.workflows.sweep.options import settings_of
-from allweather.workflows.train import MAX_WORKERS
 
+MAX_EPISODES, MAX_BATCH, MAX_WORKERS, MAX_FRAMES = 10_000, 256, 64, 200_000
 _COUNTS = {
     "seed": (0, math.inf),
     "episodes": (1, MAX_EPISODES),
@@ -71,7 +68,7 @@ def shows_video(job: Job) -> bool:
 def _task_name(job: Job) -> str:
     """Names the task with its options, or nothing for a job that has no environment."""
     task, given = job.options.get("task"), {"env_kwargs": job.options.get("env_kwargs")}
-    return "" if task is None else name_of(resolve_task(task, given))
+    return "" if task is None else task_name(task, given["env_kwargs"])
 
 
 def check_simulators(jobs: Iterable[Job]) -> None:
@@ -134,7 +131,7 @@ class Checker:
         elif job.command == "probe":
             check_int("frames", options.get("frames", 1), 1, MAX_FRAMES)
         elif job.command == "evaluate":
-            plan_sweeps(suites, options.get("severities", ()))
+            plan_severities(suites, options.get("severities", ()))
             if options.get("video", True) and self._here:
                 check_video_support("set video = false")
 
@@ -163,11 +160,10 @@ class Checker:
             load_policy(source, self._task(*task))
 
 
-def _open_task(name: str, options: str) -> str | OwnTask:
-    task = resolve_task(name, json.loads(options))
-    if isinstance(task, OwnTask):
-        _ = task.survey  # builds it once
-    return task
+def _open_task(name: str, options: str) -> Any:
+    given = json.loads(options)
+    named = task_name(name, given.get("env_kwargs"))
+    return named if named.startswith("robo") else find_task(name, given)
 
 
 def _check_adapter(source: str, task: str | None) -> None:
@@ -185,15 +181,10 @@ def _check_training(job: Job) -> None:
     presets = get_agent(options["agent"]).presets
     chosen = resolve_preset(presets, options.get("preset", "default"), _settings(job), quiet=True)
     if options.get("tensorboard"):
-        check_tensorboard()
+        require("tensorboard", "Writing for TensorBoard")
     if options.get("size") is not None:
         # Whether the networks take such frames depends on neither the actions nor the episodes.
-        spec = PolicySpec(job.task, check_size(options["size"]))
-        chosen.for_task(Setup(spec, Actions(1), 1000, _no_environment))
-
-
-def _no_environment() -> Any:
-    raise AssertionError("Settings are resolved without an environment.")
+        chosen.for_task(Setup.of(find_task("toy-dot"), EnvConfig(), check_size(options["size"])))
 
 
 def _check_fit(job: Job) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from allweather.core.errors import InputError, check_choice
 from allweather.envs.external.options import ENV_OPTIONS
-from allweather.envs.external.task import name_of, resolve_task
+from allweather.envs.make import task_name
 from allweather.workflows.sweep.file import Stage, located
 from allweather.workflows.sweep.jobs import Job, digest, listed
 from allweather.workflows.sweep.labels import Naming, label
@@ -123,7 +123,7 @@ class _Grid:
 
     def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Descent]]:
         """Puts jobs in the place of references: one at a time, or in a list all at once."""
-        task = None if options.get("task") is None else name_of(resolve_task(options["task"]))
+        task = None if options.get("task") is None else task_name(options["task"])
         found = [(options, _Descent(task, {}, {}))]
         # The order is not the file's, so that moving a line renames no folder.
         for key in sorted(options, key=lambda k: (isinstance(options[k], list), k != "policy", k)):
