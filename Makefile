@@ -33,6 +33,9 @@ gl: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "allweather needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	@# From Python 3.13 on, dm_control installs only without labmaze, which no task here uses.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt absl-py dm-env lxml
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps dm_control
 	@touch $@
 
 # Their own requirements would downgrade NumPy, and add OpenCV and the old gym.

@@ -29,7 +29,7 @@ def test_exif_orientation(name, orientation, upright):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode", "value", "colour", "notice"),
+    ("name", "mode", "value", "colour", "warning"),
     [
         ("a.png", "L", 90, (90, 90, 90), ""),
         ("a.png", "1", 1, (255, 255, 255), ""),
@@ -37,14 +37,14 @@ def test_exif_orientation(name, orientation, upright):
         ("a.tif", "CMYK", (0, 255, 255, 0), (255, 0, 0), ""),
         ("a.png", "RGBA", (200, 90, 40, 128), (200, 90, 40), "the alpha channel was dropped"),
         ("a.png", "I;16", 100 * 257, (100, 100, 100), "its values were reduced to 8 bits"),
-        ("a.pgm", "I;16", 100 * 257, (100, 100, 100), "its values were reduced to 8 bits"),
+        ("a.pgm", "I", 100 * 257, (100, 100, 100), "its values were reduced to 8 bits"),
         ("a.tif", "F", 0.2, (51, 51, 51), "its values were reduced to 8 bits"),
     ],
 )
-def test_modes(name, mode, value, colour, notice):
+def test_modes(name, mode, value, colour, warning):
     Image.new(mode, (12, 8), value).save(name)
-    pixels, _, notices = read_still(Path(name))
-    assert (pixels.shape, pixels.dtype, "".join(notices)) == ((8, 12, 3), np.uint8, notice)
+    pixels, _, warnings = read_still(Path(name))
+    assert (pixels.shape, pixels.dtype, "".join(warnings)) == ((8, 12, 3), np.uint8, warning)
     assert (pixels == colour).all()
 
 
@@ -56,10 +56,10 @@ def test_a_truncated_image_keeps_its_top(name):
     path = Path(name)
     whole = read_image(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    pixels, _, notices = read_still(path)
+    pixels, _, warnings = read_still(path)
     assert np.array_equal(pixels[:32], whole[:32])
     assert not pixels[-8:].any()
-    assert "cut short" in notices[0]
+    assert "cut short" in warnings[0]
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.webp", "a.png"])
@@ -70,7 +70,7 @@ def test_animations(name):
     with open_animation(Path(name)) as footage:
         found = [(frame.pixels[0, 0, 0], frame.time) for frame in footage.frames]
     assert found == [(50, 0), (150, Fraction(2, 100)), (250, Fraction(32, 100))]
-    assert footage.notices == []
+    assert footage.warnings == []
 
 
 def test_a_truncated_animation_keeps_its_start():
@@ -79,7 +79,7 @@ def test_a_truncated_animation_keeps_its_start():
     path.write_bytes(path.read_bytes()[:-500])
     with open_animation(path) as footage:
         assert len(list(footage.frames)) == 3
-    assert footage.notices == ["its damaged end was dropped"]
+    assert footage.warnings == ["its damaged end was dropped"]
 
 
 @pytest.mark.parametrize("size", ["8193 8", "10000 10000", "50000 50000"])

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from allweather.media.video import open_video, read_frames
 
 av = pytest.importorskip("av")
 
-each_ending = pytest.mark.parametrize("ending", VIDEO_OUTPUTS)
+each_suffix = pytest.mark.parametrize("suffix", VIDEO_OUTPUTS)
 NOISE = np.random.default_rng(0).integers(60, 196, (12, 32, 48, 3), np.uint8)
 ORANGE = np.full((3, 32, 48, 3), (200, 90, 40), np.uint8)
 TICK = Fraction(1, 1000)
@@ -48,7 +49,7 @@ def make(name, frames=NOISE, codec="ffv1", pixels="bgr0", stamps=None, setup=Non
 def copy(source, name, **options):
     with open_video(source, precise=not name.endswith(".mkv")) as footage:
         write_video(Path(name), footage, **options)
-    return footage.notices
+    return footage.warnings
 
 
 def decode(name):
@@ -57,30 +58,38 @@ def decode(name):
 
 
 def rgb(name):
-    return np.stack([frame.to_ndarray(format="rgb24") for frame in decode(name)]).astype(int)
+    """Decodes as the tags say, which PyAV before 17 does only when asked in this way."""
+    options = {"format": "rgb24", "dst_colorspace": 0}
+    frames = [one.to_ndarray(src_color_range=one.color_range, **options) for one in decode(name)]
+    return np.stack(frames).astype(int)
 
 
 def times(name):
     return [frame.pts * frame.time_base for frame in decode(name)]
 
 
-@each_ending
-def test_noise_survives_at_an_odd_size(ending):
+@each_suffix
+def test_noise_survives_at_an_odd_size(suffix):
     frames = NOISE[:, :31, :45].copy()
-    assert copy(make("in.mkv", frames), "out" + ending) == []
-    error = rgb("out" + ending) - frames
-    assert error.std() <= {".mkv": 0, ".avi": 3}.get(ending, 2)  # the noise's own is 39
+    assert copy(make("in.mkv", frames), "out" + suffix) == []
+    error = rgb("out" + suffix) - frames
+    assert error.std() <= {".mkv": 0, ".avi": 3}.get(suffix, 2)  # the noise's own is 39
     assert abs(error.mean()) < 0.5
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_frames_come_upright(degrees, mirrored):
-    def turn(stream):
-        stream.set_display_rotation(degrees, hflip=mirrored)
+    def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
 
-    source = make("in.mov", NOISE[:2], "png", "rgb24", setup=turn)
+    source = make("in.mov", NOISE[:2], "png", "rgb24", setup=widen)
+    # The track's header holds the display matrix, which PyAV 15 cannot set.
+    cos, sin = (round(2**16 * f(np.radians(degrees))) for f in (np.cos, np.sin))
+    flip = -1 if mirrored else 1
+    data = bytearray(source.read_bytes())
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, flip * cos, -sin, 0, flip * sin, cos)
+    source.write_bytes(data)
     expected = np.rot90(NOISE[:2], degrees // 90, (1, 2))[:, :, :: -1 if mirrored else 1]
     copy(source, "out.mkv")
     assert np.array_equal(rgb("out.mkv"), expected)
@@ -91,24 +100,24 @@ def test_frames_come_upright(degrees, mirrored):
     assert next(read_frames(source, (10, 20))).shape == (10, 20, 3)
 
 
-@each_ending
-def test_the_shape_of_a_pixel_is_kept(ending):
+@each_suffix
+def test_the_shape_of_a_pixel_is_kept(suffix):
     footage = at_rate(NOISE, 25)
     footage.aspect = Fraction(128, 117)
-    write_video(Path("out" + ending), footage)
-    with av.open("out" + ending) as file:
+    write_video(Path("out" + suffix), footage)
+    with av.open("out" + suffix) as file:
         assert file.streams.video[0].sample_aspect_ratio == Fraction(128, 117)
         assert "title" not in file.streams.video[0].metadata
         assert len(list(file.decode())) == 12
 
 
-@each_ending
-def test_uneven_times_and_a_late_start_are_kept(ending):
+@each_suffix
+def test_uneven_times_and_a_late_start_are_kept(suffix):
     stamps = [1500, 1533, 1540, 1700, 2900, 2933]
-    notices = copy(make("in.mp4", NOISE[:6], "libx264", "yuv420p", stamps), "out" + ending)
-    start = 1500 * (ending == ".avi")
-    assert times("out" + ending) == pytest.approx([(s - start) * TICK for s in stamps], abs=6e-4)
-    assert notices == ["AVI starts at zero, so times are 1.5 s less"] * (ending == ".avi")
+    warnings = copy(make("in.mp4", NOISE[:6], "libx264", "yuv420p", stamps), "out" + suffix)
+    start = 1500 if suffix == ".avi" else 0
+    assert times("out" + suffix) == pytest.approx([(s - start) * TICK for s in stamps], abs=6e-4)
+    assert warnings == (["AVI starts at zero, so times are 1.5 s less"] if start else [])
 
 
 def test_durations_reach_to_the_next_frame():
@@ -130,28 +139,34 @@ def test_a_steady_clip_keeps_its_rate_as_avi():
         assert (file.streams.video[0].average_rate, file.streams.video[0].frames) == (25, 12)
 
 
-@each_ending
+@each_suffix
 @pytest.mark.parametrize(
     ("matrix", "scale", "yuv"),
     [
         (1, 1, (110, 95, 178)),
         (1, 2, (110, 90, 185)),
         (6, 1, (117, 90, 180)),
+        (5, 2, (117, 84, 187)),
+        (9, 1, (116, 92, 179)),
         (2, 0, (117, 90, 180)),
     ],
-    ids=["bt709", "bt709-full", "bt601", "untagged"],
+    ids=["bt709", "bt709-full", "bt601", "bt601-full", "bt2020", "untagged"],
 )
-def test_colours_do_not_shift(ending, matrix, scale, yuv):
+def test_colours_do_not_shift(suffix, matrix, scale, yuv):
     planes = [np.full(n, value, np.uint8) for n, value in zip((1536, 384, 384), yuv, strict=True)]
     with av.open("in.mp4", "w") as file:
         stream = file.add_stream("libx264", 25, {"qp": "0"}, width=48, height=32)
         stream.colorspace, stream.color_range = matrix, scale
-        frame = av.VideoFrame.from_ndarray(np.concat(planes).reshape(48, 48), format="yuv420p")
+        frame = av.VideoFrame.from_ndarray(np.concatenate(planes).reshape(48, 48), format="yuv420p")
         file.mux(stream.encode(frame) + stream.encode())
-    copy(Path("in.mp4"), "out" + ending)
-    if ending == ".mkv":
+    copy(Path("in.mp4"), "out" + suffix)
+    if suffix == ".mkv":
         assert np.array_equal(rgb("out.mkv"), rgb("in.mp4"))
-    assert np.abs(rgb("out" + ending).mean((0, 1, 2)) - (200, 90, 40)).max() <= 3
+    assert np.abs(rgb("out" + suffix).mean((0, 1, 2)) - (200, 90, 40)).max() <= 3
+    assert np.abs(next(read_frames(Path("in.mp4"))) - np.array([200, 90, 40])).max() <= 3
+    if suffix in (".mp4", ".mov", ".webm"):
+        planes = decode("out" + suffix)[0].to_ndarray()
+        assert planes.mean((1, 2)) == pytest.approx(yuv, abs=1)
 
 
 def test_copies_do_not_darken():
@@ -164,7 +179,7 @@ def test_copies_do_not_darken():
 
 
 @pytest.mark.parametrize(
-    ("pixels", "colour", "notices"),
+    ("pixels", "colour", "warnings"),
     [
         ("yuv420p10le", (200, 90, 40), ["10-bit colour was reduced to 8 bits"]),
         ("rgb48le", (200, 90, 40), ["16-bit colour was reduced to 8 bits"]),
@@ -172,13 +187,13 @@ def test_copies_do_not_darken():
         ("gray", (117, 117, 117), []),
     ],
 )
-def test_other_pixel_formats(pixels, colour, notices):
-    assert copy(make("in.mkv", ORANGE, pixels=pixels), "out.mp4") == notices
+def test_other_pixel_formats(pixels, colour, warnings):
+    assert copy(make("in.mkv", ORANGE, pixels=pixels), "out.mp4") == warnings
     assert np.abs(rgb("out.mp4") - colour).max() <= 2
 
 
 def with_click(codec, start):
-    """Returns a `setup` that adds a second of sound from `start`, with a burst 0.3 s into it."""
+    """Returns a `setup` that adds a second of audio from `start`, with a burst 0.3 s into it."""
 
     def setup(video):
         stream = video.container.add_stream(codec, 48000, layout="mono")
@@ -200,12 +215,12 @@ def click_time(name):
                 return frame.time + np.argmax(level > 0.3) / frame.rate - float(times(name)[0])
 
 
-def sound_packets(name):
+def audio_packets(name):
     with av.open(name) as file:
         return [bytes(packet) for packet in file.demux(audio=0) if packet.size]
 
 
-@each_ending
+@each_suffix
 @pytest.mark.parametrize(
     ("name", "codec", "start", "copied_to"),
     [
@@ -215,14 +230,14 @@ def sound_packets(name):
         ("in.avi", "pcm_s16le", 0, ".mov .mkv .avi"),
     ],
 )
-def test_sound_stays_in_step(ending, name, codec, start, copied_to):
+def test_audio_stays_in_step(suffix, name, codec, start, copied_to):
     source = make(name, NOISE, "libx264", "yuv420p", setup=with_click(codec, start), bf="0")
-    notices = copy(source, out := "out" + ending)
+    warnings = copy(source, out := "out" + suffix)
     assert click_time(out) == pytest.approx(0.3 + start, abs=0.003)
     assert times(out) == [Fraction(index, 25) for index in range(12)]
-    assert ("re-encoded" in str(notices)) == (ending not in copied_to)
-    if ending in copied_to:
-        assert b"".join(sound_packets(out)) == b"".join(sound_packets(name))
+    assert ("re-encoded" in str(warnings)) == (suffix not in copied_to)
+    if suffix in copied_to:
+        assert b"".join(audio_packets(out)) == b"".join(audio_packets(name))
 
 
 def test_subtitles_are_noted():

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from allweather.core.memory import gc_paused
+
 Result = TypeVar("Result")
 
 _WARM_UP_CALLS = 3
@@ -29,7 +31,8 @@ class Graphed(Generic[Result]):
     def __call__(self, *inputs: Tensor) -> Result:
         if not inputs[0].is_cuda:
             return self._function(*inputs)
-        key, device = tuple((t.shape, t.dtype) for t in inputs), inputs[0].device
+        key = tuple((t.shape, t.dtype) for t in inputs)
+        device = inputs[0].device
         with torch.cuda.device(device):
             if key not in self._graphs:
                 if len(self._graphs) == _MAX_GRAPHS:
@@ -37,7 +40,8 @@ class Graphed(Generic[Result]):
                 # Slots made in a caller's inference mode could not be refilled outside it. The
                 # extra calls must not use up the caller's random numbers.
                 with torch.inference_mode(False), torch.random.fork_rng([device]):
-                    slots, side = [t.clone() for t in inputs], torch.cuda.Stream()
+                    slots = [t.clone() for t in inputs]
+                    side = torch.cuda.Stream()
                     with _on(side):
                         for _ in range(_WARM_UP_CALLS):
                             self._function(*slots)
@@ -56,7 +60,8 @@ class GraphedUpdate(Generic[Result]):
     """
 
     def __init__(self, function: Callable[[Mapping[str, Tensor]], Result]) -> None:
-        self._function, self._calls = function, 0
+        self._function = function
+        self._calls = 0
         self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Result:
@@ -91,12 +96,7 @@ def _capture(
     call: Callable[[], Result], side: torch.cuda.Stream
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Records a call's kernels without running them. Freeing an old graph meanwhile would fail."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    graph = torch.cuda.CUDAGraph()
     gc.collect()
-    gc.disable()
-    try:
-        with torch.cuda.graph(graph, stream=side):
-            return graph, call()
-    finally:
-        if collecting:
-            gc.enable()
+    with gc_paused(), torch.cuda.graph(graph, stream=side):
+        return graph, call()

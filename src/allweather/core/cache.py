@@ -1,14 +1,15 @@
 """A bounded cache of arrays on disk, which processes share through memory maps."""
 
 import contextlib
-import hashlib
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
+
+from allweather.core.files import locked, replacing, short_hash
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +18,8 @@ MAX_BYTES = 4 * 2**30
 
 def cache_folder() -> Path:
     """Returns ALLWEATHER_CACHE, or else `allweather` in the user's cache folder."""
-    general = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("ALLWEATHER_CACHE") or Path(general, "allweather")).expanduser()
+    default = platformdirs.user_cache_dir("allweather", appauthor=False)
+    return Path(os.environ.get("ALLWEATHER_CACHE") or default).expanduser()
 
 
 def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
@@ -27,7 +28,7 @@ def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
     The least recently used arrays make room. If the cache cannot be written, the array is
     returned all the same.
     """
-    path = cache_folder() / "arrays" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
+    path = cache_folder() / "arrays" / f"{short_hash(key, 32)}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
         with contextlib.suppress(OSError):
@@ -36,13 +37,10 @@ def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
     array = make()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _trim(path.parent, MAX_BYTES - array.nbytes)
-        # Other processes may be writing the same array, so each has a scratch file of its own.
-        handle, scratch = tempfile.mkstemp(".npy", dir=path.parent)
-        with os.fdopen(handle, "wb") as file:
-            np.save(file, array, allow_pickle=False)
-        Path(scratch).replace(path)
-    except OSError as error:
+        with locked(path.with_name(".lock"), wait=True), replacing(path) as scratch:
+            _trim(path.parent, MAX_BYTES - array.nbytes)
+            np.save(scratch, array, allow_pickle=False)
+    except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
         log.warning("The cache cannot be written (%s). Set ALLWEATHER_CACHE to a folder.", error)
     return array
 

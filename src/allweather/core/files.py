@@ -63,6 +63,28 @@ def locked(lock: Path, wait: bool = False) -> Iterator[None]:
         yield
 
 
+def walk(folder: Path, strict: bool = False) -> Iterator[tuple[Path, list[str], list[Path]]]:
+    """Yields each folder, the names of its subfolders and its files, as `os.walk` does.
+
+    Hidden names are passed over. Links are followed, but to no folder twice. A folder that cannot
+    be listed is skipped, or refused if `strict`.
+    """
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Move it.")
+
+    visited = set()
+    on_error = refuse if strict else None
+    for root, subfolders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        parent = Path(root)
+        if parent.resolve() in visited:
+            subfolders.clear()
+            continue
+        visited.add(parent.resolve())
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield parent, subfolders, [parent / name for name in names if not name.startswith(".")]
+
+
 def check_replaceable(path: Path, overwrite: bool) -> None:
     """Refuses, before any work is done, to write over a folder, or over a file unasked."""
     if path.is_dir():

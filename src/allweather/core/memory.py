@@ -1,9 +1,11 @@
-"""Refusing work that cannot fit in memory before it starts."""
+"""Memory: its limit, its peak, and the garbage collector."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from allweather.core.errors import InputError
@@ -37,3 +39,15 @@ def peak_memory() -> int | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Holds off the garbage collector, for a block in which no finaliser may run."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -16,38 +16,44 @@ SECONDS_BETWEEN_LINES = 15.0
 class Progress:
     """The handle that `progress` yields."""
 
-    def __init__(self, bar: bars.Progress, title: str, total: float, done: float) -> None:
-        self._bar, self._title, self._total, self._done = bar, title, total, done
-        self._task = bar.add_task(title, total=total, note="")
-        bar.update(self._task, completed=done)
+    def __init__(self, bar: bars.Progress, title: str, total: float, completed: float) -> None:
+        self._bar = bar
+        self._title = title
+        self._total = total
+        self._completed = completed
         self._note = ""
+        self._task = bar.add_task(title, total=total, note="")
+        bar.update(self._task, completed=completed)
         self._last_line = time.monotonic()
-        self._start = self._last_line, done
+        self._start = self._last_line, completed
 
-    def update(self, done: float, note: str | None = None) -> None:
-        """Sets how much is done and, if given, the text beside the bar."""
-        self._done, self._note = done, self._note if note is None else note
+    def update(self, completed: float, note: str | None = None) -> None:
+        """Sets how much is completed and, if given, the text beside the bar."""
+        self._completed = completed
+        if note is not None:
+            self._note = note
         if console.is_terminal:
-            self._bar.update(self._task, completed=done, note=self._note)
+            self._bar.update(self._task, completed=completed, note=self._note)
         elif time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            line = f"{self._title}: {min(done / self._total, 1):.0%} {self._note}".rstrip()
+            line = f"{self._title}: {min(completed / self._total, 1):.0%} {self._note}".rstrip()
             console.print(line + self._time_left(), soft_wrap=True)
 
     def _time_left(self) -> str:
         started, before = self._start
-        if not before < self._done < self._total:
+        if not before < self._completed < self._total:
             return ""
-        seconds = (self._last_line - started) * (self._total - self._done) / (self._done - before)
-        return f" ({datetime.timedelta(seconds=round(seconds))} left)"
+        pace = (self._last_line - started) / (self._completed - before)
+        seconds = round(pace * (self._total - self._completed))
+        return f" ({datetime.timedelta(seconds=seconds)} left)"
 
     def advance(self, amount: float = 1) -> None:
-        """Adds to how much is done."""
-        self.update(self._done + amount)
+        """Adds to how much is completed."""
+        self.update(self._completed + amount)
 
 
 @contextlib.contextmanager
-def progress(title: str, total: float, done: float = 0) -> Iterator[Progress]:
+def progress(title: str, total: float, completed: float = 0) -> Iterator[Progress]:
     """Shows the progress of a block of work."""
     with bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
@@ -60,4 +66,4 @@ def progress(title: str, total: float, done: float = 0) -> Iterator[Progress]:
         refresh_per_second=2,
         disable=not console.is_terminal,
     ) as bar:
-        yield Progress(bar, title, total, done)
+        yield Progress(bar, title, total, completed)

@@ -45,5 +45,6 @@ class EpisodeSeeds:
         if seed is None:
             self.number += 1
         else:
-            self._rng, self.number = derive_rng(seed, *self._purpose), int(seed)
+            self._rng = derive_rng(seed, *self._purpose)
+            self.number = int(seed)
         return self._rng.spawn(1)[0]

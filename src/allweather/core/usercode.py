@@ -1,4 +1,4 @@
-"""Importing and calling users' own code."""
+"""Importing and calling users' code."""
 
 import contextlib
 import importlib
@@ -29,6 +29,6 @@ def wrap_user_errors(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
-        theirs = not last.filename.startswith((_PACKAGE, "<"))
-        place = f" ({last.filename}, line {last.lineno})" if theirs else ""
+        is_external = not last.filename.startswith((_PACKAGE, "<"))
+        place = f" ({last.filename}, line {last.lineno})" if is_external else ""
         raise InputError(f"{what} raised {type(error).__name__}: {error}{place}") from error

@@ -69,7 +69,8 @@ class Backdrop:
     """
 
     def __init__(self, video: Video, clips: Clips) -> None:
-        self.video, self.clips = video, clips
+        self.video = video
+        self.clips = clips
         self.reset(0, np.random.default_rng(0))
 
     def reset(self, episode: int, rng: np.random.Generator) -> None:

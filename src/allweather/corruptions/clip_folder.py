@@ -1,17 +1,17 @@
 """Backgrounds from a folder of videos and of frame folders, decoded once into a bounded cache."""
 
 import functools
-import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from allweather.core.cache import cached_array
 from allweather.core.errors import InputError
+from allweather.core.files import short_hash
 from allweather.media.frames import Size
 from allweather.media.images import read_image
 from allweather.media.recordings import clip_files, find_clips, scale_frame
@@ -41,31 +41,23 @@ class ClipFolder:
                 f"{folder} holds one clip, or copies of one, which is kept for testing. Add "
                 "another, or use the split 'all'."
             )
-        self.source, self.split = f"{self._folder.name}/", split
+        self.source = f"{self._folder.name}/"
+        self.split = split
         # Names and sizes, so that a copy of the folder has the same hash.
-        sizes = [_fingerprint(clip) for clip in self._clips]
-        listing = [(self.name(number), size) for number, size in enumerate(sizes)]
-        self.hash = hashlib.sha256(ascii(listing).encode()).hexdigest()[:12]
+        listing = [(self.name(i), _fingerprint(clip)) for i, clip in enumerate(self._clips)]
+        self.hash = short_hash(ascii(listing))
 
     def name(self, number: int) -> str:
         clip = self._clips[number % len(self._clips)]
         return clip.name if clip == self._folder else clip.relative_to(self._folder).as_posix()
 
-    def open(self, number: int, size: Size) -> "_Loop":
+    def open(self, number: int, size: Size) -> Callable[[int], np.ndarray]:
         clip = self._clips[number % len(self._clips)]
         shrink = min(math.sqrt(MAX_PIXELS / (size[0] * size[1])), 1)
         stored = max(int(size[0] * shrink), 1), max(int(size[1] * shrink), 1)
         files = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in _files(clip)]
         frames = cached_array(ascii([files, stored]), functools.partial(_decode, clip, stored))
-        return _Loop(frames, size)
-
-
-class _Loop:
-    def __init__(self, frames: np.ndarray, size: Size) -> None:
-        self._frames, self._size = frames, size
-
-    def __call__(self, step: int) -> np.ndarray:
-        return scale_frame(np.asarray(self._frames[step % len(self._frames)]), self._size)
+        return lambda step: scale_frame(np.asarray(frames[step % len(frames)]), size)
 
 
 def _split(clips: list[Path], split: str) -> list[Path]:
@@ -86,7 +78,7 @@ def _split(clips: list[Path], split: str) -> list[Path]:
 def _rank(clip: Path) -> float:
     """Hashes a name into [0, 1). Copies of a clip in other folders or formats share its side."""
     name = clip.stem if clip.suffix.lower() in VIDEO_SUFFIXES else clip.name
-    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
+    return int(short_hash(os.fsencode(name)), 16) / 16**12
 
 
 def _fingerprint(clip: Path) -> list[int]:

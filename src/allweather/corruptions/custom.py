@@ -1,8 +1,7 @@
-"""Users' own operators: plain NumPy functions of one frame."""
+"""Users' operators: plain NumPy functions of one frame."""
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import re
 from collections.abc import Callable, Collection
@@ -14,6 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from allweather.core.errors import InputError
+from allweather.core.files import short_hash
 from allweather.core.usercode import wrap_user_errors
 from allweather.corruptions.draws import Draws
 from allweather.media.frames import to_frames
@@ -38,7 +38,7 @@ class UserFormula:
     def __call__(self, o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
         seeds = (2**24 * draw.uniform(4)).long().tolist()
         each = zip(to_frames(o), s.flatten().tolist(), seeds, strict=True)
-        frames = [self._one(frame, round(severity, 6), seed) for frame, severity, seed in each]
+        frames = [self._apply(frame, round(severity, 6), seed) for frame, severity, seed in each]
         return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).to(o.device)
 
     @functools.cached_property
@@ -47,17 +47,18 @@ class UserFormula:
 
         The source alone would miss a change to a value that it captures, or to what it calls.
         """
-        digest = hashlib.sha256()
+        content = b""
         with contextlib.suppress(OSError, TypeError):
-            digest.update(inspect.getsource(getattr(self.function, "func", self.function)).encode())
+            content += inspect.getsource(getattr(self.function, "func", self.function)).encode()
         frame = np.random.default_rng(0).integers(256, size=(84, 84, 3), dtype=np.uint8)
-        # A function may need another size, or have a generator of its own and never repeat.
+        # A function may need another size, or draw from another generator and never repeat.
         with contextlib.suppress(InputError):
-            once, again = (self._one(frame.copy(), 0.7, [0]).round() for _ in range(2))
-            digest.update(once.tobytes() if np.array_equal(once, again) else b"")
-        return digest.hexdigest()[:12]
+            once, again = (self._apply(frame.copy(), 0.7, [0]).round() for _ in range(2))
+            if np.array_equal(once, again):
+                content += once.tobytes()
+        return short_hash(content)
 
-    def _one(self, frame: np.ndarray, severity: float, seed: list[int]) -> np.ndarray:
+    def _apply(self, frame: np.ndarray, severity: float, seed: list[int]) -> np.ndarray:
         if severity == 0:
             return frame.astype(np.float32)
         with wrap_user_errors(f"The operator {self.name}"):
@@ -72,11 +73,11 @@ class UserFormula:
         return array
 
 
-def check_new_name(name: str, taken: Collection[str]) -> None:
+def check_new_name(name: str, reserved: Collection[str]) -> None:
     """Refuses the name of a built-in suite or operator, and one that a suite cannot spell."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
         raise InputError(f"A name has only letters, digits, '_' and '-'; got {name!r}.")
-    if name in taken:
+    if name in reserved:
         raise InputError(
             f"{name} is built in, and published results rely on it. Choose another name."
         )

@@ -76,7 +76,8 @@ class BatchDraws(Draws):
     """One generator for the whole batch, on any device: the quick form, for training."""
 
     def __init__(self, generator: torch.Generator, batch: int) -> None:
-        self._generator, self._batch = generator, batch
+        self._generator = generator
+        self._batch = batch
 
     def uniform(self, *shape: int) -> Tensor:
         g = self._generator

@@ -58,7 +58,8 @@ class Scene:
         drift = nearness * rng.normal(size=4) + rng.normal(0, 0.5, (len(LAYERS), 4))
         self._drift = speed * drift * [1, 0.5, 0.1, 0]
         self._sway = rng.random(4) * [0.2, 0.1, 0.1, 0.2] * np.sqrt(nearness)
-        self._rate, self._phase = rng.uniform(0.01, 0.08, 4), rng.uniform(0, 2 * math.pi, 4)
+        self._frequency = rng.uniform(0.01, 0.08, 4)
+        self._phase = rng.uniform(0, 2 * math.pi, 4)
         y, x = pixel_centres(size, torch.device("cpu"))
         y, x = torch.broadcast_tensors(y - size[0] / 2, x - size[1] / 2)
         reach = rng.uniform(0.9, 1.5) / min(size)
@@ -66,23 +67,26 @@ class Scene:
 
     def __call__(self, step: int) -> np.ndarray:
         """Returns the frame of a step, (H, W, 3) uint8."""
-        motion = self._drift * step + self._sway * np.sin(self._rate * step + self._phase)
+        motion = self._drift * step + self._sway * np.sin(self._frequency * step + self._phase)
         x, y, roll, zoom = motion.T
         cos, sin = np.exp(zoom) * np.cos(roll), np.exp(zoom) * np.sin(roll)
         views = np.array([[cos, sin], [-sin, cos], [x, y]], np.float32).transpose(2, 0, 1)
         with torch.inference_mode():
             grid = self._pixels.flatten(0, 1) @ torch.from_numpy(views)
             grid = grid.unflatten(1, self._pixels.shape[:2])
-            seen = F.grid_sample(self._layers, grid, padding_mode="reflection", align_corners=False)
-            picture = seen[0, :3]
-            for layer in seen[1:]:
+            sampled = F.grid_sample(
+                self._layers, grid, padding_mode="reflection", align_corners=False
+            )
+            picture = sampled[0, :3]
+            for layer in sampled[1:]:
                 picture = torch.addcmul(layer[:3], picture, layer[3])
             return to_frames(picture[None])[0]
 
 
 def _palette(rng: np.random.Generator) -> np.ndarray:
     """Returns (8, 3) colours near [0, 1]. As in photographs, most are dull and share a cast."""
-    brightness, contrast = rng.uniform(0.15, 0.75), rng.uniform(0.08, 0.3)
+    brightness = rng.uniform(0.15, 0.75)
+    contrast = rng.uniform(0.08, 0.3)
     colourfulness = rng.uniform(0.15, 1) ** 2 * 0.25
     hues = rng.normal(0, 0.06, 2) + rng.normal(0, colourfulness, (8, 2))
     return rng.normal(brightness, contrast, (8, 1)) + hues @ _OPPONENTS
@@ -92,17 +96,18 @@ def _layer(
     rng: np.random.Generator, side: int, palette: np.ndarray, depth: int, decoys: bool
 ) -> Tensor:
     """Returns (4, side, side): RGB times opacity, 0 to 255, and the share that shows through."""
-    most, least_radius = LAYERS[depth]
-    count = round(most * rng.uniform(0.2, 1))
+    max_count, min_radius = LAYERS[depth]
+    count = round(max_count * rng.uniform(0.2, 1))
     colours = palette[rng.integers(len(palette), size=count)] + rng.normal(0, 0.05, (count, 1))
     if decoys:
         lit = STOCK_PALETTE.agent * rng.uniform(0.7, 1.4, (count, 1))
         colours = np.where(rng.random((count, 1)) < 0.25, lit, colours)
     # The density of the radius r is proportional to 1/r³. Large shapes lie underneath.
-    radii = np.sort(least_radius / np.sqrt(1 - rng.random(count)))[::-1].clip(max=0.4 / (1 + depth))
+    radii = np.sort(min_radius / np.sqrt(1 - rng.random(count)))[::-1].clip(max=0.4 / (1 + depth))
     fine = 2 * side  # and then halved, for smooth edges
     image = Image.new("RGBA", (fine, fine), _fill(palette[0]) if depth == 0 else 0)
-    pen, upright = ImageDraw.Draw(image), rng.random()
+    pen = ImageDraw.Draw(image)
+    upright = rng.random()
     for colour, radius in zip(colours, radii, strict=True):
         outline = fine * (complex(*rng.random(2)) + radius * _outline(rng, upright))
         pen.polygon(outline.view(float).tolist(), _fill(colour))
@@ -121,8 +126,8 @@ def _outline(rng: np.random.Generator, upright: float) -> np.ndarray:
     if corners == 7:
         points *= rng.uniform(0.5, 1.4, corners)
     stretch = rng.lognormal(0, 0.7)
-    turn = 0 if rng.random() < upright else rng.uniform(0, 2 * math.pi)
-    return (points.real * stretch + 1j * points.imag / stretch) * np.exp(1j * turn)
+    angle = 0 if rng.random() < upright else rng.uniform(0, 2 * math.pi)
+    return (points.real * stretch + 1j * points.imag / stretch) * np.exp(1j * angle)
 
 
 def _fill(colour: np.ndarray) -> tuple[int, ...]:

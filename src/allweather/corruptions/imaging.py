@@ -22,7 +22,8 @@ def reflect(x: Tensor, border: int) -> Tensor:
     """Pads by reflection, several times over if the border is wider than the frame."""
     while border:
         step = min(border, min(x.shape[-2:]) - 1)
-        x, border = F.pad(x, [step] * 4, mode="reflect"), border - step
+        x = F.pad(x, [step] * 4, mode="reflect")
+        border -= step
     return x
 
 

@@ -34,7 +34,7 @@ def libjpeg(o: Tensor, quality: Tensor) -> Tensor:
 
 
 def round_trip(frames: np.ndarray, quality: Tensor) -> np.ndarray:
-    """Does the same to (B, H, W, 3) uint8 frames."""
+    """Encodes and decodes each of (B, H, W, 3) uint8 frames at its quality."""
     pairs = zip(frames, quality.flatten().tolist(), strict=True)
     return np.stack([np.asarray(_encode(frame, int(q))) for frame, q in pairs])
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.seeds import derive_seed
 from allweather.core.usercode import import_object
-from allweather.corruptions import camera, jpeg, unseen, vdcs
+from allweather.corruptions import jpeg
 from allweather.corruptions.custom import UserFormula
 from allweather.corruptions.draws import Draws, StreamDraws
 from allweather.media.frames import check_frames, to_frames, to_tensor
@@ -35,7 +36,8 @@ class Operator:
         base: Its usual severity.
         moves: Whether it moves pixels in space or time. It then takes any number of channels,
             so that masks can move with the frame.
-        fixed_pixels: Whether it always keeps its figures for 84 px.
+        needs_sequence: Whether it changes nothing without an earlier frame.
+        fixed_pixels: Whether it always keeps its lengths and counts for 84 px.
         variant: Tells it from other operators of its name.
     """
 
@@ -43,6 +45,7 @@ class Operator:
     formula: Formula
     base: float
     moves: bool = False
+    needs_sequence: bool = False
     fixed_pixels: bool = False
     variant: str = ""
 
@@ -58,7 +61,7 @@ class Operator:
     def on_frames(
         self, frames: np.ndarray, severity: float, draw: Draws, fixed_pixels: bool = False
     ) -> np.ndarray:
-        """Does the same to (B, H, W, 3) uint8 frames at one severity, in fewer passes."""
+        """Corrupts (B, H, W, 3) uint8 frames at one severity, in fewer passes."""
         if not severity:
             return frames.copy()
         with torch.inference_mode():
@@ -83,32 +86,44 @@ def _unchanged(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor
     return o
 
 
+def _operator(source: str, base: float, **traits: Any) -> Operator:
+    """Returns the operator of a `module:function` in this package, named after the function."""
+    formula = pkgutil.resolve_name(f"allweather.corruptions.{source}")
+    return Operator(formula.__name__, formula, base, **traits)
+
+
 CLEAN = Operator("clean", _unchanged, 0.0)
 VDCS = (
-    Operator("rain", vdcs.rain, 0.6),
-    Operator("snow", vdcs.snow, 0.6),
-    Operator("haze", vdcs.haze, 0.6),
-    Operator("motion_blur", vdcs.motion_blur, 0.35),
-    Operator("gaussian_noise", vdcs.gaussian_noise, 0.5),
-    Operator("low_light", vdcs.low_light, 0.7),
-    Operator("jpeg", jpeg.jpeg, 0.7),
+    _operator("vdcs:rain", 0.6),
+    _operator("vdcs:snow", 0.6),
+    _operator("vdcs:haze", 0.6),
+    _operator("vdcs:motion_blur", 0.35),
+    _operator("vdcs:gaussian_noise", 0.5),
+    _operator("vdcs:low_light", 0.7),
+    _operator("jpeg:jpeg", 0.7),
 )
 UNSEEN = (
-    Operator("defocus_blur", unseen.defocus_blur, 0.5),
-    Operator("frost", unseen.frost, 0.6),
-    Operator("occlusion_patch", unseen.occlusion_patch, 0.5),
-    Operator("saturation", unseen.saturation, 0.5),
-    Operator("shadow", unseen.shadow, 0.6),
-    Operator("shot_noise", unseen.shot_noise, 0.5),
+    _operator("unseen:defocus_blur", 0.5),
+    _operator("unseen:frost", 0.6),
+    _operator("unseen:occlusion_patch", 0.5),
+    _operator("unseen:saturation", 0.5),
+    _operator("unseen:shadow", 0.6),
+    _operator("unseen:shot_noise", 0.5),
 )
 CAMERA = (
-    Operator("glare", camera.glare, 0.6),
-    Operator("lens_dirt", camera.lens_dirt, 0.5),
-    Operator("exposure", camera.exposure, 0.6),
-    Operator("camera_shake", camera.camera_shake, 0.5, moves=True),
-    Operator("dropped_frames", camera.dropped_frames, 0.5, moves=True),
+    _operator("camera:glare", 0.6),
+    _operator("camera:lens_dirt", 0.5),
+    _operator("camera:exposure", 0.6),
+    _operator("camera:camera_shake", 0.5, moves=True),
+    _operator("camera:dropped_frames", 0.5, moves=True, needs_sequence=True),
 )
-OPERATORS = {operator.name: operator for operator in (*VDCS, *UNSEEN, *CAMERA)}
+# A new operator's line goes here. The three families above are suites, whose hashes must stay.
+_BUILT_IN = (
+    *VDCS,
+    *UNSEEN,
+    *CAMERA,
+)
+OPERATORS = {operator.name: operator for operator in _BUILT_IN}
 
 
 def get_operator(name: str) -> Operator:
@@ -155,7 +170,7 @@ def corrupt(
         )
     operator = get_operator(corruption)
     severity = check_range("severity", operator.base if severity is None else severity, 0, 1)
-    if corruption == "dropped_frames":
+    if operator.needs_sequence:
         log.warning("Independent frames have no earlier one to repeat. Use Stream for a sequence.")
     height, width = check_frames(frames).shape[-3:-1]
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed

@@ -38,13 +38,13 @@ class Chain:
         modes: The operators, each with its base severity.
         transitions: Row i holds the chances of each mode at the next step, after mode i.
         band: The bounds of every mode's severity. The default is within 10% of its base.
-        in_turn: Whether consecutive episodes start in consecutive modes, not in random ones.
+        round_robin: Whether consecutive episodes start in consecutive modes, not in random ones.
     """
 
     modes: tuple[Mode, ...]
     transitions: Matrix
     band: tuple[float, float] | None = None
-    in_turn: bool = False
+    round_robin: bool = False
 
     @property
     def mean_stay(self) -> float:
@@ -59,7 +59,7 @@ class Chain:
     def definition(self) -> list[Any]:
         """All that decides the frames, as JSON."""
         modes = [[mode.operator.definition(), mode.severity] for mode in self.modes]
-        return [modes, np.round(self.transitions, 9).tolist(), self.band, self.in_turn]
+        return [modes, np.round(self.transitions, 9).tolist(), self.band, self.round_robin]
 
 
 def even_transitions(count: int, stay: float) -> Matrix:
@@ -94,19 +94,22 @@ class Walk:
     """
 
     def __init__(self, chain: Chain, rng: np.random.Generator, episode: int = 0) -> None:
-        self._chain, self._rng = chain, rng
+        self._chain = chain
+        self._rng = rng
         count = len(chain.modes)
-        self._index = episode % count if chain.in_turn else int(rng.integers(count))
+        self._index = episode % count if chain.round_robin else int(rng.integers(count))
         self._severity: float | None = None
         self.entered = False
 
     def step(self, pace: float = 1.0) -> Mode:
         """Returns the next frame's mode. A frame that lasts `pace` steps moves that much on."""
-        rng, row = self._rng, self._chain.transitions[self._index]
+        rng = self._rng
+        row = self._chain.transitions[self._index]
         if self._severity is not None and rng.random() < (1 - row[self._index]) * pace:
             others = np.array(row)
             others[self._index] = 0
-            self._index, self._severity = int(rng.choice(len(row), p=others / others.sum())), None
+            self._index = int(rng.choice(len(row), p=others / others.sum()))
+            self._severity = None
         mode = self._chain.modes[self._index]
         low, high = self._chain.bounds(mode)
         self.entered = self._severity is None

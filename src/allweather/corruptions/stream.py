@@ -28,7 +28,7 @@ class Stream:
         backgrounds: A folder of clips for a video suite. The default is generated scenes.
         split: The share of those clips to use: "train", "test" or "all".
         mean_stay: How long a mode lasts on average, in the unit of a call's `duration`. The
-            default is the suite's own, in steps.
+            default is the suite's, in steps.
         camera: Streams with one seed and different cameras are independent.
 
     Attributes:
@@ -52,7 +52,8 @@ class Stream:
         camera: str = "",
     ) -> None:
         make_fork_safe()
-        self.suite, self._fixed_pixels = get_suite(suite), fixed_pixels
+        self.suite = get_suite(suite)
+        self._fixed_pixels = fixed_pixels
         if isinstance(self.suite.scene, Colours):
             raise InputError(
                 f"{self.suite.scene.name} repaints a simulator's scene, so it works only through "
@@ -63,7 +64,7 @@ class Stream:
         self._backdrop: Backdrop | None = make_backdrop(self.suite, backgrounds, split)
         self._mean_stay = mean_stay
         self._episodes = EpisodeSeeds("corruption", camera)
-        self._head_start = derive_seed(0, camera) if camera else 0
+        self._episode_offset = derive_seed(0, camera) if camera else 0
         self.reset(seed)
 
     @property
@@ -91,7 +92,7 @@ class Stream:
     def reset(self, seed: int | None = None) -> None:
         """Starts a sequence: the one that `seed` names, or else the stream's next."""
         rng = self._episodes.start(seed)
-        episode = self._episodes.number + self._head_start
+        episode = self._episodes.number + self._episode_offset
         if self._backdrop:
             self._backdrop.reset(episode, rng)
         rngs = rng.spawn(len(self.suite.chains))
@@ -161,7 +162,9 @@ class _Stage:
         fixed_pixels: bool,
         mean_stay: float | None,
     ) -> None:
-        self._rng, self._walk, self._fixed_pixels = rng, Walk(chain, rng, episode), fixed_pixels
+        self._rng = rng
+        self._walk = Walk(chain, rng, episode)
+        self._fixed_pixels = fixed_pixels
         self._steps_per_unit = chain.mean_stay / mean_stay if mean_stay else 1.0
         self._remembers = any(mode.operator.moves for mode in chain.modes)
         self._last: tuple[np.ndarray, Truth] | None = None
@@ -170,11 +173,13 @@ class _Stage:
         self, frame: np.ndarray, truth: Truth, duration: float
     ) -> tuple[np.ndarray, Truth]:
         pace = duration * self._steps_per_unit
-        operator, severity = self.mode = self._walk.step(pace)
+        self.mode = self._walk.step(pace)
+        operator, severity = self.mode
         if self._walk.entered:
             self._draws = SegmentDraws(int(self._rng.integers(2**63)))
         if severity and operator.moves:
-            planes, last = _join(frame, truth), self._last and _join(*self._last)
+            planes = _join(frame, truth)
+            last = self._last and _join(*self._last)
             self._draws.previous = None
             if last is not None and last.shape == planes.shape:
                 self._draws.previous = to_tensor(last[None])

@@ -48,7 +48,7 @@ class Suite:
         """12 hex digits of the definition. Results with unlike hashes do not compare.
 
         Args:
-            fixed_pixels: Whether the operators keep their figures for 84 px.
+            fixed_pixels: Whether the operators keep their lengths and counts for 84 px.
             clips: The hash of the background clips, for a suite that shows them.
         """
         scene = self.scene and dataclasses.astuple(self.scene)
@@ -68,7 +68,7 @@ def _chain(members: Sequence[Operator], stay: float) -> Chain:
 
 
 def _family(members: Sequence[Operator]) -> Chain:
-    return dataclasses.replace(_chain(members, stay=1.0), in_turn=True)
+    return dataclasses.replace(_chain(members, stay=1.0), round_robin=True)
 
 
 def _as_released(operator: Operator) -> Operator:
@@ -77,7 +77,7 @@ def _as_released(operator: Operator) -> Operator:
 
 
 _SCENES = {scene.name: scene for scene in SCENE_CHANGES}
-_SQUALL = dataclasses.replace(_chain(operators.VDCS, STAY), band=(0.3, 1.0))
+_STORM_CHAIN = dataclasses.replace(_chain(operators.VDCS, STAY), band=(0.3, 1.0))
 BUILT_IN = (
     Suite("clean"),
     Suite("vdcs", (_chain(operators.VDCS, STAY),)),
@@ -85,10 +85,10 @@ BUILT_IN = (
     Suite("unseen", (_family(operators.UNSEEN),)),
     Suite("camera", (_family(operators.CAMERA),)),
     *(Suite(name, scene=scene) for name, scene in _SCENES.items()),
-    Suite("storm", (_SQUALL,) * 3, _SCENES["video-hard"]),
+    Suite("storm", (_STORM_CHAIN,) * 3, _SCENES["video-hard"]),
 )
 SUITES = {suite.name: suite for suite in BUILT_IN}
-_TAKEN = frozenset([*SUITES, *OPERATORS])
+_RESERVED = frozenset([*SUITES, *OPERATORS])
 
 
 def get_suite(name: "str | Suite") -> Suite:
@@ -131,7 +131,7 @@ def register_operator(name: str, function: UserFunction, base: float = 0.5) -> N
     """Adds a corruption, which then works wherever a built-in one does.
 
     Args:
-        name: What suites call it. Registering a name of your own again replaces it.
+        name: What suites call it. Registering one of your names again replaces it.
         function: `function(frame, severity, rng)` returns the corrupted frame, 0 to 255. It gets
             an (H, W, 3) uint8 copy, a severity in (0, 1] and a `numpy.random.Generator`.
         base: Its usual severity.
@@ -140,7 +140,7 @@ def register_operator(name: str, function: UserFunction, base: float = 0.5) -> N
     >>> get_suite("fade@0.2").modes[0].severity
     0.2
     """
-    check_new_name(name, _TAKEN)
+    check_new_name(name, _RESERVED)
     operator = Operator(name, UserFormula(function, name), check_range("base", base, 0, 1))
     SUITES.pop(name, None)
     OPERATORS[name] = operator
@@ -152,7 +152,7 @@ def register_suite(
     """Adds a Markov schedule over modes of your choice. An episode starts in a random one.
 
     Args:
-        name: What `suite=` calls it. Registering a name of your own again replaces it.
+        name: What `suite=` calls it. Registering one of your names again replaces it.
         modes: Up to 256 operators such as "rain" or "rain@0.9", and perhaps "clean".
         transitions: Row i holds the chances of each mode at the next step, after mode i.
         stay: In place of a matrix: the chance that a mode stays, 0.8 by default. The other
@@ -165,7 +165,7 @@ def register_suite(
     >>> get_suite("showers") == showers
     True
     """
-    check_new_name(name, _TAKEN)
+    check_new_name(name, _RESERVED)
     suite = _markov(name, modes, transitions, stay)
     OPERATORS.pop(name, None)
     SUITES[name] = suite
@@ -201,8 +201,8 @@ def _markov(
     transitions: ArrayLike | None = None,
     stay: float | None = None,
 ) -> Suite:
-    listed = isinstance(modes, list | tuple) and all(isinstance(mode, str) for mode in modes)
-    if not listed or not 1 <= len(modes) <= MAX_MODES:
+    is_list = isinstance(modes, list | tuple) and all(isinstance(mode, str) for mode in modes)
+    if not is_list or not 1 <= len(modes) <= MAX_MODES:
         raise InputError(
             f'`modes` lists 1 to {MAX_MODES} names, such as ["clean", "rain@0.9"]; got {modes!r}.'
         )

@@ -61,10 +61,10 @@ def crystals(draw: Draws, canvas: Size, size: Size) -> Tensor:
     """Returns (B, 3, H, W) pale blue-white frost, 0 to 255: six-armed ferns on a patchy rime."""
     height, width = 2 * canvas[0], 2 * canvas[1]  # at twice the resolution, for thin needles
     count = math.ceil(40 * height * width / 168**2)
-    y, x, turn, reach, light = draw.uniform(5, count, 1, 1, 1).unbind(1)
+    y, x, phase, reach, light = draw.uniform(5, count, 1, 1, 1).unbind(1)
     t = torch.linspace(0, 1, 24, device=y.device)
     sixths = torch.arange(6, device=y.device)[:, None, None]
-    arm = torch.polar(6 + 18 * reach**2, 2 * math.pi * (turn + sixths / 6))
+    arm = torch.polar(6 + 18 * reach**2, 2 * math.pi * (phase + sixths / 6))
     # An arm has three pairs of barbs at 60°, which shorten towards its tip.
     roots = t[[6, 12, 17]][:, None]
     barb = 0.5 * (1 - roots) * t[::3] * complex(0.5, 0.866)
@@ -81,8 +81,8 @@ def crystals(draw: Draws, canvas: Size, size: Size) -> Tensor:
 
 def _half_plane(draw: Draws, size: Size, blur: float) -> Tensor:
     """Returns (B, 1, H, W), 1 in the shade. Its edge is blurred by a Gaussian of `blur` px."""
-    down, across, turn = uniform(draw, 3)
-    y, x = imaging.pixel_centres(size, turn.device)
+    down, across, phase = uniform(draw, 3)
+    y, x = imaging.pixel_centres(size, phase.device)
     y, x = y - size[0] * (0.25 + down / 2), x - size[1] * (0.25 + across / 2)
-    angle = 2 * math.pi * turn
+    angle = 2 * math.pi * phase
     return torch.special.ndtr((x * angle.cos() + y * angle.sin()) / blur)

@@ -4,7 +4,7 @@ Each takes the same arguments:
     o: (B, 3, H, W) float32 frames, 0 to 255.
     s: (B, 1, 1, 1) severities in [0, 1].
     draw: The batch's random numbers. How many are drawn never depends on `s`.
-    scale: min(H, W) / 84, by which lengths grow; or None to keep the figures for 84 px.
+    scale: min(H, W) / 84, by which lengths grow; or None to keep the lengths and counts for 84 px.
 """
 
 import functools
@@ -21,8 +21,8 @@ from allweather.media.frames import resize
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
-    canvas = _Canvas(o, scale, most=500)
-    y, x, length, angle = draw.uniform(4, 1, canvas.most).unbind(1)
+    canvas = _Canvas(o, scale, max_count=500)
+    y, x, length, angle = draw.uniform(4, 1, canvas.max_count).unbind(1)
     angle = torch.deg2rad(70 + 20 * angle)
     along = torch.arange(10.0, device=o.device)[:, None]
     m = canvas.paint(
@@ -37,8 +37,8 @@ def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
 
 def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
     """⌊1000s⌋ discs of radius 1 to `largest` px."""
-    canvas = _Canvas(o, scale, most=1000)
-    y, x, radius, value = draw.uniform(4, 1, canvas.most).unbind(1)
+    canvas = _Canvas(o, scale, max_count=1000)
+    y, x, radius, value = draw.uniform(4, 1, canvas.max_count).unbind(1)
     dy, dx, distance = _disc(o.device)
     m = canvas.paint(
         s,
@@ -106,33 +106,33 @@ class _Canvas:
     """Where streaks and flakes are painted: 84 px on its short side, then scaled to the frame.
 
     Attributes:
-        most: How many shapes there are at severity 1. It follows the canvas's area.
+        max_count: How many shapes there are at severity 1. It follows the canvas's area.
     """
 
-    def __init__(self, o: Tensor, scale: float | None, most: int) -> None:
+    def __init__(self, o: Tensor, scale: float | None, max_count: int) -> None:
         self._size = o.shape[-2], o.shape[-1]
         self.height, self.width = canvas_size(o, scale)
-        self.most = round(most * self.height * self.width / 84**2) if scale else most
+        self.max_count = round(max_count * self.height * self.width / 84**2) if scale else max_count
 
     def paint(self, s: Tensor, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
-        """Paints the first ⌊most·s⌋ shapes, later over earlier, and blurs them into M.
+        """Paints the first ⌊max_count·s⌋ shapes, later over earlier, and blurs them into M.
 
         Shapes wrap around the edges, so that every pixel is as likely to be covered.
 
         Args:
             s: (B, 1, 1, 1) severities.
-            y: (B, P, most) rows of the P points that a shape may have.
-            x: Likewise, their columns.
-            covered: Likewise, whether the shape has the point.
-            values: (B, 1, most) brightness of each shape.
+            y: (B, P, max_count) rows of the P points that a shape may have.
+            x: (B, P, max_count) columns of those points.
+            covered: (B, P, max_count) bool: whether the shape has the point.
+            values: (B, 1, max_count) brightness of each shape.
 
         Returns:
             (B, 1, H, W) in [0, 1].
         """
         batch, height, width = len(s), self.height, self.width
-        number = torch.arange(1, self.most + 1, device=s.device, dtype=torch.float32)
+        number = torch.arange(1, self.max_count + 1, device=s.device, dtype=torch.float32)
         # The margin keeps float32 from turning 500 × 0.7 into 349.
-        painted = number * (number <= self.most * s[:, 0] + 1e-3) * covered
+        painted = number * (number <= self.max_count * s[:, 0] + 1e-3) * covered
         y, x = y.floor(), x.floor()
         pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
         topmost = s.new_zeros(batch, height * width)

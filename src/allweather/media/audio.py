@@ -1,4 +1,4 @@
-"""Carrying a recording's sound into a new file: copied if its format allows, else re-encoded."""
+"""Carrying a recording's audio into a new file: copied if its format allows, else re-encoded."""
 
 import contextlib
 import math
@@ -22,43 +22,45 @@ _LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
 _RATE, _BITS_PER_CHANNEL = 48000, 96000
 
 
-class Sound:
+class Audio:
     """Every audio stream of `source`, written to `output` in step with the video.
 
     Args:
         source: An open input container that nothing else reads.
         output: An output container whose header is not yet written.
         start: The time in the source that becomes zero in the output.
-        footage: Takes the notices.
+        footage: Takes the warnings.
     """
 
     def __init__(self, source: Any, output: Any, start: Fraction, footage: Footage) -> None:
-        self._footage, self._reached = footage, -math.inf
+        self._footage = footage
+        self._reached = -math.inf
         self._tracks: dict[int, _Track] = {}
         copied, encoder = _CODECS[output.format.name]
         if output.format.name == "avi" and (start or source.format.name != "avi"):
-            copied = ()  # AVI has no timestamps for sound, so it must be cut or padded to fit
+            copied = ()  # AVI has no timestamps for audio, so it must be cut or padded to fit
         for stream in source.streams.audio:
             if not (stream.codec_context and stream.rate and stream.channels):
-                footage.notice("sound in an unknown format was dropped")
+                footage.warn("sound in an unknown format was dropped")
             elif (codec := stream.codec.canonical_name) in copied:
                 self._tracks[stream.index] = _Track(stream, output.add_stream_from_template(stream))
             else:
-                footage.notice(f"its {codec} sound was re-encoded as {encoder.removeprefix('lib')}")
+                footage.warn(f"its {codec} sound was re-encoded as {encoder.removeprefix('lib')}")
                 if stream.channels not in _LAYOUTS:
-                    footage.notice(f"its {stream.channels} sound channels were mixed to stereo")
+                    footage.warn(f"its {stream.channels} sound channels were mixed to stereo")
                 self._tracks[stream.index] = _Recoded(stream, output, encoder, start)
         self._packets = self._read(source) if self._tracks else iter(())
 
     def write_until(self, time: Fraction | float) -> None:
-        """Writes the sound up to a time in the source."""
+        """Writes the audio up to a time in the source."""
         while self._reached < time and (packet := next(self._packets, None)) is not None:
-            track, tick = self._tracks[packet.stream.index], packet.time_base
+            track = self._tracks[packet.stream.index]
+            tick = packet.time_base
             stamp = track.clock(packet.pts, (packet.duration or 0) * tick)
             packet.pts = packet.dts = round(stamp / tick)
             self._reached = float(stamp)
             if not track.write(packet):
-                self._footage.notice("damaged sound was dropped")
+                self._footage.warn("damaged sound was dropped")
 
     def finish(self) -> None:
         """Writes the rest."""
@@ -77,7 +79,8 @@ class _Track:
     """An audio stream that is copied."""
 
     def __init__(self, source: Any, stream: Any) -> None:
-        self._stream, self.clock = stream, Clock(source.time_base)
+        self._stream = stream
+        self.clock = Clock(source.time_base)
         stream.disposition = source.disposition.value
         for key in {"language", "title"} & set(source.metadata):
             stream.metadata[key] = source.metadata[key]
@@ -103,7 +106,8 @@ class _Recoded(_Track):
         stream.codec_context.time_base = Fraction(1, rate)
         stream.bit_rate = _BITS_PER_CHANNEL * stream.channels
         super().__init__(source, stream)
-        self._start, self._pad = start, output.format.name == "avi"
+        self._start = start
+        self._pad = output.format.name == "avi"
         self._graph: Any = None
         self._kind: tuple[str, str, int] | None = None
 

@@ -1,4 +1,4 @@
-"""Writing pictures and clips. The file's ending picks the format."""
+"""Writing pictures and clips. The file's suffix picks the format."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,14 +6,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from allweather.core.extras import require
 from allweather.core.files import replacing
 from allweather.media.encoding import write_video
 from allweather.media.footage import at_rate
-from allweather.media.video import check_video_support as check_video_support
 
 PICTURES = (".png", ".jpg", ".jpeg")
 ANIMATIONS = (".webp", ".gif")
 VIDEOS = (".mp4", ".mkv")
+
+
+def check_video_support(fix: str) -> None:
+    """Raises, naming `fix`, if PyAV is not installed."""
+    require("av", "Video", fix)
 
 
 def write_picture(path: Path, picture: np.ndarray) -> None:

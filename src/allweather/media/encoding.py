@@ -1,4 +1,4 @@
-"""Writing footage as video through PyAV, a frame at a time. The file's ending picks the format."""
+"""Writing footage as video through PyAV, a frame at a time. The file's suffix picks the format."""
 
 import contextlib
 import itertools
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from allweather.core.errors import AllweatherError
+from allweather.core.extras import require
 from allweather.media import matroska
-from allweather.media.audio import Sound
-from allweather.media.footage import Footage, Frame
+from allweather.media.audio import Audio
+from allweather.media.footage import FULL_RANGE, RGB_MATRIX, Footage, Frame
 from allweather.media.video import BILINEAR, PRECISE, file_url, open_container, video_stream
 
 
@@ -46,7 +47,7 @@ _MATROSKA = (".mkv", ".webm")
 
 
 def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
-    """Writes footage in place, with its timing, its colour tags and its original's sound.
+    """Writes footage in place, with its timing, its colour tags and its original's audio.
 
     Args:
         path: Ends in one of `VIDEO_OUTPUTS`. A .mkv is lossless RGB; the rest are YUV 4:4:4, close
@@ -54,46 +55,46 @@ def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
         footage: At least one frame.
         compact: Compresses as usual instead, in 4:2:0 if the sides are even. No effect on .mkv.
     """
-    import av
-
-    ending, first = path.suffix.lower(), next(footage.frames)
+    av = require("av", "Video", "use images")
+    suffix = path.suffix.lower()
+    first = next(footage.frames)
     try:
         with contextlib.ExitStack() as stack:
-            output = av.open(file_url(path), "w", container_options=_options(ending, footage))
+            output = av.open(file_url(path), "w", container_options=_options(suffix, footage))
             stack.enter_context(output)
-            video = _Encoder(output, ending, footage, first, compact)
-            sound = None
+            video = _Encoder(output, suffix, footage, first, compact)
+            audio = None
             if footage.original:
                 source = stack.enter_context(open_container(footage.original))
-                sound = Sound(source, output, video.start, footage)
+                audio = Audio(source, output, video.start, footage)
             for frame in itertools.chain([first], footage.frames):
                 video.write(frame)
-                if sound:
-                    sound.write_until(frame.time)
+                if audio:
+                    audio.write_until(frame.time)
             video.write(None)
-            if sound:
-                sound.finish()
+            if audio:
+                audio.finish()
     except av.FFmpegError as error:
         fix = "Check the disk" if isinstance(error, OSError) else "Try another ending, such as .mkv"
         raise AllweatherError(
-            f"Writing {footage.original or 'the frames'} as {ending} in {path.parent} failed "
+            f"Writing {footage.original or 'the frames'} as {suffix} in {path.parent} failed "
             f"({error.strerror}). {fix}."
         ) from None
     if video.display_shape:
         matroska.set_display_shape(path, video.display_shape)
 
 
-def _options(ending: str, footage: Footage) -> dict[str, str]:
-    if ending in _MATROSKA:
+def _options(suffix: str, footage: Footage) -> dict[str, str]:
+    if suffix in _MATROSKA:
         # Left to itself, FFmpeg delays the video to make room for an audio encoder's lead-in.
         return {"avoid_negative_ts": "disabled", "write_crc32": "0"}
     # A late start is stored in the movie's own unit, by default a whole millisecond.
-    return {} if ending == ".avi" else {"movie_timescale": str(footage.tick.denominator)}
+    return {} if suffix == ".avi" else {"movie_timescale": str(footage.tick.denominator)}
 
 
 def _avi_tick(footage: Footage) -> Fraction:
     """Returns the period of an AVI's slots: a frame's if that fits all times, else a part of it."""
-    period = 1 / footage.rate
+    period = 1 / footage.fps
     if footage.tick >= Fraction(1, 240):
         return footage.tick
     if footage.original:
@@ -116,35 +117,42 @@ class _Encoder:
     """
 
     def __init__(
-        self, output: Any, ending: str, footage: Footage, first: Frame, compact: bool
+        self, output: Any, suffix: str, footage: Footage, first: Frame, compact: bool
     ) -> None:
         from av.video.reformatter import VideoReformatter
 
-        codec, (height, width) = VIDEO_OUTPUTS[ending], first.pixels.shape[:2]
-        self._output, self._scaler, self._colors = output, VideoReformatter(), footage.colors
-        self._tick, self.start, self.display_shape = footage.tick, Fraction(0), None
+        codec = VIDEO_OUTPUTS[suffix]
+        height, width = first.pixels.shape[:2]
+        self._output = output
+        self._scaler = VideoReformatter()
+        self._colors = footage.colors
+        self._tick = footage.tick
+        self.start = Fraction(0)
+        self.display_shape: Fraction | None = None
         self._stamp: int | None = None
         self._durations: dict[int, int] = {}
-        if ending == ".avi":
-            self._tick, self.start = _avi_tick(footage), first.time
+        if suffix == ".avi":
+            self._tick = _avi_tick(footage)
+            self.start = first.time
             if self.start:
-                footage.notice(f"AVI starts at zero, so times are {float(self.start):g} s less")
+                footage.warn(f"AVI starts at zero, so times are {float(self.start):g} s less")
 
         options = codec.options | (codec.compact if compact else codec.faithful)
-        self._stream = stream = output.add_stream(codec.name, footage.rate, options)
+        self._stream = stream = output.add_stream(codec.name, footage.fps, options)
         context = stream.codec_context
-        context.height, context.width, context.time_base = height, width, self._tick
+        context.height, context.width = height, width
+        context.time_base = self._tick
         context.pix_fmt = "yuv420p" if compact and height % 2 == width % 2 == 0 else "yuv444p"
-        if ending == LOSSLESS:
+        if suffix == LOSSLESS:
             context.pix_fmt = "bgr0"
-            self._colors = self._colors._replace(colorspace=0, color_range=2)
+            self._colors = self._colors._replace(colorspace=RGB_MATRIX, color_range=FULL_RANGE)
         elif codec is _MJPEG:  # JPEG is always BT.601 in full range
-            self._colors = self._colors._replace(colorspace=5, color_range=2)
+            self._colors = self._colors._replace(colorspace=5, color_range=FULL_RANGE)
         for name, value in self._colors._asdict().items():
             setattr(context, name, value)
         if footage.aspect:
             context.sample_aspect_ratio = footage.aspect
-            if ending in _MATROSKA and footage.aspect != 1:
+            if suffix in _MATROSKA and footage.aspect != 1:
                 stream.metadata["title"] = matroska.PADDING
                 self.display_shape = footage.aspect * width / height
 
@@ -158,14 +166,19 @@ class _Encoder:
         import av
 
         picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
-        # The scaler converts to the matrix and the range that the frame is tagged with.
-        for name, value in self._colors._asdict().items():
-            setattr(picture, name, value)
+        # The scaler converts to the matrix that the frame is tagged with.
+        picture.colorspace = self._colors.colorspace
         picture = self._scaler.reformat(
-            picture, format=self._stream.pix_fmt, interpolation=BILINEAR | PRECISE
+            picture,
+            format=self._stream.pix_fmt,
+            interpolation=BILINEAR | PRECISE,
+            src_colorspace=RGB_MATRIX,
+            dst_color_range=self._colors.color_range,
         )
+        picture.color_range = self._colors.color_range
         stamp = round((frame.time - self.start) / self._tick)
         self._stamp = stamp if self._stamp is None else max(stamp, self._stamp + 1)
-        picture.pts, picture.time_base = self._stamp, self._tick
+        picture.pts = self._stamp
+        picture.time_base = self._tick
         self._durations[self._stamp] = max(round(frame.duration / self._tick), 1)
         return picture

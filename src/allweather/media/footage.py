@@ -9,7 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.media.frames import MAX_SIDE
+from allweather.media.frames import MAX_SIDE, MIN_SIDE
+
+# Values of `Colors`. PyAV before 17 converts as BT.601 in limited range unless it is told of a
+# difference between the two sides, so each conversion names the matrix of its RGB side.
+RGB_MATRIX = 0
+FULL_RANGE = 2
 
 
 class Frame(NamedTuple):
@@ -35,28 +40,28 @@ class Footage:
 
     Attributes:
         frames: All of one size, at rising times.
-        rate: The usual number of frames a second.
+        fps: The usual number of frames a second.
         tick: The seconds of which every time is a multiple.
         aspect: A pixel's width over its height, if known.
         colors: How the frames were stored as YUV.
-        original: The video file that they come from, which may hold sound.
-        done: The share read so far, 0 to 1.
-        notices: What reading or writing dropped or changed. It grows as frames are read.
+        original: The video file that they come from, which may hold audio.
+        progress: The share read so far, 0 to 1.
+        warnings: What reading or writing dropped or changed. It grows as frames are read.
     """
 
     frames: Iterator[Frame]
-    rate: Fraction
+    fps: Fraction
     tick: Fraction
     aspect: Fraction | None = None
     colors: Colors = dataclasses.field(default_factory=Colors)
     original: Path | None = None
-    done: float = 0.0
-    notices: list[str] = dataclasses.field(default_factory=list)
+    progress: float = 0.0
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def notice(self, text: str) -> None:
-        """Adds to `notices`, once."""
-        if text not in self.notices:
-            self.notices.append(text)
+    def warn(self, text: str) -> None:
+        """Adds to `warnings`, once."""
+        if text not in self.warnings:
+            self.warnings.append(text)
 
 
 def at_rate(pictures: Iterable[np.ndarray], fps: float) -> Footage:
@@ -77,8 +82,17 @@ def check_sides(path: Path, width: int, height: int) -> None:
         raise too_large(path, f"a frame of {width} × {height} pixels")
 
 
+def check_min_side(path: Path, width: int, height: int) -> None:
+    """Refuses a frame with a side under `MIN_SIDE`."""
+    if min(width, height) < MIN_SIDE:
+        raise InputError(
+            f"{path} is {width} × {height} pixels, under the least of {MIN_SIDE} a side. "
+            "Scale it up."
+        )
+
+
 class Clock:
-    """Mends the timestamps of one stream so that they rise. Sound ones pass unchanged.
+    """Mends the timestamps of one stream so that they rise. Valid ones pass unchanged.
 
     >>> clock = Clock(tick=Fraction(1))
     >>> [int(clock(time, step=Fraction(10))) for time in (50, None, 60, 70, 0, 10)]
@@ -86,7 +100,9 @@ class Clock:
     """
 
     def __init__(self, tick: Fraction) -> None:
-        self._tick, self._shift, self._next = tick, Fraction(0), Fraction(0)
+        self._tick = tick
+        self._shift = Fraction(0)
+        self._next = Fraction(0)
         self._last: Fraction | None = None
         self.moved = False
 
@@ -99,5 +115,6 @@ class Clock:
                 self._shift += self._next - time
                 time = self._next
             time = max(time, self._last + self._tick)
-        self._last, self._next = time, time + max(step, self._tick)
+        self._last = time
+        self._next = time + max(step, self._tick)
         return time

@@ -49,7 +49,7 @@ def to_tensor(frames: np.ndarray, device: torch.device | None = None) -> Tensor:
 
 
 def channels_first(frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Turns a (B, H, W, C) tensor into (B, C, H, W) floats, with channels-last memory."""
+    """Converts a (B, H, W, C) tensor into (B, C, H, W) floats, with channels-last memory."""
     return frames.permute(0, 3, 1, 2).to(dtype)
 
 
@@ -63,7 +63,7 @@ def to_frames(x: Tensor, reuse: bool = False) -> np.ndarray:
 
 
 def to_grey(frames: np.ndarray) -> np.ndarray:
-    """Turns (..., 3) uint8 RGB into (..., 1) uint8 luma."""
+    """Converts (..., 3) uint8 RGB into (..., 1) uint8 luma."""
     return np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
 
 

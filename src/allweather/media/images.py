@@ -5,11 +5,11 @@ import itertools
 import math
 import re
 import struct
-import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
+from warnings import catch_warnings
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -17,21 +17,18 @@ from PIL import Image, ImageOps
 from allweather.core.errors import InputError
 from allweather.media.footage import Footage, Frame, check_sides, too_large
 
-# The endings that can be written, with options that keep noise as it is.
-_JPEG = {"quality": 98, "subsampling": 0}
-IMAGE_OUTPUTS: dict[str, dict[str, Any]] = {
-    ".png": {},
-    ".jpg": _JPEG,
-    ".jpeg": _JPEG,
-    ".webp": {"lossless": True},
-    ".bmp": {},
-    ".tif": {},
-    ".tiff": {},
-    ".ppm": {},
-}
+# Not all that Pillow knows: results depend on which files count as frames, and some of its
+# decoders run other programs.
+IMAGE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".ppm")
 IMAGE_SUFFIXES = (*IMAGE_OUTPUTS, ".gif", ".pgm")
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
+_FORMATS = {s: name for s, name in Image.registered_extensions().items() if s in IMAGE_SUFFIXES}
+_ANIMATED = ("GIF", "WEBP", "PNG")
+# Options that keep noise as it is.
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    "JPEG": {"quality": 98, "subsampling": 0},
+    "WEBP": {"lossless": True},
+}
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 _MILLISECOND = Fraction(1, 1000)
 
@@ -41,7 +38,7 @@ class Still(NamedTuple):
 
     pixels: np.ndarray
     profile: bytes | None
-    notices: list[str]
+    warnings: list[str]
 
 
 def natural_key(path: Path) -> tuple[list[str | int], str]:
@@ -62,29 +59,35 @@ def read_image(path: Path) -> np.ndarray:
 def read_still(path: Path) -> Still:
     """Reads as `read_image` does. Of a truncated image, the part that is there is kept."""
     with _open(path) as image:
-        notices = _losses(image)
+        warnings = _losses(image)
         if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a phone's JPEG
-            notices.append("all frames but the first were dropped")
+            warnings.append("all frames but the first were dropped")
         try:
             image.load()
         except OSError:
             image.tile = []  # stops Pillow from trying again
             if image.format == "WEBP" or not image.getbbox(alpha_only=False):
                 raise
-            notices.append("it is damaged or cut short, and the missing part is blank")
+            warnings.append("it is damaged or cut short, and the missing part is blank")
         profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
-        return Still(_pixels(image), profile, notices)
+        return Still(_pixels(image), profile, warnings)
 
 
 def write_image(path: Path, pixels: np.ndarray, profile: bytes | None = None) -> None:
-    """Writes (H, W, 3) uint8 pixels in place, in the format that the ending names."""
-    Image.fromarray(pixels).save(path, icc_profile=profile, **IMAGE_OUTPUTS[path.suffix.lower()])
+    """Writes (H, W, 3) uint8 pixels in place, in the format that the suffix names."""
+    options = _SAVE_OPTIONS.get(_FORMATS[path.suffix.lower()], {})
+    Image.fromarray(pixels).save(path, icc_profile=profile, **options)
+
+
+def is_image(path: Path) -> bool:
+    """Says whether a file's suffix is that of an image, animated or not."""
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def is_animation(path: Path) -> bool:
     """Says whether an image is a GIF, WebP or PNG of several frames."""
     with _open(path) as image:
-        return image.format in ("GIF", "WEBP", "PNG") and image.is_animated
+        return image.format in _ANIMATED and image.is_animated
 
 
 @contextlib.contextmanager
@@ -104,11 +107,11 @@ def open_animation(path: Path) -> Iterator[Footage]:
                 if not time:
                     raise _unreadable(path, error) from None
                 if not isinstance(error, EOFError):
-                    footage.notice("its damaged end was dropped")
+                    footage.warn("its damaged end was dropped")
                 return
             if pixels.shape != first.shape:
                 raise _unreadable(path, "its frames differ in size")
-            footage.done = index / count
+            footage.progress = index / count
             yield Frame(pixels, time, _duration(image))
             time += _duration(image)
 
@@ -118,8 +121,9 @@ def open_animation(path: Path) -> Iterator[Footage]:
     with contextlib.ExitStack() as stack:
         with _explained(path):
             image = stack.enter_context(_identify(path))
-            notices, first = _losses(image), _pixels(image)
-        footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, notices=notices)
+            warnings = _losses(image)
+            first = _pixels(image)
+        footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, warnings=warnings)
         yield footage
 
 
@@ -139,8 +143,8 @@ def _identify(path: Path) -> Iterator[Any]:
     """Reads the header alone, and refuses an image that is too large."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Check the name.")
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        image = Image.open(path, formats=_FORMATS)
+    with catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(path, formats=list(_FORMATS.values()))
     with image:
         check_sides(path, *image.size)
         yield image
@@ -167,9 +171,13 @@ def _unreadable(path: Path, reason: object) -> InputError:
 
 def _losses(image: Any) -> list[str]:
     """Lists what 8-bit RGB cannot hold of an image that is not yet loaded."""
-    deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in image.tile)
-    notices = ["its values were reduced to 8 bits"] * (deep and image.format != "BMP")
-    return notices + ["the alpha channel was dropped"] * image.has_transparency_data
+    warnings = []
+    is_deep = image.mode[0] in "IF" or any(";16" in str(args) for *_, args in image.tile)
+    if is_deep and image.format != "BMP":
+        warnings.append("its values were reduced to 8 bits")
+    if image.has_transparency_data:
+        warnings.append("the alpha channel was dropped")
+    return warnings
 
 
 def _pixels(image: Any) -> np.ndarray:

@@ -1,10 +1,8 @@
 """Finding videos and frame folders, and reading chosen frames of them."""
 
 import collections
-import hashlib
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +11,11 @@ import numpy as np
 from PIL import Image
 
 from allweather.core.errors import InputError
-from allweather.core.files import file_hash
+from allweather.core.files import file_hash, short_hash, walk
 from allweather.core.progress import progress
-from allweather.media.frames import MIN_SIDE, Size
-from allweather.media.images import IMAGE_SUFFIXES, natural_key, read_image
+from allweather.media.footage import check_min_side
+from allweather.media.frames import Size
+from allweather.media.images import is_image, natural_key, read_image
 from allweather.media.video import VIDEO_SUFFIXES, open_video
 
 log = logging.getLogger(__name__)
@@ -69,32 +68,29 @@ class Span(NamedTuple):
         return self.stop - self.start
 
     def __str__(self) -> str:
-        part = f"frames {self.start} to {self.stop - 1} of "
-        return part * (self.length < self.recording.length) + self.recording.name
+        if self.length == self.recording.length:
+            return self.recording.name
+        return f"frames {self.start} to {self.stop - 1} of {self.recording.name}"
 
 
 def find_clips(folder: Path) -> list[Path]:
     """Lists the videos and the frame folders under a folder, which may be one itself."""
-    clips, seen = [], set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        here = Path(root)
-        if (real := here.resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
+    clips = []
+    for parent, subfolders, files in walk(folder):
         # DAVIS keeps its segmentation masks in frame folders under Annotations.
-        folders[:] = sorted(f for f in folders if not f.startswith((".", "Annotations")))
-        files = [here / name for name in names if not name.startswith(".")]
+        subfolders[:] = [name for name in subfolders if not name.startswith("Annotations")]
         videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
         # Pictures beside videos or other folders are thumbnails, not a clip.
-        is_clip = not videos and not folders and any(map(_is_image, files))
-        clips += [here] if is_clip else videos
+        is_clip = not videos and not subfolders and any(map(is_image, files))
+        clips += [parent] if is_clip else videos
     return clips
 
 
 def clip_files(clip: Path) -> list[Path]:
     """Returns a video alone, or the images of a frame folder in natural order."""
-    return sorted(filter(_is_image, clip.iterdir()), key=natural_key) if clip.is_dir() else [clip]
+    if not clip.is_dir():
+        return [clip]
+    return sorted(filter(is_image, clip.glob("[!.]*")), key=natural_key)
 
 
 def named_clips(source: Path) -> dict[str, Path]:
@@ -102,8 +98,9 @@ def named_clips(source: Path) -> dict[str, Path]:
     if not source.exists():
         raise InputError(f"There is no file or folder at {source}. Check the name.")
     clips = sorted(find_clips(source), key=natural_key) if source.is_dir() else [source]
-    own = source.absolute().name
-    return {own if clip == source else clip.relative_to(source).as_posix(): clip for clip in clips}
+    if clips == [source]:
+        return {source.absolute().name: source}
+    return {clip.relative_to(source).as_posix(): clip for clip in clips}
 
 
 def find_recordings(source: Path, apart_from: Path | None = None) -> list[Recording]:
@@ -116,7 +113,8 @@ def find_recordings(source: Path, apart_from: Path | None = None) -> list[Record
     clips = named_clips(source)
     if apart_from and not source.resolve().is_relative_to(other := apart_from.resolve()):
         clips = {n: clip for n, clip in clips.items() if not clip.resolve().is_relative_to(other)}
-    found, errors = [], []
+    found = []
+    errors = []
     with progress("Reading the footage", max(len(clips), 1)) as bar:
         for name, clip in clips.items():
             try:
@@ -138,14 +136,15 @@ def survey(path: Path, name: str) -> Recording:
     """Decodes a whole clip, because headers can be wrong about its length."""
     files = clip_files(path)
     if path.is_dir():
-        shapes, fps = collections.Counter(read_image(file).shape for file in files), FOLDER_FPS
-    elif _is_image(path):
+        shapes = collections.Counter(read_image(file).shape for file in files)
+        fps = FOLDER_FPS
+    elif is_image(path):
         raise InputError(f"{path} is an image. Give a video, or the folder that holds the frames.")
     else:
         with open_video(path) as footage:
             shapes = collections.Counter(frame.pixels.shape for frame in footage.frames)
-        fps = float(footage.rate)
-        for text in footage.notices:
+        fps = float(footage.fps)
+        for text in footage.warnings:
             log.warning("%s: %s.", path, text)
     sizes = [f"{width} × {height}" for height, width, _ in shapes]
     if len(sizes) > 1:
@@ -154,16 +153,13 @@ def survey(path: Path, name: str) -> Recording:
             "a folder of its own, with frames of one size."
         )
     (height, width, _), length = shapes.popitem()
-    if min(height, width) < MIN_SIDE:
-        raise InputError(
-            f"{path} is {sizes[0]} pixels, under the least of {MIN_SIDE} a side. Scale it up."
-        )
+    check_min_side(path, width, height)
     return Recording(path, name, length, (height, width), fps, digest(map(file_hash, files)))
 
 
 def digest(parts: Iterable[str]) -> str:
     """Returns 12 hex digits that stand for several hashes or names, in order."""
-    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:12]
+    return short_hash(ascii(list(parts)))
 
 
 def spread(lengths: Sequence[int], count: int) -> list[list[int]]:
@@ -172,7 +168,8 @@ def spread(lengths: Sequence[int], count: int) -> list[list[int]]:
     >>> spread([4, 8], 3)
     [[2], [2, 6]]
     """
-    total, edges = sum(lengths), [0, *itertools.accumulate(lengths)]
+    total = sum(lengths)
+    edges = [0, *itertools.accumulate(lengths)]
     count = min(count, total)
     places = (2 * np.arange(count) + 1) * total // (2 * count)
     parts = np.split(places, np.searchsorted(places, edges[1:-1]))
@@ -186,7 +183,10 @@ def shrunk(size: Size, side: int | None) -> Size:
 
 
 def scale_frame(frame: np.ndarray, size: Size) -> np.ndarray:
-    """Scales an (H, W, 3) or (H, W) uint8 frame bilinearly, averaging where it shrinks."""
+    """Scales an (H, W, 3) or (H, W) uint8 frame bilinearly, averaging where it shrinks.
+
+    It is for large decoded frames. `resize_frames` works in floats, and rounds differently.
+    """
     if frame.shape[:2] == size:
         return frame
     return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
@@ -195,7 +195,3 @@ def scale_frame(frame: np.ndarray, size: Size) -> np.ndarray:
 def scale_mask(mask: np.ndarray, size: Size) -> np.ndarray:
     """Scales an (H, W) bool mask."""
     return scale_frame(np.uint8(255) * mask, size) > 127
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import errno
 import heapq
-import importlib.util
 import itertools
 from collections.abc import Iterator
 from fractions import Fraction
@@ -13,8 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from allweather.core.errors import AllweatherError, InputError
-from allweather.media.footage import Clock, Colors, Footage, Frame, check_sides, too_large
+from allweather.core.errors import InputError
+from allweather.core.extras import require
+from allweather.media.footage import (
+    FULL_RANGE,
+    RGB_MATRIX,
+    Clock,
+    Colors,
+    Footage,
+    Frame,
+    check_sides,
+    too_large,
+)
 from allweather.media.frames import MAX_SIDE, Size
 
 VIDEO_SUFFIXES = (
@@ -31,12 +40,6 @@ _YUV_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # those that FFmpeg converts; 2 is untagg
 _MAX_B_FRAMES = 16
 # Flags of FFmpeg's scaler. The second is ACCURATE_RND with FULL_CHR_H_INT and FULL_CHR_H_INP.
 BILINEAR, PRECISE = 0x2, 0x46000
-
-
-def check_video_support(fix: str) -> None:
-    """Raises, naming `fix`, if PyAV is not installed."""
-    if importlib.util.find_spec("av") is None:
-        raise AllweatherError(f"Video needs PyAV. Run `pip install av`, or {fix}.")
 
 
 def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
@@ -61,7 +64,6 @@ def open_video(path: Path, size: Size | None = None, precise: bool = False) -> I
         precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
             programs also show, rounds down by about one level, and each copy would be darker.
     """
-    check_video_support("use images")
     # Opening decodes a few frames, so the sizes are first read with every decoder barred.
     with open_container(path, codec_whitelist="none") as container:
         declared = video_stream(path, container).codec_context
@@ -77,8 +79,7 @@ def file_url(path: Path) -> str:
 
 def open_container(path: Path, **options: str) -> Any:
     """Opens one local file, and nothing that it refers to, as a PyAV container."""
-    import av
-
+    av = require("av", "Video", "use images")
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Check the name.")
     options |= {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
@@ -106,18 +107,20 @@ def _unreadable(path: Path, reason: object) -> InputError:
 
 
 class _Reader:
-    """Decodes, times and turns the frames of an open container."""
+    """Decodes, times and rotates the frames of an open container."""
 
     def __init__(self, path: Path, container: Any, size: Size | None, precise: bool) -> None:
         from av.video.reformatter import VideoReformatter
 
-        self._path, self._container, self._scaler = path, container, VideoReformatter()
+        self._path = path
+        self._container = container
+        self._scaler = VideoReformatter()
         self._is_avi = container.format.name == "avi"
-        self._flags = BILINEAR | PRECISE * precise
+        self._flags = BILINEAR | PRECISE if precise else BILINEAR
         self._stream = stream = video_stream(path, container)
         stream.codec_context.options = dict(_LIMIT)
-        rate = Fraction(stream.guessed_rate or stream.average_rate or 25)
-        self.footage = footage = Footage(iter(()), rate, Fraction(stream.time_base), original=path)
+        fps = Fraction(stream.guessed_rate or stream.average_rate or 25)
+        self.footage = footage = Footage(iter(()), fps, Fraction(stream.time_base), original=path)
 
         decoded = self._decode()
         first = next(decoded, None)
@@ -128,25 +131,26 @@ class _Reader:
         self._size = (size[::-1] if self._swap else size) if size else self._stored
         if aspect := stream.sample_aspect_ratio:
             footage.aspect = Fraction(aspect) ** (-1 if self._swap else 1)
-        footage.colors = _colors(first)
-        self._list_losses(first.format)
+        footage.colors = _colors(first, stream.codec_context)
+        self._warn_of_losses(first.format)
         footage.frames = self._frames(itertools.chain([first], decoded))
 
-    def _list_losses(self, layout: Any) -> None:
-        notice, streams = self.footage.notice, self._container.streams
+    def _warn_of_losses(self, layout: Any) -> None:
+        warn = self.footage.warn
+        streams = self._container.streams
         if (bits := max(part.bits for part in layout.components)) > 8:
-            notice(f"{bits}-bit colour was reduced to 8 bits")
+            warn(f"{bits}-bit colour was reduced to 8 bits")
         tags = {key.lower(): value for key, value in self._stream.metadata.items()}
         in_planes = not layout.has_palette and any(part.is_alpha for part in layout.components)
         if in_planes or tags.get("alpha_mode") == "1":  # WebM keeps its alpha beside the frames
-            notice("the alpha channel was dropped")
+            warn("the alpha channel was dropped")
         others = {
             "subtitles": streams.subtitles,
             "further video streams": streams.video[1:],
             "data streams": streams.data,
         }
         for name in filter(others.get, others):
-            notice(f"{name} were dropped")
+            warn(f"{name} were dropped")
 
     def _orientation(self, frame: Any) -> tuple[bool, int, int]:
         """Returns whether to swap the axes, then the direction of the rows and of the columns."""
@@ -156,7 +160,7 @@ class _Reader:
         # The matrix shows the pixel (x, y) at (a·x + c·y, b·x + d·y).
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if min(abs(a), abs(b)) > 0.02 * max(abs(a), abs(b)):
-            self.footage.notice("its rotation was rounded to a right angle")
+            self.footage.warn("its rotation was rounded to a right angle")
         swap = abs(b) > abs(a)
         down, across = (b, c) if swap else (d, a)
         return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
@@ -169,12 +173,12 @@ class _Reader:
             for packet in self._container.demux(self._stream):
                 if packet.size:  # an empty one would end the decoding
                     # Headers can be wrong about the length; a place in the file cannot.
-                    self.footage.done = max(self.footage.done, (packet.pos or 0) / length)
+                    self.footage.progress = max(self.footage.progress, (packet.pos or 0) / length)
                     if self._is_avi:  # it has no times of display; FFmpeg's guesses run late
                         packet.pts = packet.dts
                     yield packet
         except av.FFmpegError:
-            self.footage.notice("its damaged end was dropped")
+            self.footage.warn("its damaged end was dropped")
         yield None
 
     def _decode(self) -> Iterator[Any]:
@@ -189,10 +193,10 @@ class _Reader:
                 check_sides(self._path, decoder.width, decoder.height)
                 if error.errno == errno.EINVAL and not decoder.width:
                     raise too_large(self._path) from None
-                self.footage.notice("damaged frames were dropped")
+                self.footage.warn("damaged frames were dropped")
                 continue
             if (packet and packet.is_corrupt) or any(frame.is_corrupt for frame in frames):
-                self.footage.notice("some frames are damaged, and were kept as they decode")
+                self.footage.warn("some frames are damaged, and were kept as they decode")
             for frame in frames:
                 check_sides(self._path, frame.width, frame.height)
                 yield frame
@@ -212,10 +216,11 @@ class _Reader:
                 yield oldest, None if oldest.pts is None else heapq.heappop(stamps)
 
     def _frames(self, decoded: Iterator[Any]) -> Iterator[Frame]:
-        footage, clock = self.footage, Clock(self.footage.tick)
+        footage = self.footage
+        clock = Clock(footage.tick)
         last = None
         for frame, stamp in self._stamped(decoded):
-            step = frame.duration * footage.tick if frame.duration > 0 else 1 / footage.rate
+            step = max(frame.duration or 0, 0) * footage.tick or 1 / footage.fps
             time = clock(stamp, step)
             if last:
                 yield last._replace(duration=time - last.time)
@@ -223,12 +228,13 @@ class _Reader:
         assert last
         yield last
         if clock.moved:
-            footage.notice("timestamps that did not rise were moved")
+            footage.warn("timestamps that did not rise were moved")
         self._check_length(last)
 
     def _check_length(self, last: Frame) -> None:
         """Notes a file that was cut between two frames, which no decoder complains of."""
-        stream, tick = self._stream, self.footage.tick
+        stream = self._stream
+        tick = self.footage.tick
         if self._is_avi:
             promised = stream.frames * tick
         elif stream.duration:
@@ -240,8 +246,8 @@ class _Reader:
             except ValueError:
                 return
         end = last.time + last.duration
-        if promised - end > 3 / self.footage.rate:
-            self.footage.notice(
+        if promised - end > 3 / self.footage.fps:
+            self.footage.warn(
                 f"it ends at {float(end):.2f} s where its header says {float(promised):.2f} s, "
                 "so it may be cut short"
             )
@@ -250,20 +256,34 @@ class _Reader:
         import av
 
         if (frame.height, frame.width) != self._stored:
-            self.footage.notice("frames of another size were scaled to that of the first")
+            self.footage.warn("frames of another size were scaled to that of the first")
         height, width = self._size
         try:
-            rgb = self._scaler.reformat(frame, width, height, "rgb24", interpolation=self._flags)
+            rgb = self._scaler.reformat(
+                frame,
+                width,
+                height,
+                "rgb24",
+                interpolation=self._flags,
+                dst_colorspace=RGB_MATRIX,
+                src_color_range=_color_range(frame),
+            )
         except av.FFmpegError:
             raise _unreadable(self._path, "its colours cannot be converted to RGB") from None
         pixels = rgb.to_ndarray().swapaxes(0, 1) if self._swap else rgb.to_ndarray()
         return np.ascontiguousarray(pixels[:: self._down, :: self._across])
 
 
-def _colors(frame: Any) -> Colors:
-    """Returns a frame's own tags, so that players treat a copy as they do the original."""
-    tags = Colors(*(int(getattr(frame, name)) for name in Colors._fields))
+def _colors(frame: Any, decoder: Any) -> Colors:
+    """Returns a frame's tags, so that players treat a copy as they do the original."""
+    tags = Colors(color_primaries=int(decoder.color_primaries), color_trc=int(decoder.color_trc))
     layout = frame.format
-    if layout.is_rgb or len(layout.components) < 3 or tags.colorspace not in _YUV_MATRICES:
-        return Colors(color_primaries=tags.color_primaries, color_trc=tags.color_trc)
-    return tags._replace(color_range=2) if layout.name.startswith("yuvj") else tags
+    if layout.is_rgb or len(layout.components) < 3 or frame.colorspace not in _YUV_MATRICES:
+        return tags
+    return tags._replace(colorspace=int(frame.colorspace), color_range=_color_range(frame))
+
+
+def _color_range(frame: Any) -> int:
+    """Returns the range that a frame is tagged with, or the one that its format implies."""
+    is_full = frame.format.name.startswith("yuvj") or len(frame.format.components) < 3
+    return FULL_RANGE if is_full else int(frame.color_range)

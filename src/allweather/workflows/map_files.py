@@ -20,7 +20,7 @@ from allweather.media.footage import Footage, Frame, at_rate
 from allweather.media.frames import MIN_SIDE
 from allweather.media.images import open_animation, read_still, write_image
 from allweather.media.sidecar import first_row, record_path, recording
-from allweather.media.video import check_video_support, open_video
+from allweather.media.video import open_video
 from allweather.workflows import file_jobs
 from allweather.workflows.file_jobs import Job, is_image
 
@@ -158,7 +158,6 @@ class _Run:
         self.bar.update(self._bytes_done, job.name)
 
     def _video(self, job: Job, size: int) -> None:
-        check_video_support("use images")
         shared = {**self.settings, "compact": self.compact, "source_hash": _hash(job.sources)}
         if self._is_done(job, shared):
             return
@@ -171,12 +170,14 @@ class _Run:
                 add_row({"frame": count, "time": round(float(frame.time), 6), **fields, **shared})
                 yield frame._replace(pixels=pixels)
                 count += 1
-                self.bar.update(self._bytes_done + size * footage.done, f"{job.name} frame {count}")
+                self.bar.update(
+                    self._bytes_done + size * footage.progress, f"{job.name} frame {count}"
+                )
 
         with self._open(job) as footage, recording(job.target) as (scratch, add_row):
             footage.frames = mapped(footage.frames)
             write_video(scratch, footage, self.compact)
-        self._finish(job, count, footage.notices)
+        self._finish(job, count, footage.warnings)
 
     def _open(self, job: Job) -> contextlib.AbstractContextManager[Footage]:
         path = job.sources[0]
@@ -211,7 +212,7 @@ class _Run:
         with recording(job.target) as (scratch, add_row):
             add_row({"frame": index, "time": round(index * step, 6), **fields, **shared})
             write_image(scratch, pixels, still.profile)
-        self._finish(job, 1, still.notices)
+        self._finish(job, 1, still.warnings)
 
     def _is_done(self, job: Job, shared: Mapping[str, Any]) -> bool:
         """Says whether an earlier run did this job. Raises if anything else is in the way."""
@@ -272,9 +273,9 @@ def _join(paths: list[Path], fps: float) -> Footage:
                     f"{path} differs in size from {paths[0]}, so they cannot be one video. "
                     "Remove it, or write to a folder."
                 )
-            for text in still.notices:
-                footage.notice(text)
-            footage.done = index / len(paths)
+            for text in still.warnings:
+                footage.warn(text)
+            footage.progress = index / len(paths)
             yield still.pixels
 
     footage = at_rate(pictures(), fps)
