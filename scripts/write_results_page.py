@@ -20,7 +20,8 @@ from allweather.reporting.comparison.episodes import find_episodes
 from allweather.reporting.comparison.formats import markdown_table, markdown_text
 from allweather.reporting.comparison.lines import gather, suite_order
 from allweather.reporting.comparison.names import grouped
-from allweather.reporting.comparison.tables import MISSING, Entry, Table, entry, pooled, span
+from allweather.reporting.comparison.tables import entry, pooled, span
+from allweather.reporting.tables import MISSING, Entry, Table
 
 ROOT = Path(__file__).resolve().parent.parent
 PAPER = published.papers()[0]
@@ -34,7 +35,7 @@ NOT_MEASURED = Entry("not measured")
 PRINTED = {
     (suite, task, row.measure): text.partition(" ± ")[0]
     for name in ("Table 2", "Table 11", "Table 13", "Table 6")
-    for row, suite, task, text in PAPER.table(name).figures()
+    for row, suite, task, text in PAPER.table(name).values()
     if row.method in ("ACO-MoE", "DreamerV3, foreground")
 } | {("clean", "walker-stand", "return"): str(published.data()["walker-stand"]["clean"])}
 
@@ -43,12 +44,11 @@ def prose(text):
     return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
 
 
-def grid(heads, rows, labels=1):
-    cells = [[c if isinstance(c, Entry) else Entry(c) for c in row] for row in rows]
-    return markdown_table(Table("", "", heads, labels, [cells]))
+def grid(heads, rows):
+    return markdown_table(Table.of(heads, rows))
 
 
-def figure(line, measure, task):
+def task_entry(line, measure, task):
     if line is None or task not in line.runs:
         return NOT_MEASURED
     return entry(line.estimate(measure, [task]), measure)
@@ -88,9 +88,9 @@ def policies(found):
         theirs, share, count = printed("clean", task, "return"), MISSING, MISSING
         if clean and task in clean.runs:
             ratio = clean.estimate("return", [task]).value / float(theirs)
-            share = f"{ratio:.1%}" + f", under {GOOD_SHARE:.0%}" * (ratio < GOOD_SHARE)
+            share = f"{ratio:.1%}, under {GOOD_SHARE:.0%}" if ratio < GOOD_SHARE else f"{ratio:.1%}"
             count = span(clean.episodes([task]))
-        rows.append([task, count, figure(clean, "return", task), theirs, share])
+        rows.append([task, count, task_entry(clean, "return", task), theirs, share])
     yield "## The reference policies"
     yield grid(["Task", "Episodes", "Clean return", "Published", "Share of published"], rows)
     yield prose(
@@ -108,7 +108,7 @@ def headline(found):
         shares = ours(adapted, "recovery"), printed("vdcs", task, "recovery")
         return [name, *returns, *shares, ours(blurred, "recovery")]
 
-    rows = [row(t, t, lambda line, measure, t=t: figure(line, measure, t)) for t in TASKS]
+    rows = [row(t, t, lambda line, measure, t=t: task_entry(line, measure, t)) for t in TASKS]
     rows.insert(len(EIGHT), row("Mean of these eight", "", lambda *what: mean(*what, EIGHT)))
     heads = ["Task", "Bare", "With the adapter", "Published", "Recovery", "Published"]
     yield "## Under VDCS"
@@ -179,15 +179,15 @@ def ablations(lines):
         "[Results](results.md#ablations) says what the tables show."
     )
     for task in tables.tasks_of(lines):
-        own = [line for line in lines if task in line.runs]
-        own = [o for o in own if o.adapter or o.reference or o.suite != "clean"]
-        suites = list(grouped(own, lambda line: line.suite))
+        group = [line for line in lines if task in line.runs]
+        group = [o for o in group if o.adapter or o.reference or o.suite != "clean"]
+        suites = list(grouped(group, lambda line: line.suite))
         rows = []
-        for name, mine in sorted(grouped(own, lambda line: line.name).items()):
+        for name, mine in sorted(grouped(group, lambda line: line.name).items()):
             by_suite = grouped(mine, lambda line: line.suite)
             if len(by_suite) < len(mine):
                 raise InputError(f"{name} has unlike settings on {task}. Give each its own label.")
-            cells = [figure(by_suite.get(suite, [None])[0], "return", task) for suite in suites]
+            cells = [task_entry(by_suite.get(suite, [None])[0], "return", task) for suite in suites]
             rows.append([name, span([n for line in mine for n in line.episodes([task])]), *cells])
         yield grid([f"Return on {task}", "Episodes", *suites], rows)
     losses = ", ".join(f"{row.method} {row.mean}" for row in PAPER.table("Table 9").rows[1:])
@@ -197,8 +197,8 @@ def ablations(lines):
 def robosuite(lines):
     yield "## robosuite"
     for task in tables.tasks_of(lines):
-        own = [replace(o, runs={task: o.runs[task]}) for o in lines if task in o.runs]
-        (section,) = tables.our_sections(own)
+        group = [replace(o, runs={task: o.runs[task]}) for o in lines if task in o.runs]
+        (section,) = tables.our_sections(group)
         yield prose(markdown_text(" ".join([f"On {task}.", *section.notes])))
         yield markdown_table(section.tables[0])
 
@@ -206,9 +206,9 @@ def robosuite(lines):
 def page(results):
     """Returns the page for a folder laid out as results/ is."""
     main, others = [], []
-    for own in grouped(find_episodes([results / "dmc"]), lambda e: e.path).values():
-        plain = all(e.method == "reference" and e.adapter in ("", "dmc") for e in own)
-        (main if plain else others).extend(own)
+    for group in grouped(find_episodes([results / "dmc"]), lambda e: e.path).values():
+        plain = all(e.method == "reference" and e.adapter in ("", "dmc") for e in group)
+        (main if plain else others).extend(group)
     if not main:
         raise InputError(f"{results / 'dmc'} holds no episodes of the reference policies.")
     arms = find_episodes([results / "robosuite"]) if (results / "robosuite").is_dir() else []
@@ -220,7 +220,11 @@ def page(results):
             f"results/dmc/ has unlike weights for dmc: {weights}, {', '.join(more)}. Remove the "
             "stale rows."
         )
-    missing = [*gaps(found), *["The ablations."] * (not others), *["robosuite."] * (not arms)]
+    missing = list(gaps(found))
+    if not others:
+        missing.append("The ablations.")
+    if not arms:
+        missing.append("robosuite.")
     parts = [
         "<!-- Written by scripts/write_results_page.py from results/. Do not edit. -->",
         "# Benchmark",

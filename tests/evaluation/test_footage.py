@@ -1,4 +1,5 @@
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import allweather as aw
 from allweather.core.files import read_rows
 from allweather.evaluation.footage import list_conditions
 from allweather.evaluation.image_metrics import Tally, ssim_map
+from allweather.reporting.footage_page import write_page
+from allweather.workflows.score import resolve
 
 EVERYWHERE = np.ones((24, 24), bool)
 
@@ -84,6 +87,24 @@ def test_a_memorised_background_gains_nothing_on_moving_pixels(footage, tmp_path
     assert f"<h1>{result.verdict[0]}</h1>" in page
     assert "frames 6 to 11 of &lt;clip&gt;" in page
     assert page.count('src="') == page.count('src="data:image/webp') == 2
+
+
+def test_the_page_is_made_from_the_folder_alone(footage, tmp_path):
+    result = aw.score(footage, "numpy:copy", tmp_path / "out", suites=["snow"], frames=6, size=16)
+    page = result.report.read_text()
+    assert "Frames of 24 × 24 px were scaled" in page
+    result.report.unlink()
+    shutil.rmtree(footage)
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert write_page(moved).report.read_text() == page
+
+
+@pytest.mark.parametrize("wrong", [{"start": -1}, {"frames": 0}, {"size": 4}, {"scale": 2}])
+def test_resolving_checks_and_writes_nothing(footage, tmp_path, wrong):
+    assert resolve(footage, "numpy:copy", tmp_path / "out").protocol.suites == ["vdcs"]
+    with pytest.raises(aw.InputError, match=f"{next(iter(wrong))} must be"):
+        resolve(footage, "numpy:copy", tmp_path / "out", **wrong)
+    assert not (tmp_path / "out").exists()
 
 
 def test_adapters_meet_the_same_frames(footage, tmp_path):

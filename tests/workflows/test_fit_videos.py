@@ -94,9 +94,11 @@ def test_a_stopped_fit_ends_as_an_unbroken_one(interrupt):
     with pytest.raises(KeyboardInterrupt):
         aw.fit(videos="in", out="run", **TINY)
     assert aw.Adapter.load(aw.fit(videos="in", out="run", **TINY)).hash == whole.hash
+    page = Path("run/report.html").read_text()
+    assert "The held-out frames are the end of the recording" in page
     Path("run/report.html").unlink()
     aw.fit(videos="in", out="run", **TINY)
-    assert Path("run/report.html").exists()
+    assert Path("run/report.html").read_text() == page
     write_clip(Path("in/a.mkv"), square(21)[0], 10)
     with pytest.raises(aw.InputError, match="footage was"):
         aw.fit(videos="in", out="run", **TINY)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from allweather.core.errors import AllweatherError
+from allweather.reporting.tables import Table
 
 if TYPE_CHECKING:
     from allweather.reporting.footage_page import FootageScores
@@ -24,9 +25,9 @@ def show_evaluation(result: Evaluation) -> int:
     """Prints the scores and the verdict, and returns 1 if a check failed."""
     from allweather.evaluation.verdict import columns, sweep_table, table
 
-    print_table(columns(result.scores), table(result.scores), numbers_from=3)
+    print_table(Table.of(columns(result.scores), table(result.scores), labels=3))
     if result.sweeps:
-        print_table(*sweep_table(result.sweeps), numbers_from=2)
+        print_table(Table.of(*sweep_table(result.sweeps), labels=2))
     print(*result.verdict, f"Report: {result.report}", sep="\n")
     for failure in result.failures:
         print(f"Failed: {failure}", file=sys.stderr)
@@ -43,16 +44,17 @@ def show_hardened(result: Evaluation) -> int:
 
 def show_fit(adapter: Path) -> None:
     """Prints the scores of a fit on footage. One on episode files has none."""
-    from allweather.reporting.footage_page import SCORES, FootageScores
+    from allweather.evaluation.footage import SCORES
+    from allweather.reporting.footage_page import FootageScores
 
     if adapter.with_name(SCORES).exists():
         show_footage_scores(FootageScores.read(adapter.parent))
 
 
 def show_footage_scores(result: FootageScores) -> None:
-    from allweather.reporting.footage_page import COLUMNS, table
+    from allweather.reporting.footage_page import table
 
-    print_table(COLUMNS, table(result.rows), numbers_from=1)
+    print_table(table(result.rows))
     print(*result.verdict, f"Report: {result.report}", sep="\n")
 
 
@@ -61,7 +63,7 @@ def show_probe(scores: Mapping[str, Any]) -> None:
 
     if scores["chance"]:
         heading, *rows = table(scores)
-        print_table(heading, rows, numbers_from=1)
+        print_table(Table.of(heading, rows))
 
 
 def show_files(outcome: Outcome) -> None:
@@ -112,25 +114,27 @@ def show_timings(result: tuple[Sequence[Timing], Sequence[str]]) -> None:
     for name, ms, baseline, baseline_ms, note in timings:
         versus = (f"{baseline_ms:.2f}", f"{baseline_ms / ms:.1f}×") if baseline_ms else ("", "")
         rows.append((name, note, baseline, f"{ms:.2f}", *versus))
-    print_table(("Part", "", "Baseline", "ms", "Baseline ms", "Faster"), rows, numbers_from=3)
+    print_table(Table.of(("Part", "", "Baseline", "ms", "Baseline ms", "Faster"), rows, labels=3))
     print(*notes, sep="\n")
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int) -> None:
-    """Prints text as text, never as markup. Columns from `numbers_from` on align right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
+def print_table(table: Table) -> None:
+    """Prints text as text, never as markup."""
+    import rich.box
+    import rich.console
+    import rich.table
 
-    heads = [Column(name, overflow="fold") for name in columns[:numbers_from]]
-    heads += [Column(name, justify="right", no_wrap=True) for name in columns[numbers_from:]]
-    table = Table(*heads, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False)
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in table.heads[: table.labels]:
+        grid.add_column(name, overflow="fold")
+    for name in table.heads[table.labels :]:
+        grid.add_column(name, justify="right", no_wrap=True)
+    for row in table.rows:
+        grid.add_row(*(cell.text for cell in row))
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 160
-    console.print(table)
+    console.print(grid)
 
 
 def _count(number: int, noun: str) -> str:

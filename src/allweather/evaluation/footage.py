@@ -1,32 +1,38 @@
 """Scoring an adapter on clean footage under synthetic corruption, a frame at a time."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
+from allweather.core.files import replacing, write_json, write_rows
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.schedule import even_transitions
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
-from allweather.data.motion import Background
-from allweather.evaluation.image_metrics import Tally
+from allweather.data.motion import THRESHOLD, Background
+from allweather.evaluation.image_metrics import MAX_PSNR, Tally
 from allweather.media.panels import grid, panel
 from allweather.media.recordings import Span, digest, shrunk, spread
 
 FORMAT = 1
+SCORES = "scores.jsonl"
+PAGE = "page/page.json"
+SPANS_NAMED = 8
 FRAMES = 96
 RUN = 6
 PANEL_WIDTH = 256
 
 
-class Condition(NamedTuple):
+class FootageCondition(NamedTuple):
     """One row of the scores: a suite, the name of one of its operators, and that one alone."""
 
     suite: str
@@ -34,9 +40,9 @@ class Condition(NamedTuple):
     alone: Suite
 
 
-def list_conditions(suites: Sequence[str]) -> list[Condition]:
+def list_conditions(suites: Sequence[str]) -> list[FootageCondition]:
     """Lists clean frames, then each operator of each suite. A stack of operators stays whole."""
-    conditions = [Condition("clean", "clean", get_suite("clean"))]
+    conditions = [FootageCondition("clean", "clean", get_suite("clean"))]
     for name in suites:
         suite = get_suite(name)
         if suite.scene:
@@ -45,17 +51,17 @@ def list_conditions(suites: Sequence[str]) -> list[Condition]:
                 "footage. Use vdcs, unseen, camera or an operator such as rain."
             )
         if len(suite.chains) > 1:
-            conditions.append(Condition(name, name, suite))
+            conditions.append(FootageCondition(name, name, suite))
             continue
         for mode in (mode for mode in suite.modes if mode.severity):
             label, stays = f"{mode.corruption}@{mode.severity:g}", even_transitions(1, 1.0)
             chain = dataclasses.replace(suite.chains[0], modes=(mode,), transitions=stays)
-            conditions.append(Condition(name, label, Suite(label, (chain,))))
+            conditions.append(FootageCondition(name, label, Suite(label, (chain,))))
     return conditions
 
 
-@dataclasses.dataclass
-class Trial:
+@dataclasses.dataclass(frozen=True)
+class FootageProtocol:
     """An adapter, and the frames that it is to meet. Those depend on the other fields only.
 
     Attributes:
@@ -66,7 +72,7 @@ class Trial:
         side: The short side that frames are scaled down to, if any.
         frames: About how many frames each condition gets, in runs of `RUN`.
         scale: As in `restore`.
-        fixed: Whether the operators keep their figures for 84 px.
+        fixed_pixels: Whether the operators keep their lengths and counts as at 84 px.
     """
 
     spans: Sequence[Span]
@@ -76,10 +82,10 @@ class Trial:
     side: int | None = None
     frames: int = FRAMES
     scale: float | None = None
-    fixed: bool = False
+    fixed_pixels: bool = False
 
     def settings(self) -> dict[str, Any]:
-        """What tells this trial's scores from another's."""
+        """What tells these scores from others."""
         return {
             "adapter": self.adapter.name,
             "adapter_hash": self.adapter.hash,
@@ -96,10 +102,12 @@ class Trial:
         conditions = list_conditions(self.suites)
         adapter = self.adapter.with_output("restored").with_scale(self.scale)
         transforms = [RestoreTransform(adapter) for _ in conditions]
-        streams = [Stream(c.alone, fixed_pixels=self.fixed) for c in conditions]
+        streams = [Stream(c.alone, fixed_pixels=self.fixed_pixels) for c in conditions]
         tallies = [(Tally(), Tally()) for _ in conditions]
         pictures: list[list[np.ndarray]] = [[] for _ in conditions]
-        shared, number, shares = self.settings(), -1, []
+        shares = []
+        number = -1  # of the run
+        shared = self.settings()
         del shared["suites"]
         keep_freed_memory()
         with progress("Scoring the footage", shared["frames"] * len(conditions)) as bar:
@@ -125,7 +133,7 @@ class Trial:
                 "without": without.scores(),
                 "with": adapted.scores(),
                 "moving_share": float(np.mean(shares)),
-                "suite_hash": get_suite(condition.suite).hash(self.fixed),
+                "suite_hash": get_suite(condition.suite).hash(self.fixed_pixels),
                 **shared,
             }
             for condition, (without, adapted) in zip(conditions, tallies, strict=True)
@@ -149,12 +157,53 @@ class Trial:
             indices = (index for run in runs for index in run)
             frames = recording.read(indices, shrunk(recording.size, self.side))
             follows = (index > run.start for run in runs for index in run)
-            for frame, later in zip(frames, follows, strict=True):
-                yield frame, background.moving(frame), later
+            for frame, is_next in zip(frames, follows, strict=True):
+                yield frame, background.moving(frame), is_next
+
+
+def write_scores(
+    folder: Path,
+    protocol: FootageProtocol,
+    provenance: Mapping[str, Any],
+    training: Sequence[Span] = (),
+) -> None:
+    """Stores the scores, and all else that their page shows. `training` is what a fit learnt."""
+    rows, pictures = protocol.run()
+    for number, loop in enumerate(pictures):
+        first, *rest = map(Image.fromarray, loop)
+        with replacing(example_path(folder, number)) as scratch:
+            # Slow, and at a quality that keeps the noise.
+            first.save(scratch, save_all=True, append_images=rest, duration=300, quality=92)
+    spans = protocol.spans
+    sizes = [(span.recording.size, shrunk(span.recording.size, protocol.side)) for span in spans]
+    page = {
+        "format": FORMAT,
+        "scored": _names(spans),
+        "training": _names(training),
+        "same_recording": any(span.recording == spans[0].recording for span in training),
+        "start": spans[0].start,
+        "scaled": next((pair for pair in sizes if pair[0] != pair[1]), None),
+        "run_length": RUN,
+        "max_psnr": MAX_PSNR,
+        "motion_threshold": THRESHOLD,
+        "provenance": provenance,
+    }
+    write_json(folder / PAGE, page)
+    write_rows(folder / SCORES, rows)
+
+
+def example_path(folder: Path, number: int) -> Path:
+    """Returns where the comparisons for the row of that number are stored."""
+    return (folder / PAGE).with_name(f"{number:02d}.webp")
+
+
+def _names(spans: Sequence[Span]) -> str:
+    names = ", ".join(map(str, spans[:SPANS_NAMED]))
+    return f"{names} and {len(spans) - SPANS_NAMED} more" if len(spans) > SPANS_NAMED else names
 
 
 def _compare(
-    condition: Condition, seen: np.ndarray, repaired: np.ndarray, clean: np.ndarray
+    condition: FootageCondition, seen: np.ndarray, repaired: np.ndarray, clean: np.ndarray
 ) -> np.ndarray:
     captions = (condition.corruption, "with the adapter", "original")
     pairs = zip((seen, repaired, clean), captions, strict=True)

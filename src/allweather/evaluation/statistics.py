@@ -10,13 +10,14 @@ import numpy as np
 from allweather.core.errors import InputError
 
 RESAMPLES = 5000
+_DRAWS_AT_ONCE = 2**20
 
 Metric = Literal["return", "success"]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure, with its 95% bootstrap interval if the episodes are enough to bound it."""
+    """A value, with its 95% bootstrap interval if the episodes are enough to bound it."""
 
     value: float
     interval: tuple[float, float] | None
@@ -58,37 +59,41 @@ def recovery(returns: Sequence[float], clean: Sequence[float]) -> Estimate | Non
     """
     if np.mean(clean) <= 0:
         return None
-    tops, bottoms = _resampled_means(returns, clean)
-    # With sparse rewards a resample may hold no clean reward at all, and its ratio has no bound.
-    ratios = np.divide(tops, bottoms, out=np.full(len(tops), np.inf), where=bottoms > 0)
-    return Estimate(float(np.mean(returns) / np.mean(clean)), _interval(ratios, len(clean)))
+    means = resample_means([returns, clean], np.random.default_rng(0))
+    return to_estimate(ratio(*means), varies=len(clean) > 1)
 
 
 def mean(returns: Sequence[float]) -> Estimate:
     """Returns the mean with its interval."""
-    return Estimate(float(np.mean(returns)), _interval(_resampled_means(returns)[0], len(returns)))
+    (means,) = resample_means([returns], np.random.default_rng(0))
+    return to_estimate(means, varies=len(returns) > 1)
 
 
-def _resampled_means(*samples: Sequence[float]) -> np.ndarray:
-    """Returns (len(samples), RESAMPLES) means, with the same episodes drawn from each sample."""
-    from scipy.stats import bootstrap
+def resample_means(columns: Sequence[Sequence[float]], rng: np.random.Generator) -> np.ndarray:
+    """Returns (len(columns), 1 + RESAMPLES): each column's mean as measured, then in resamples.
 
-    if len(samples[0]) == 1:
-        return np.array(samples, float)
-    return bootstrap(
-        samples,
-        lambda *drawn, axis: np.mean(drawn, axis),
-        n_resamples=RESAMPLES,
-        batch=500,
-        paired=True,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).bootstrap_distribution
+    A resample draws the same episodes from every column.
+    """
+    values = np.array(columns, float)
+    episodes = values.shape[1]
+    parts = [values.mean(1, keepdims=True)]
+    step = max(_DRAWS_AT_ONCE // episodes, 1)
+    for start in range(0, RESAMPLES, step):
+        drawn = rng.integers(episodes, size=(min(step, RESAMPLES - start), episodes))
+        parts.append(np.array([column[drawn].mean(1) for column in values]))
+    return np.concatenate(parts, axis=1)
 
 
-def _interval(resampled: np.ndarray, episodes: int) -> tuple[float, float] | None:
-    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
-    return (float(low), float(high)) if episodes > 1 and high < np.inf else None
+def ratio(means: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """Divides. With sparse rewards a resample may hold no clean reward, and then has no bound."""
+    return np.divide(means, clean, out=np.full(means.shape, np.inf), where=clean > 0)
+
+
+def to_estimate(scores: np.ndarray, varies: bool) -> Estimate:
+    """Takes (1 + RESAMPLES,) scores. Resamples give no interval unless their input `varies`."""
+    low, high = np.quantile(scores[1:], [0.025, 0.975], method="nearest")
+    interval = (float(low), float(high)) if varies and high < np.inf else None
+    return Estimate(float(scores[0]), interval)
 
 
 def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> list[Score]:
@@ -114,12 +119,14 @@ def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> l
     def column(key: tuple[str, str | None, str], name: str) -> tuple[float, ...]:
         return tuple(float(conditions[key][i].get(name) or 0) for i in shared)
 
-    told = any(r.get("success") is not None for rs in conditions.values() for r in rs.values())
+    has_success = any(
+        r.get("success") is not None for rs in conditions.values() for r in rs.values()
+    )
     clean = next(column(key, metric) for key in conditions if key[:2] == ("clean", None))
     scores = []
     for key in conditions:
         values = column(key, metric)
         share = recovery(list(values - floor), list(clean - floor))
-        success = float(np.mean(column(key, "success"))) if told else None
+        success = float(np.mean(column(key, "success"))) if has_success else None
         scores.append(Score(*key, values, mean(values), share, metric, baseline, success))
     return scores

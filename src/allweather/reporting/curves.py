@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ import numpy as np
 from allweather.core import files, runs
 from allweather.core.errors import InputError
 from allweather.reporting.charts import to_svg
+from allweather.reporting.comparison.names import grouped
 from allweather.reporting.labels import one_line, read_labels
+from allweather.reporting.pages import data_uri
+from allweather.reporting.tables import Entry, Table
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +151,25 @@ def _label(config: dict[str, Any], configs: list[dict[str, Any]]) -> str:
     return one_line(", ".join([config["method"], *(f"{key} {config[key]}" for key in keys)]))
 
 
-def curves_chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
+def curve_panels(groups: Sequence[Group]) -> Iterator[tuple[str, Table]]:
+    """Yields a chart for each task and measure, and a table of its seeds' last points."""
+    labels = list(dict.fromkeys(group.label for group in groups))
+    panels = grouped(groups, lambda g: (g.task, g.curves[0].measure, g.curves[0].axis))
+    for (task, measure, axis), members in panels.items():
+        heads = ["Method", "Hardware", "Seed", AXES[axis], MEASURES[measure], "Minutes"]
+        caption = f"{MEASURES[measure]} against {AXES[axis].lower()} on {task}"
+        rows = [[_last_point(group, curve) for curve in group.curves] for group in members]
+        table = Table(one_line(task), caption, heads, 2, rows)
+        yield data_uri("image/svg+xml", _chart(members, labels)), table
+
+
+def _last_point(group: Group, curve: Curve) -> list[Entry]:
+    value = f"{curve.values[-1]:.{1 if abs(curve.values[-1]) >= 10 else 2}f}"
+    names = group.label, one_line(curve.hardware), str(curve.config["seed"])
+    return list(map(Entry, [*names, f"{curve.steps[-1]:,.0f}", value, f"{curve.minutes:.1f}"]))
+
+
+def _chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
     """Draws groups of one task and measure: the mean, the range of the seeds, and each seed.
 
     A group's place in `labels` picks its colour and dashes, so that they hold across charts.
@@ -165,8 +186,8 @@ def curves_chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
         number = labels.index(group.label)
         colour, (steps, values) = f"C{number % 10}", group.pooled()
         label = group.label if len(group.label) <= 70 else f"{group.label[:69]}…"
-        label += f" ({len(values)} seed{'s' * (len(values) > 1)})"
-        style = "." * (len(steps) <= 12) + _DASHES[number // 10 % len(_DASHES)]
+        label += f" ({len(values)} seeds)" if len(values) > 1 else " (1 seed)"
+        style = ("." if len(steps) <= 12 else "") + _DASHES[number // 10 % len(_DASHES)]
         axes.plot(steps, values.mean(0), style, color=colour, linewidth=2, label=label)
         axes.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, lw=0)
         for curve in group.curves:

@@ -1,26 +1,23 @@
-"""The scores of footage, as `scores.jsonl`, a verdict, a table and `report.html`."""
+"""The stored scores of footage as a verdict, a table and `report.html`."""
 
 import dataclasses
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from allweather.core.files import check_format, read_rows, write_rows, write_text
-from allweather.data import motion
-from allweather.evaluation.footage import FORMAT, RUN, Trial
+from allweather.core.files import check_format, read_json, read_rows, write_text
+from allweather.evaluation.footage import FORMAT, PAGE, SCORES, example_path
 from allweather.evaluation.image_metrics import MAX_PSNR
-from allweather.media.recordings import Span, shrunk
 from allweather.reporting.pages import data_uri, render
+from allweather.reporting.tables import Entry, Table
 
-SCORES, REPORT = OUTPUTS = ("scores.jsonl", "report.html")
+REPORT = "report.html"
+OUTPUTS = (SCORES, PAGE, REPORT)
 COLUMNS = ("Corruption", "PSNR", "SSIM", "Moving PSNR", "Gain", "Moving SSIM", "Flicker")
 HARMLESS_PSNR = 40.0
 NOTABLE_DB = 0.1
-SPANS_NAMED = 8
 
 Row = Mapping[str, Any]
 
@@ -47,29 +44,23 @@ class FootageScores:
         return cls(rows, verdict(rows), folder / REPORT)
 
 
-def write_scores(
-    folder: Path, trial: Trial, facts: Row, training: Sequence[Span] = ()
-) -> FootageScores:
-    """Runs a trial and writes its two files. `training` is what a fit learnt from."""
-    rows, pictures = trial.run()
-    write_rows(folder / SCORES, rows)
-    result = FootageScores(rows, verdict(rows), folder / REPORT)
-    sizes = [(span.recording.size, shrunk(span.recording.size, trial.side)) for span in trial.spans]
-    page = render(
+def write_page(folder: Path) -> FootageScores:
+    """Makes `report.html` from what `write_scores` stored in the folder."""
+    result, page = FootageScores.read(folder), read_json(folder / PAGE)
+    check_format(folder / PAGE, page.get("format"), FORMAT)
+    examples = [
+        (row["corruption"], data_uri("image/webp", example_path(folder, number).read_bytes()))
+        for number, row in enumerate(result.rows)
+    ]
+    html = render(
         "footage.html.jinja",
-        trial=trial,
-        rows=rows,
-        facts=facts,
+        page=page,
+        rows=result.rows,
         verdict=result.verdict,
-        table=table(rows),
-        scored=_names(trial.spans),
-        training=_names(training),
-        same_recording=training and training[0].recording == trial.spans[0].recording,
-        scaled=next((pair for pair in sizes if pair[0] != pair[1]), None),
-        pictures=[(rows[i]["corruption"], _embed(pictures[i])) for i in (*range(1, len(rows)), 0)],
-        method={"run": RUN, "cap": MAX_PSNR, "threshold": motion.THRESHOLD},
+        table=table(result.rows),
+        examples=[*examples[1:], examples[0]],  # clean frames come last, as in the table
     )
-    write_text(result.report, page)
+    write_text(result.report, html)
     return result
 
 
@@ -81,9 +72,9 @@ def suite_means(rows: Sequence[Row]) -> list[Row]:
 
     means: list[Row] = []
     for suite in dict.fromkeys(row["suite"] for row in rows[1:]):
-        own = [row for row in rows[1:] if row["suite"] == suite]
+        members = [row for row in rows[1:] if row["suite"] == suite]
         sides = {
-            side: {name: mean([row[side][name] for row in own]) for name in own[0][side]}
+            side: {name: mean([row[side][name] for row in members]) for name in members[0][side]}
             for side in ("without", "with")
         }
         means.append({"suite": suite, "corruption": f"{suite}, mean", **sides})
@@ -119,16 +110,18 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     return [*lines, f"It {harm}: they come out at {psnr}, with an SSIM of {clean['ssim']:.3f}."]
 
 
-def table(rows: Sequence[Row]) -> list[list[str]]:
-    """Returns the cells under `COLUMNS`. Most read "without → with"."""
+def table(rows: Sequence[Row]) -> Table:
+    """Returns each suite's operators and their mean, then clean frames."""
     lines = []
     for mean in suite_means(rows):
-        own = [row for row in rows[1:] if row["suite"] == mean["suite"]]
-        lines += own + [mean] * (len(own) > 1)
-    return [_cells(row) for row in (*lines, rows[0])]
+        members = [row for row in rows[1:] if row["suite"] == mean["suite"]]
+        lines += map(_cells, members)
+        if len(members) > 1:
+            lines.append(_cells(mean, "mean"))
+    return Table.of(COLUMNS, [*lines, _cells(rows[0])])
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, row_class: str = "") -> list[str | Entry]:
     def pair(name: str, digits: int) -> str:
         values = row["without"][name], row["with"][name]
         if None in values:
@@ -138,7 +131,7 @@ def _cells(row: Row) -> list[str]:
 
     change = None if row["corruption"] == "clean" else gain(row)
     return [
-        row["corruption"],
+        Entry(row["corruption"], row_class=row_class),
         *(pair("psnr", 1), pair("ssim", 3), pair("moving_psnr", 1)),
         "-" if change is None else f"{change:+z.1f}",
         *(pair("moving_ssim", 3), pair("flicker", 1)),
@@ -148,15 +141,3 @@ def _cells(row: Row) -> list[str]:
 def _change(decibels: float | None) -> str:
     value = round(decibels or 0, 1)
     return f"{'loses' if value < 0 else 'gains'} {abs(value):.1f} dB"
-
-
-def _names(spans: Sequence[Span]) -> str:
-    more = len(spans) - SPANS_NAMED
-    return ", ".join(map(str, spans[:SPANS_NAMED])) + f" and {more} more" * (more > 0)
-
-
-def _embed(pictures: Sequence[np.ndarray]) -> str:
-    """Returns a slow loop as a data URI, at a quality that keeps the noise."""
-    buffer, (first, *rest) = io.BytesIO(), map(Image.fromarray, pictures)
-    first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=300, quality=92)
-    return data_uri("image/webp", buffer.getvalue())

@@ -19,7 +19,7 @@ from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import clips_for
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
-from allweather.evaluation.footage import Trial
+from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
 from allweather.fitting.data import DataSpec, open_files
 from allweather.fitting.loop import FitConfig, fit_adapter
 from allweather.fitting.recipe import PRESETS, Recipe
@@ -27,7 +27,7 @@ from allweather.fitting.recordings import FootageSplit, log_split, split_footage
 from allweather.fitting.start import log_recipe, resolve_recipe
 from allweather.fitting.trainer import check_memory
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
-from allweather.reporting.footage_page import OUTPUTS, write_scores
+from allweather.reporting.footage_page import OUTPUTS, write_page
 from allweather.workflows.command import command
 from allweather.workflows.score import check_outside
 
@@ -201,16 +201,13 @@ def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
                     (out / "footage.json").unlink()
                 raise
         path = fit_adapter(plan, open_files([frames]), out)
-        if not all((out / name).exists() for name in OUTPUTS):
+        if not all((out / name).exists() for name in (SCORES, PAGE)):
             adapter = Adapter.load(out, "restored", plan.device)
             suites = [name for name in plan.suites if not get_suite(name).scene] or ["vdcs"]
-            trial = Trial(
-                footage.held_out,
-                adapter,
-                suites,
-                plan.seed,
-                min(footage.size),
-                fixed=plan.recipe.fixed_pixels,
+            side, fixed_pixels = min(footage.size), plan.recipe.fixed_pixels
+            protocol = FootageProtocol(
+                footage.held_out, adapter, suites, plan.seed, side, fixed_pixels=fixed_pixels
             )
-            write_scores(out, trial, facts, footage.training)
+            write_scores(out, protocol, facts, footage.training)
+        write_page(out)
     return path

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from allweather.core import files
@@ -12,25 +13,28 @@ from allweather.core.files import StrPath
 from allweather.reporting.comparison import formats
 from allweather.reporting.comparison.episodes import find_episodes
 from allweather.reporting.comparison.lines import gather
-from allweather.reporting.comparison.names import grouped
 from allweather.reporting.comparison.probes import find_probes, probe_sections
 from allweather.reporting.comparison.published import published_sections
-from allweather.reporting.comparison.tables import Entry, Table, our_sections
-from allweather.reporting.curves import (
-    AXES,
-    MEASURES,
-    Group,
-    curves_chart,
-    find_curves,
-    group_curves,
-)
+from allweather.reporting.comparison.tables import our_sections
+from allweather.reporting.curves import curve_panels, find_curves, group_curves
 from allweather.reporting.labels import one_line
-from allweather.reporting.pages import data_uri, render
+from allweather.reporting.pages import render
+from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
 
+PAGE = "report.html"
 
-def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Path:
+
+@dataclass(frozen=True)
+class Plan:
+    """The folders and files to read, and the folder to write."""
+
+    sources: Sequence[Path]
+    out: Path
+
+
+def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
     """Merges runs into one page of scores, learning curves and the papers' figures beside them.
 
     Args:
@@ -42,9 +46,23 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Path:
     Returns:
         The page.
     """
-    sources, folder = _sources(runs), Path(out)
-    folders, page = [source for source in sources if source.is_dir()], folder / "report.html"
-    _check_ours(page)
+    sources = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not sources:
+        raise InputError("Name at least one run folder.")
+    for source in sources:
+        if not source.is_dir() and not (source.is_file() and source.suffix == ".jsonl"):
+            raise InputError(
+                f"There is no folder or .jsonl file {source}. Give run folders, one above them, or "
+                "files of episodes."
+            )
+    _check_ours(Path(out, PAGE))
+    return Plan(sources, Path(out))
+
+
+def run(plan: Plan) -> Path:
+    """Reads the runs, and writes the page and its tables."""
+    sources, folder = plan.sources, plan.out
+    folders = [source for source in sources if source.is_dir()]
     with _notices() as notices:
         lines = gather(find_episodes(sources))
         groups, probes = group_curves(find_curves(folders)), find_probes(folders)
@@ -56,7 +74,6 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Path:
         )
     for name in formats.FIRST_LINES if lines or probes else ():
         _check_ours(folder / name)
-    files.make_folder(folder)
     sections = [*our_sections(lines), *published_sections(lines), *probe_sections(probes)]
     texts = {
         "tables.csv": lines and formats.our_csv(lines),
@@ -72,29 +89,20 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Path:
         beside=beside,
         notices=notices,
         sections=sections,
-        panels=list(_panels(groups)),
+        panels=list(curve_panels(groups)),
     )
     for name in texts:
         if name in beside:
             files.write_text(folder / name, beside[name])
         elif _is_ours(folder / name):  # it would pass for a table of this page
             (folder / name).unlink()
+    page = folder / PAGE
     files.write_text(page, html)
-    log.info("Saved %s%s.", page, f", with {', '.join(beside)} beside it" * bool(beside))
+    log.info("Saved %s%s.", page, f", with {', '.join(beside)} beside it" if beside else "")
     return page
 
 
-def _sources(runs: StrPath | Sequence[StrPath]) -> list[Path]:
-    sources = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if not sources:
-        raise InputError("Name at least one run folder.")
-    for source in sources:
-        if not source.is_dir() and not (source.is_file() and source.suffix == ".jsonl"):
-            raise InputError(
-                f"There is no folder or .jsonl file {source}. Give run folders, one above them, or "
-                "files of episodes."
-            )
-    return sources
+report = command(resolve, run)
 
 
 def _is_ours(path: Path) -> bool:
@@ -102,7 +110,7 @@ def _is_ours(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(2**10).decode("utf-8-sig", "replace")
-    if path.name == "report.html":
+    if path.name == PAGE:
         return f'content="{formats.MARK}"' in start
     return start.splitlines()[:1] == [formats.FIRST_LINES[path.name]]
 
@@ -129,28 +137,3 @@ def _notices() -> Iterator[list[str]]:
             logger.addFilter(note)
             stack.callback(logger.removeFilter, note)
         yield seen
-
-
-def _panels(groups: Sequence[Group]) -> Iterator[tuple[str, Table]]:
-    """Yields a chart for each task and measure, and a table of its seeds' last points."""
-    labels = list(dict.fromkeys(group.label for group in groups))
-    panels = grouped(groups, lambda g: (g.task, g.curves[0].measure, g.curves[0].axis))
-    for (task, measure, axis), own in panels.items():
-        heads = ["Method", "Hardware", "Seed", AXES[axis], MEASURES[measure], "Minutes"]
-        caption = f"{MEASURES[measure]} against {AXES[axis].lower()} on {task}"
-        table = Table(one_line(task), caption, heads, 2, [_rows(group) for group in own])
-        yield data_uri("image/svg+xml", curves_chart(own, labels)), table
-
-
-def _rows(group: Group) -> list[list[Entry]]:
-    return [
-        [
-            Entry(group.label),
-            Entry(one_line(curve.hardware)),
-            Entry(str(curve.config["seed"])),
-            Entry(f"{curve.steps[-1]:,.0f}"),
-            Entry(f"{curve.values[-1]:.{1 if abs(curve.values[-1]) >= 10 else 2}f}"),
-            Entry(f"{curve.minutes:.1f}"),
-        ]
-        for curve in group.curves
-    ]

@@ -1,35 +1,52 @@
 """`score`: how well an adapter repairs footage, where there is no policy to ask."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from allweather.adapter.runtime import Adapter
+import torch
+from annotated_types import Interval
+
+from allweather.adapter.runtime import Adapter, Scale
 from allweather.compute.devices import describe_device, pick_device
-from allweather.core.errors import InputError, check_int
+from allweather.core.bounds import Count, Natural, checked
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import suite_names
-from allweather.evaluation.footage import FRAMES, Trial, list_conditions
+from allweather.evaluation.footage import FRAMES, FootageProtocol, list_conditions, write_scores
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
 from allweather.media.recordings import Span, find_recordings
-from allweather.reporting.footage_page import OUTPUTS, FootageScores, write_scores
+from allweather.reporting.footage_page import OUTPUTS, FootageScores, write_page
+from allweather.workflows.command import command
 
 
-def score(
+@dataclass(frozen=True)
+class Plan:
+    """What is to be scored, on which device, and into which folder."""
+
+    protocol: FootageProtocol
+    device: torch.device
+    out: Path
+
+
+@checked
+def resolve(
     videos: StrPath,
     adapter: StrPath | Adapter,
     out: StrPath,
     *,
     suites: Sequence[str] = ("vdcs",),
-    start: int = 0,
-    frames: int = FRAMES,
-    size: int | None = None,
-    scale: float | None = None,
-    seed: int = 0,
+    start: Natural = 0,
+    frames: Count = FRAMES,
+    size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] | None = None,
+    scale: Scale | None = None,
+    seed: Natural = 0,
     device: str = "auto",
     task: str | None = None,
-) -> FootageScores:
+) -> Plan:
     """Corrupts clean footage, repairs it as `restore` does, and reports PSNR, SSIM and flicker.
 
     Args:
@@ -48,25 +65,29 @@ def score(
     Returns:
         The rows of `scores.jsonl`, the verdict and the report's path.
     """
-    start, seed = check_int("start", start, 0), check_int("seed", seed, 0)
-    frames = check_int("frames", frames, 1)
-    size = size if size is None else check_int("size", size, MIN_SIDE, MAX_SIDE)
     suites = suite_names(suites)
     list_conditions(suites)
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
-    adapter = adapter.with_output("restored").with_scale(scale)
-    scale = scale and float(scale)
     recordings = find_recordings(Path(videos))
     check_outside(Path(out), Path(videos))
     spans = [Span(each, start, each.length) for each in recordings if each.length > start]
     if not spans:
         last = max(recording.length for recording in recordings) - 1
         raise InputError(f"--start is {start}, past the last frame of {videos}, {last}. Lower it.")
-    trial = Trial(spans, adapter, suites, seed, size, frames, scale)
-    facts = provenance(describe_device(pick_device(device)), seed=seed)
-    with open_run(out, "score", trial.settings(), facts, OUTPUTS, resumable=False) as run:
-        return write_scores(run.path, trial, facts)
+    protocol = FootageProtocol(spans, adapter, suites, seed, size, frames, scale and float(scale))
+    return Plan(protocol, pick_device(device), Path(out))
+
+
+def run(plan: Plan) -> FootageScores:
+    """Scores the footage, and makes the page."""
+    facts = provenance(describe_device(plan.device), seed=plan.protocol.seed)
+    with open_run(plan.out, "score", plan.protocol.settings(), facts, OUTPUTS, resumable=False):
+        write_scores(plan.out, plan.protocol, facts)
+        return write_page(plan.out)
+
+
+score = command(resolve, run)
 
 
 def check_outside(out: Path, videos: Path) -> None:

@@ -25,7 +25,7 @@ def test_each_row_is_whole_and_agrees_with_its_printed_mean():
     checked = 0
     for source in (source for paper in papers() for source in paper.tables):
         assert all(t in SIMULATORS or t.startswith("robo") for t in source.tasks)
-        assert all(get_suite(suite) for _, suite, _, _ in source.figures())
+        assert all(get_suite(suite) for _, suite, _, _ in source.values())
         for row in source.rows:
             assert len(row.values) == len(source.suites or source.tasks)
             if row.mean and all(row.values):

@@ -51,7 +51,7 @@ class Episode(NamedTuple):
         adapter: Its label, or else its name. Empty for the bare policy.
         labels: Those that lay beside the file.
         policy_weights: A hash.
-        adapter_weights: Likewise, or empty.
+        adapter_weights: A hash, or empty for the bare policy.
         baseline: Whether a random policy acted, to give recovery its zero.
         number: The evaluation's seed and the episode's number, which pair it with others.
         value: The return.
@@ -108,7 +108,7 @@ def _holds_episodes(path: Path) -> bool:
 def _checked_rows(path: Path) -> list[dict[str, Any]]:
     rows = files.read_rows(path)
     for line, row in enumerate(rows, start=1):
-        files.check_format(path, row.get("format", FORMAT), FORMAT)
+        files.check_format(path, row.get("format"), FORMAT)
         for key, kind in _KINDS.items():
             if not isinstance(row.get(key), kind):
                 raise InputError(
@@ -146,21 +146,21 @@ def _read(path: Path) -> Iterator[Episode]:
 
 
 def _setting(row: Mapping[str, Any]) -> Setting:
-    def told(key: str, words: str) -> str:
+    def describe(key: str, words: str) -> str:
         value = row.get(key)
         if key == "size" and isinstance(value, list):
             value = "×".join(map(str, value))
         return "" if value is None else words.format(one_line(value))
 
     env = {key: row[key] for key in ("env_kwargs", "max_steps", "cameras") if key in row}
+    split = "" if row.get("split") == "test" else describe("split", ", {} clips")
     return Setting(
-        told("scene", "{} scene"),
-        told("size", "{} px"),
-        told("render", "{} rendering"),
-        told("action_repeat", "action repeat {}"),
+        describe("scene", "{} scene"),
+        describe("size", "{} px"),
+        describe("render", "{} rendering"),
+        describe("action_repeat", "action repeat {}"),
         json.dumps(env, sort_keys=True) if env else "",
-        told("backgrounds", "{} backgrounds")
-        + told("split", ", {} clips") * (row.get("split") != "test"),
-        told("suite_hash", "definition {}"),
-        told("adapter_output", "{} output"),
+        describe("backgrounds", "{} backgrounds") + split,
+        describe("suite_hash", "definition {}"),
+        describe("adapter_output", "{} output"),
     )

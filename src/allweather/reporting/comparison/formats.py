@@ -5,10 +5,11 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from allweather.reporting.comparison.lines import Line, Measure, Statistic
+from allweather.reporting.comparison.lines import MEASURES, Line, Statistic
 from allweather.reporting.comparison.names import grouped
 from allweather.reporting.comparison.published import papers
-from allweather.reporting.comparison.tables import Entry, Section, Table, setting_text, tasks_of
+from allweather.reporting.comparison.tables import setting_text, tasks_of
+from allweather.reporting.tables import Entry, Section, Table
 
 MARK = "allweather report"
 LEGEND = (
@@ -63,10 +64,10 @@ def markdown_table(table: Table) -> str:
     """Returns the grid alone."""
 
     def cell(entry: Entry) -> str:
-        return markdown_text(entry.text + f" ({entry.note})" * bool(entry.note))
+        return markdown_text(f"{entry.text} ({entry.note})" if entry.note else entry.text)
 
     rule = ["---" if place < table.labels else "--:" for place in range(len(table.heads))]
-    rows = [list(map(cell, row)) for group in table.groups for row in group]
+    rows = [list(map(cell, row)) for row in table.rows]
     heads = list(map(markdown_text, table.heads))
     return "\n".join(f"| {' | '.join(row)} |" for row in [heads, rule, *rows])
 
@@ -113,16 +114,16 @@ def latex(sections: Sequence[Section]) -> str:
 def _latex_table(table: Table) -> str:
     def row(entries: Iterable[Entry]) -> str:
         cells = [
-            latex_text(e.text) + rf"\par{{\tiny {latex_text(e.note)}}}" * bool(e.note)
+            latex_text(e.text) + (rf"\par{{\tiny {latex_text(e.note)}}}" if e.note else "")
             for e in entries
         ]
         return " & ".join(cells) + r" \\"
 
     widths = [45 if head == "Method" else 22 for head in table.heads[: table.labels]]
-    figures = len(table.heads) - table.labels
-    each = min((270 - sum(widths)) // max(figures, 1) - 3, 24)
+    numbers = len(table.heads) - table.labels
+    each = min((270 - sum(widths)) // max(numbers, 1) - 3, 24)
     columns = [rf">{{\raggedright\arraybackslash}}p{{{width}mm}}" for width in widths]
-    columns.append(rf"*{{{figures}}}{{>{{\centering\arraybackslash}}p{{{each}mm}}}}")
+    columns.append(rf"*{{{numbers}}}{{>{{\centering\arraybackslash}}p{{{each}mm}}}}")
     caption = latex_text(f"{table.title}. {table.caption}".strip())
     heads = [r"\hline", row(map(Entry, table.heads)), r"\hline"]
     lines = [rf"{{\footnotesize\begin{{longtable}}{{{''.join(columns)}}}"]
@@ -147,7 +148,7 @@ def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
 def our_csv(lines: Sequence[Line]) -> str:
     """Returns a row for each of our figures, unrounded. One over several tasks has no `task`."""
     families = grouped(lines, lambda line: line.family)
-    return _csv(_OURS, (r for own in families.values() for line in own for r in _rows(line, own)))
+    return _csv(_OURS, (r for kin in families.values() for line in kin for r in _rows(line, kin)))
 
 
 def _rows(line: Line, lines: Sequence[Line]) -> Iterator[list[object]]:
@@ -158,14 +159,13 @@ def _rows(line: Line, lines: Sequence[Line]) -> Iterator[list[object]]:
         scopes += [("", list(line.runs), "mean"), ("", list(line.runs), "iqm")]
     else:
         scopes.append((everyone[0], everyone, "iqm"))
-    measures: tuple[Measure, ...] = ("return", "success", "recovery")
     for task, tasks, statistic in scopes:
-        for measure in measures:
+        for measure in MEASURES:
             if found := line.estimate(measure, tasks, statistic):
                 episodes = line.episodes(tasks, measure)
-                figure = [measure, statistic, found.value, *(found.interval or (None, None))]
+                values = [measure, statistic, found.value, *(found.interval or (None, None))]
                 counts = [len(tasks), 1 if task else len(everyone), len(episodes), sum(episodes)]
-                yield [line.family, task, *names, *figure, *counts]
+                yield [line.family, task, *names, *values, *counts]
 
 
 def published_csv(lines: Sequence[Line]) -> str:
@@ -173,12 +173,12 @@ def published_csv(lines: Sequence[Line]) -> str:
     rows = []
     for paper in papers():
         for source in (source for source in paper.tables if source.ours(lines)):
-            for row, suite, task, text in source.figures():
+            for row, suite, task, text in source.values():
                 value, _, deviation = text.replace("−", "-").partition(" ± ")
                 measure = "change of return" if value[0] in "+-" else row.measure
-                figure: object = value
+                number: object = value
                 if re.fullmatch(r"[-+]?[\d.]+%", value):  # a share, as in our own rows
-                    figure = round(float(value[:-1]) / 100, 6)
+                    number = round(float(value[:-1]) / 100, 6)
                 place = [paper.title, source.name, task, suite, row.method]
-                rows.append([*place, measure, figure, deviation])
+                rows.append([*place, measure, number, deviation])
     return _csv(_THEIRS, rows) if rows else ""

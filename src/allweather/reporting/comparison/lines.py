@@ -13,12 +13,13 @@ from allweather.evaluation.statistics import Estimate
 from allweather.reporting.comparison import pooling
 from allweather.reporting.comparison.episodes import Episode, Setting
 from allweather.reporting.comparison.names import grouped, policy_key, rename
-from allweather.reporting.comparison.pooling import Sample
+from allweather.reporting.comparison.pooling import RunScores
 
 log = logging.getLogger(__name__)
 
 Measure = Literal["return", "recovery", "success"]
 Statistic = Literal["mean", "iqm"]
+MEASURES: tuple[Measure, ...] = ("return", "success", "recovery")
 Numbered = Mapping[tuple[int, int], Episode]
 
 
@@ -32,7 +33,7 @@ class Run:
         floored: Whether a random policy's return was subtracted for its recovery.
     """
 
-    samples: Mapping[Measure, Sample]
+    samples: Mapping[Measure, RunScores]
     reference: bool
     floored: bool
 
@@ -52,7 +53,7 @@ class Line:
     def estimate(
         self, measure: Measure, tasks: Collection[str], statistic: Statistic = "mean"
     ) -> Estimate | None:
-        """Pools the tasks. If any of them lacks the measure there is no figure."""
+        """Pools the tasks. If any of them lacks the measure there is no estimate."""
         key = measure, tuple(sorted(tasks)), statistic
         if key not in self._known:
             strata = [self.runs.get(task, ()) for task in key[1]]
@@ -97,14 +98,16 @@ def suite_order(suite: str) -> tuple[int, str]:
 
 def gather(episodes: Sequence[Episode]) -> list[Line]:
     """Sorts episodes into lines. One that is found twice counts once."""
-    random = grouped((e for e in episodes if e.baseline), _world)
-    floors = {world: _numbered(own) for world, own in random.items()}
+    random = grouped((e for e in episodes if e.baseline), _dynamics)
+    floors = {key: _numbered(group) for key, group in random.items()}
     scored = rename([e for e in episodes if not e.baseline])
     clean = grouped((e for e in scored if e.suite == "clean" and not e.adapter), policy_key)
-    references = {policy: _on_own_scene(own) for policy, own in clean.items()}
-    # Tasks have action repeats of their own, which tell lines apart only if a task has two.
+    references = {policy: _on_native_scene(group) for policy, group in clean.items()}
+    # Action repeats differ between tasks, so they tell lines apart only if a task has two.
     on_task = grouped(scored, lambda e: e.task)
-    repeats = {family(t) for t, own in on_task.items() if len({e.setting.repeat for e in own}) > 1}
+    repeats = {
+        family(t) for t, group in on_task.items() if len({e.setting.repeat for e in group}) > 1
+    }
 
     def line_key(e: Episode) -> tuple[str, str, str, str, Setting]:
         setting = e.setting if family(e.task) in repeats else e.setting._replace(repeat="")
@@ -114,9 +117,9 @@ def gather(episodes: Sequence[Episode]) -> list[Line]:
     for key, members in grouped(scored, line_key).items():
         runs: dict[str, list[Run]] = {}
         by_weights = grouped(members, lambda e: (e.task, e.policy_weights, e.adapter_weights))
-        for (task, *_), own in sorted(by_weights.items()):
-            reference = _pick(references.get(policy_key(own[0]), []), own)
-            run = _run(_numbered(own), reference, floors.get(_world(own[0])))
+        for (task, *_), group in sorted(by_weights.items()):
+            reference = _pick(references.get(policy_key(group[0]), []), group)
+            run = _run(_numbered(group), reference, floors.get(_dynamics(group[0])))
             runs.setdefault(task, []).append(run)
         if len({weights[:2] for weights in by_weights}) < len(by_weights):
             log.warning(
@@ -134,7 +137,7 @@ def _order(line: Line) -> tuple[object, ...]:
     return *place, line.method, line.adapter, not line.reference, line.setting
 
 
-def _world(episode: Episode) -> tuple[str, ...]:
+def _dynamics(episode: Episode) -> tuple[str, ...]:
     """A random policy sees nothing, so only the dynamics matter to its return."""
     return episode.task, episode.setting.repeat, episode.setting.env
 
@@ -152,48 +155,48 @@ def _numbered(episodes: Sequence[Episode]) -> Numbered:
     return dict(sorted(kept.items()))
 
 
-def _on_own_scene(clean: Sequence[Episode]) -> list[Numbered]:
-    """Returns a policy's clean episodes on its own scene, which rows do not name, by setting.
+def _on_native_scene(clean: Sequence[Episode]) -> list[Numbered]:
+    """Returns a policy's clean episodes on its native scene, which rows do not name, by setting.
 
     An evaluation with two clean scenes has added the full one. Where evaluations disagree, the
     better score is taken, which flatters no recovery.
     """
     by_file = grouped(clean, lambda e: e.path).values()
-    scenes = {min(e.setting.scene for e in own) for own in by_file}  # foreground before full
+    scenes = {min(e.setting.scene for e in group) for group in by_file}  # foreground before full
     best = max(sorted(scenes), key=lambda s: fmean(e.value for e in clean if e.setting.scene == s))
     alike = grouped((e for e in clean if e.setting.scene == best), lambda e: e.setting)
     return list(map(_numbered, alike.values()))
 
 
-def _pick(references: Sequence[Numbered], own: Sequence[Episode]) -> Numbered:
-    """Picks the clean episodes for a run. RoboDesk plays clips even then, which must be its own."""
+def _pick(references: Sequence[Numbered], group: Sequence[Episode]) -> Numbered:
+    """Picks the clean episodes for a run. A task may play clips even then, which must match."""
 
     def fit(clean: Numbered) -> tuple[bool, bool, int, bool]:
         setting = next(iter(clean.values())).setting
         return (
-            setting.backgrounds in ("", own[0].setting.backgrounds),
-            setting == own[0].setting,
-            sum(e.number in clean for e in own),
-            any(e.path == own[0].path for e in clean.values()),
+            setting.backgrounds in ("", group[0].setting.backgrounds),
+            setting == group[0].setting,
+            sum(e.number in clean for e in group),
+            any(e.path == group[0].path for e in clean.values()),
         )
 
     return max((clean for clean in references if fit(clean)[0]), key=fit, default={})
 
 
-def _run(own: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
-    episodes = list(own.values())
-    samples: dict[Measure, Sample] = {"return": Sample([e.value for e in episodes])}
+def _run(group: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
+    episodes = list(group.values())
+    samples: dict[Measure, RunScores] = {"return": RunScores([e.value for e in episodes])}
     if any(e.success is not None for e in episodes):
-        samples["success"] = Sample([e.success or 0.0 for e in episodes])
+        samples["success"] = RunScores([e.success or 0.0 for e in episodes])
     first, basis = episodes[0], next(iter(clean.values()), None)
     reference = (first.suite, first.adapter, first.setting) == (
         "clean",
         "",
         basis and basis.setting,
     )
-    shared = [number for number in own if number in clean and (floor is None or number in floor)]
+    shared = [number for number in group if number in clean and (floor is None or number in floor)]
     zeros = {number: floor[number].value if floor else 0.0 for number in shared}
-    values, cleans = ([side[n].value - zeros[n] for n in shared] for side in (own, clean))
+    values, cleans = ([side[n].value - zeros[n] for n in shared] for side in (group, clean))
     if shared and not reference:
-        samples["recovery"] = Sample(values, cleans)
+        samples["recovery"] = RunScores(values, cleans)
     return Run(samples, reference, floor is not None)

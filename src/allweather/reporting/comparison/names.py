@@ -53,10 +53,10 @@ def _split_methods(episodes: Sequence[Episode]) -> list[Episode]:
     renamed = []
     for group in grouped(episodes, lambda e: (e.method, policy_key(e)[:-1])).values():
         policies = grouped(group, lambda e: e.policy_weights)
-        seeds = [_seed(own[0]) for own in policies.values()]
+        seeds = [_seed(members[0]) for members in policies.values()]
         tags = {}
         if len(set(seeds)) < len(seeds):
-            tags = {weights: f"for {_suites(own)}" for weights, own in policies.items()}
+            tags = {weights: f"for {_suites(members)}" for weights, members in policies.items()}
             if len(set(zip(seeds, tags.values(), strict=True))) < len(seeds):
                 tags = {weights: weights for weights in policies}
         renamed += [
@@ -86,7 +86,9 @@ def _split_adapters(episodes: Sequence[Episode]) -> list[Episode]:
         return (e.adapter, e.method, e.task) if e.adapter_weights.startswith(CODE) else (e.adapter,)
 
     unlabelled = grouped((e for e in episodes if not e.labels.adapter), scope)
-    mixed = {key for key, own in unlabelled.items() if len({e.adapter_weights for e in own}) > 1}
+    mixed = {
+        key for key, members in unlabelled.items() if len({e.adapter_weights for e in members}) > 1
+    }
     return [
         e._replace(adapter=f"{e.adapter} ({e.adapter_weights})")
         if not e.labels.adapter and scope(e) in mixed

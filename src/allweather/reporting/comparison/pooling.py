@@ -11,13 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from allweather.evaluation import statistics
-from allweather.evaluation.statistics import RESAMPLES, Estimate
-
-_DRAWS_AT_ONCE = 2**20
+from allweather.evaluation.statistics import RESAMPLES, Estimate, ratio, resample_means, to_estimate
 
 
 @dataclass(frozen=True)
-class Sample:
+class RunScores:
     """One run's episodes. Its score is their mean, over that of `clean` if that is given."""
 
     values: Sequence[float]
@@ -25,16 +23,10 @@ class Sample:
 
     def means(self, rng: np.random.Generator) -> np.ndarray:
         """Returns (2, 1 + RESAMPLES): the two means as measured, then in paired resamples."""
-        pairs = np.array([self.values, self.clean or np.ones(len(self.values))], float)
-        episodes, parts = pairs.shape[1], [pairs.mean(1, keepdims=True)]
-        step = max(_DRAWS_AT_ONCE // episodes, 1)
-        for done in range(0, RESAMPLES, step):
-            drawn = rng.integers(episodes, size=(min(step, RESAMPLES - done), episodes))
-            parts.append(np.array([side[drawn].mean(1) for side in pairs]))
-        return np.concatenate(parts, axis=1)
+        return resample_means([self.values, self.clean or [1.0] * len(self.values)], rng)
 
 
-Tasks = Sequence[Sequence[Sample]]
+Tasks = Sequence[Sequence[RunScores]]
 
 
 def mean(tasks: Tasks) -> Estimate | None:
@@ -43,21 +35,21 @@ def mean(tasks: Tasks) -> Estimate | None:
     A task's score is the mean over its runs, over their clean mean. Each task weighs the same,
     as does each of its runs, whatever its episodes.
 
-    >>> mean([[Sample([1, 3]), Sample([6])], [Sample([10, 10])]]).value
+    >>> mean([[RunScores([1, 3]), RunScores([6])], [RunScores([10, 10])]]).value
     7.0
     """
-    if len(tasks) == len(tasks[0]) == 1:  # then the figures are the evaluation's own
+    if len(tasks) == len(tasks[0]) == 1:  # then it is the evaluation's estimate
         run = tasks[0][0]
         if run.clean is None:
             return statistics.mean(run.values)
         return statistics.recovery(run.values, run.clean)
-    return _estimate(tasks, lambda drawn: np.mean([_ratio(*t.mean(1)) for t in drawn], axis=0))
+    return _estimate(tasks, lambda drawn: np.mean([ratio(*t.mean(1)) for t in drawn], axis=0))
 
 
 def interquartile_mean(tasks: Tasks) -> Estimate | None:
     """Returns the mean of all runs' scores without their lowest and highest quarter, rounded down.
 
-    >>> interquartile_mean([[Sample([0]), Sample([4])], [Sample([6]), Sample([100])]]).value
+    >>> interquartile_mean([[RunScores([score]) for score in (0, 4, 6, 100)]]).value
     5.0
     """
     cut = sum(map(len, tasks)) // 4
@@ -65,17 +57,13 @@ def interquartile_mean(tasks: Tasks) -> Estimate | None:
         return mean(tasks)
 
     def middle(drawn: list[np.ndarray]) -> np.ndarray:
-        scores = np.sort(np.concatenate([_ratio(*task) for task in drawn]), axis=0)
+        scores = np.sort(np.concatenate([ratio(*task) for task in drawn]), axis=0)
         trimmed = scores[cut : len(scores) - cut].mean(0)
         # A run with nothing to lose has no recovery, and must not be trimmed away as the best.
         trimmed[0] = trimmed[0] if scores[-1, 0] < np.inf else np.inf
         return trimmed
 
     return _estimate(tasks, middle)
-
-
-def _ratio(tops: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
-    return np.divide(tops, bottoms, out=np.full(tops.shape, np.inf), where=bottoms > 0)
 
 
 def _estimate(tasks: Tasks, score: Callable[[list[np.ndarray]], np.ndarray]) -> Estimate | None:
@@ -90,9 +78,5 @@ def _estimate(tasks: Tasks, score: Callable[[list[np.ndarray]], np.ndarray]) -> 
         ]
         drawn.append(np.concatenate([means[..., :1], resampled], axis=2))
     scores = score(drawn)
-    if scores[0] == np.inf:
-        return None
-    low, high = np.quantile(scores[1:], [0.025, 0.975], method="nearest")
     varies = all(len(runs) > 1 or len(runs[0].values) > 1 for runs in tasks)
-    interval = (float(low), float(high)) if varies and high < np.inf else None
-    return Estimate(float(scores[0]), interval)
+    return None if scores[0] == np.inf else to_estimate(scores, varies)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.reporting.comparison.names import grouped
-from allweather.reporting.comparison.tables import MISSING, Entry, Section, Table
 from allweather.reporting.labels import one_line, read_labels
 from allweather.reporting.probe_page import HEADINGS
+from allweather.reporting.tables import MISSING, Entry, Section, Table
 
 FORMAT = 1
 _SETTINGS = ("suite", "clips", "policy", "data", "frames", "episode_steps", "adapter")
@@ -45,8 +45,8 @@ def _read(path: Path) -> Probe:
         config = {key: one_line(value) for key, value in saved["config"].items()}
         config["adapter"] = config["adapter"] and (labels.adapter or config["adapter"])
         scores = {
-            one_line(latent): {target: float(score) for target, score in own.items()}
-            for latent, own in written.items()
+            one_line(latent): {target: float(score) for target, score in row.items()}
+            for latent, row in written.items()
         }
         method = labels.method or f"{config['agent']} ({config['weights']})"
         setting = tuple(config[key] for key in _SETTINGS)
@@ -57,7 +57,7 @@ def _read(path: Path) -> Probe:
 
 def probe_sections(probes: Sequence[Probe]) -> list[Section]:
     """Returns one section, with a table for each task, or none if there is no probe."""
-    tables = [_table(task, own) for task, own in grouped(probes, lambda p: p.task).items()]
+    tables = [_table(*item) for item in grouped(probes, lambda p: p.task).items()]
     note = (
         "Each figure is how well a linear probe reads a target from a frozen latent, on held-out "
         "episodes. Under a mean over seeds stands their range."
@@ -66,10 +66,10 @@ def probe_sections(probes: Sequence[Probe]) -> list[Section]:
 
 
 def _table(task: str, probes: Sequence[Probe]) -> Table:
-    targets = [t for t in HEADINGS if any(t in own for p in probes for own in p.scores.values())]
+    targets = [t for t in HEADINGS if any(t in row for p in probes for row in p.scores.values())]
     groups = []
     for (method, setting), seeds in grouped(probes, lambda p: (p.method, p.setting)).items():
-        told = [
+        details = [
             f"{key} {value or 'none'}"
             for place, (key, value) in enumerate(zip(_SETTINGS, setting, strict=True))
             if (key in ("suite", "adapter") and value)
@@ -78,8 +78,8 @@ def _table(task: str, probes: Sequence[Probe]) -> Table:
         rows = []
         for latent in dict.fromkeys(latent for seed in seeds for latent in seed.scores):
             scores = [seed.scores[latent] for seed in seeds if latent in seed.scores]
-            cells = [_entry([own[t] for own in scores if t in own]) for t in targets]
-            names = Entry(method, ", ".join(told)), Entry(latent), Entry(str(len(scores)))
+            cells = [_entry([row[t] for row in scores if t in row]) for t in targets]
+            names = Entry(method, ", ".join(details)), Entry(latent), Entry(str(len(scores)))
             rows.append([*names, *cells])
         groups.append(rows)
     heads = ["Method", "Latent", "Seeds", *(HEADINGS[target] for target in targets)]

@@ -10,16 +10,10 @@ from typing import Any
 
 from allweather.reporting.comparison.lines import Line, Measure
 from allweather.reporting.comparison.names import grouped
-from allweather.reporting.comparison.tables import (
-    MISSING,
-    Entry,
-    Section,
-    Table,
-    decimals,
-    entry,
-    setting_text,
-    span,
-)
+from allweather.reporting.comparison.tables import decimals, entry, setting_text, span
+from allweather.reporting.tables import MISSING, Entry, Section, Table
+
+_PUBLISHED = Entry("published", row_class="published")
 
 
 @dataclass(frozen=True)
@@ -55,8 +49,8 @@ class Source:
     adapted: bool = False
     variants: str = ""
 
-    def figures(self) -> Iterator[tuple[Printed, str, str, str]]:
-        """Yields each figure with its row, suite and task. A mean has no task."""
+    def values(self) -> Iterator[tuple[Printed, str, str, str]]:
+        """Yields each value with its row, suite and task. A mean has no task."""
         for row in self.rows:
             places = [(s, "") for s in self.suites] or [(row.suite, t) for t in [*self.tasks, ""]]
             for place, text in zip(places, [*row.values, row.mean], strict=False):
@@ -75,7 +69,7 @@ class Source:
             and re.search(self.methods, line.method, re.IGNORECASE)
             and (line.adapter or not self.adapted)
         ]
-        if self.suites:  # vdcs is there to compare the others with, and has tables of its own
+        if self.suites:  # vdcs is there to compare the others with, and has tables of its row
             names = {line.name for line in kept if line.suite != "vdcs"}
             kept = [line for line in kept if line.name in names]
         if self.variants and len({getattr(line, self.variants) for line in kept} - {""}) < 2:
@@ -86,7 +80,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Paper:
-    """A paper, with the ways in which our protocol differs from its own."""
+    """A paper, with the ways in which our protocol differs from its row."""
 
     title: str
     authors: str
@@ -145,11 +139,11 @@ def _table(paper: Paper, source: Source, lines: Sequence[Line]) -> Table:
             )
         ]
         for row in printed:
-            texts = [*row.values, *[row.mean] * averaged]
-            rows.append([block, Entry("published"), Entry(row.method), *map(_printed, texts)])
+            texts = [*row.values, row.mean] if averaged else row.values
+            rows.append([block, _PUBLISHED, Entry(row.method), *map(_printed, texts)])
         groups.append(rows)
     caption = "Under ours stands the 95% interval."
-    if any("±" in text for *_, text in source.figures()):
+    if any("±" in text for *_, text in source.values()):
         caption += " Under a published figure stands its standard deviation."
     if source.suites:
         caption += f" Each is a mean over {', '.join(tasks)}."
@@ -157,7 +151,7 @@ def _table(paper: Paper, source: Source, lines: Sequence[Line]) -> Table:
     return Table(
         f"{source.name} of {paper.authors}: {source.subject}",
         f"{caption} {source.note}".strip(),
-        [first, "Source", "Method", *(source.suites or tasks), *["Mean"] * averaged],
+        [first, "Source", "Method", *(source.suites or tasks), *(["Mean"] if averaged else [])],
         3,
         groups,
     )
@@ -175,12 +169,12 @@ def _over_tasks(
     for line in ours:
         counts = f"{span(line.seeds(tasks))} × {span(line.episodes(tasks))} episodes"
         name = Entry(line.name, f"{setting_text(line, lines)}, {counts}")
-        digits, own = decimals(ours), line.among(tasks)
+        digits, count = decimals(ours), len(line.among(tasks))
         cells = [entry(line.estimate(measure, [task]), measure, digits) for task in tasks]
         if any(row.mean for row in source.rows):
             mean = entry(line.estimate(measure, tasks), measure, digits)
-            lacking = Entry(MISSING, f"{len(own)} of {len(tasks)} tasks")
-            cells.append(mean if len(own) == len(tasks) else lacking)
+            lacking = Entry(MISSING, f"{count} of {len(tasks)} tasks")
+            cells.append(mean if count == len(tasks) else lacking)
         yield [name, *cells]
 
 
@@ -191,7 +185,7 @@ def _over_suites(
     for group in alike.values():
         # Where a suite has several definitions or backgrounds, each line has a row to itself.
         distinct = len({line.suite for line in group}) == len(group)
-        for own in [group] if distinct else [[line] for line in group]:
-            cells = {o.suite: entry(o.estimate(measure, source.tasks), measure) for o in own}
-            name = Entry(own[0].name, max((setting_text(o, lines) for o in own), key=len))
+        for row in [group] if distinct else [[line] for line in group]:
+            cells = {o.suite: entry(o.estimate(measure, source.tasks), measure) for o in row}
+            name = Entry(row[0].name, max((setting_text(o, lines) for o in row), key=len))
             yield [name, *(cells.get(suite, Entry(MISSING)) for suite in source.suites)]

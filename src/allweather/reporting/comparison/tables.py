@@ -1,52 +1,22 @@
-"""Tables as text, in a form that HTML, Markdown and LaTeX can each draw, and those of our runs."""
+"""The tables of our runs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from allweather.evaluation.statistics import Estimate
 from allweather.evaluation.verdict import FEW_EPISODES, HARM_BELOW
-from allweather.reporting.comparison.lines import Line, Measure, Statistic
+from allweather.reporting.comparison.lines import MEASURES, Line, Measure, Run, Statistic
 from allweather.reporting.comparison.names import grouped
+from allweather.reporting.tables import MISSING, Entry, Section, Table
 
-MISSING = "–"
 STAR = "* Tasks are missing, so this does not compare with a figure over all of them."
 TASKS_PER_TABLE = 10
 
 
-class Entry(NamedTuple):
-    """A cell: its text, what stands small under it, and the recovery that colours it."""
-
-    text: str
-    note: str = ""
-    share: float | None = None
-
-
-@dataclass(frozen=True)
-class Table:
-    """A table whose first `labels` columns name the row. A group shares its first cell."""
-
-    title: str
-    caption: str
-    heads: Sequence[str]
-    labels: int
-    groups: Sequence[Sequence[Sequence[Entry]]]
-
-
-@dataclass(frozen=True)
-class Section:
-    """Tables under one heading, after a list of what a reader must know."""
-
-    title: str
-    notes: Sequence[str]
-    tables: Sequence[Table]
-
-
 def entry(estimate: Estimate | None, measure: Measure, digits: int = 0) -> Entry:
-    """Writes a figure with its interval. `digits` are a return's decimals.
+    """Writes a value with its interval. `digits` are a return's decimals.
 
-    >>> entry(Estimate(0.9534, (0.94, 0.9612)), "recovery")
-    Entry(text='95.3%', note='94.0 to 96.1', share=0.9534)
+    >>> entry(Estimate(0.9534, (0.94, 0.9612)), "recovery")[:3]
+    ('95.3%', '94.0 to 96.1', 0.9534)
     """
     if estimate is None:
         return Entry(MISSING)
@@ -62,10 +32,12 @@ def entry(estimate: Estimate | None, measure: Measure, digits: int = 0) -> Entry
 def pooled(
     line: Line, measure: Measure, tasks: Sequence[str], statistic: Statistic, digits: int = 0
 ) -> Entry:
-    """Writes a figure over those of the tasks that a line has, with a star if it lacks any."""
-    own = line.among(tasks)
-    found = entry(line.estimate(measure, own, statistic), measure, digits)
-    return found._replace(text=found.text + "*" * (len(own) < len(tasks) and found.text != MISSING))
+    """Writes a value over those of the tasks that a line has, with a star if it lacks any."""
+    present = line.among(tasks)
+    cell = entry(line.estimate(measure, present, statistic), measure, digits)
+    if len(present) < len(tasks) and cell.text != MISSING:
+        return cell._replace(text=f"{cell.text}*")
+    return cell
 
 
 def span(counts: Collection[int]) -> str:
@@ -81,23 +53,21 @@ def tasks_of(lines: Sequence[Line]) -> list[str]:
 
 def decimals(lines: Sequence[Line]) -> int:
     """How many a return needs. Those of a user's environment may be small."""
-    runs = [run for line in lines for own in line.runs.values() for run in own]
-    largest = max(abs(value) for run in runs for value in run.samples["return"].values)
+    largest = max(abs(value) for run in _runs(lines) for value in run.samples["return"].values)
     return 0 if largest >= 100 or lines[0].family == "dm_control" else 1 if largest >= 10 else 2
 
 
 def setting_text(line: Line, lines: Sequence[Line]) -> str:
     """Names the scene, the backgrounds, and all else that sets a line apart from the others."""
-    own = line.setting
     kin = [other for other in lines if other.family == line.family]
     same_suite = [other for other in kin if other.suite == line.suite]
     rivals = {
-        "suite": [o for o in same_suite if o.setting.backgrounds == own.backgrounds],
+        "suite": [o for o in same_suite if o.setting.backgrounds == line.setting.backgrounds],
         "output": [o for o in kin if (o.method, o.adapter) == (line.method, line.adapter)],
     }
     return ", ".join(
         words
-        for name, words in own._asdict().items()
+        for name, words in line.setting._asdict().items()
         if words
         and (
             name in ("scene", "backgrounds")
@@ -115,6 +85,10 @@ def _by_suite(lines: Sequence[Line]) -> list[list[Line]]:
     return list(grouped(lines, lambda line: line.suite).values())
 
 
+def _runs(lines: Sequence[Line]) -> list[Run]:
+    return [run for line in lines for runs in line.runs.values() for run in runs]
+
+
 def _has(lines: Sequence[Line], measure: Measure) -> bool:
     return any(line.episodes(line.runs, measure) for line in lines)
 
@@ -122,12 +96,12 @@ def _has(lines: Sequence[Line], measure: Measure) -> bool:
 def our_sections(lines: Sequence[Line]) -> list[Section]:
     """Returns a section for each family of tasks."""
     sections = []
-    for name, own in grouped(lines, lambda line: line.family).items():
-        tasks, tables = tasks_of(own), [_summary(own)]
+    for name, members in grouped(lines, lambda line: line.family).items():
+        tasks, tables = tasks_of(members), [_summary(members)]
         for first in range(0, len(tasks) if len(tasks) > 1 else 0, TASKS_PER_TABLE):
-            tables += _by_task(own, tasks[first : first + TASKS_PER_TABLE])
+            tables += _by_task(members, tasks[first : first + TASKS_PER_TABLE])
         title = f"{name}: {tasks[0]}" if [name] != tasks and len(tasks) == 1 else name
-        sections.append(Section(title, list(_notes(own)), tables))
+        sections.append(Section(title, list(_notes(members)), tables))
     return sections
 
 
@@ -139,10 +113,9 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
                 kept = ", ".join(f"{share:.1%} on {task}" for task, share in hurt)
                 yield f"Clean input is worse behind {line.adapter}: {line.method} keeps {kept}."
     if lines[0].family != "dm_control" and _has(lines, "recovery"):
-        runs = [run for line in lines for own in line.runs.values() for run in own]
-        if any(run.floored for run in runs):
+        if any(run.floored for run in _runs(lines)):
             yield "Recovery counts from a random policy's return on the same episodes."
-        if not all(run.floored for run in runs):
+        if not all(run.floored for run in _runs(lines)):
             yield "Where no random policy was scored, recovery counts from a return of 0."
     if any(min(line.episodes(line.runs)) < FEW_EPISODES for line in lines):
         yield f"With under {FEW_EPISODES} episodes, intervals tend to be too narrow."
@@ -150,19 +123,18 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
 
 def _summary(lines: Sequence[Line]) -> Table:
     tasks, digits = tasks_of(lines), decimals(lines)
-    measures: tuple[Measure, ...] = ("return", "success", "recovery")
     trimmed = any(sum(line.seeds(tasks)) >= 4 for line in lines)
     columns: list[tuple[Measure, Statistic]] = []
-    for measure in measures:
+    for measure in MEASURES:
         if _has(lines, measure):
             columns += [(measure, "mean")]
             columns += [(measure, "iqm")] if trimmed and measure != "success" else []
 
     def row(line: Line) -> list[Entry]:
-        own = line.among(tasks)
-        figures = [pooled(line, m, tasks, statistic, digits) for m, statistic in columns]
-        counts = [f"{len(own)} of {len(tasks)}", span(line.seeds(own)), span(line.episodes(own))]
-        return [*_labels(line, lines), *map(Entry, counts[len(tasks) == 1 :]), *figures]
+        held = line.among(tasks)
+        values = [pooled(line, m, tasks, statistic, digits) for m, statistic in columns]
+        counts = [f"{len(held)} of {len(tasks)}", span(line.seeds(held)), span(line.episodes(held))]
+        return [*_labels(line, lines), *map(Entry, counts[len(tasks) == 1 :]), *values]
 
     caption = "Seeds are training runs on a task, and episodes are those of one run."
     if trimmed:
@@ -170,7 +142,7 @@ def _summary(lines: Sequence[Line]) -> Table:
     if any(len(line.runs) < len(tasks) for line in lines):
         caption += f" {STAR}"
     counted = ["Tasks", "Seeds", "Episodes"][len(tasks) == 1 :]
-    named = [f"{m.capitalize()}{', IQM' * (statistic == 'iqm')}" for m, statistic in columns]
+    named = [m.capitalize() + (", IQM" if statistic == "iqm" else "") for m, statistic in columns]
     return Table(
         f"Means over {len(tasks)} tasks" if len(tasks) > 1 else f"Means on {tasks[0]}",
         caption,

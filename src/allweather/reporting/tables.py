@@ -1,0 +1,56 @@
+"""Tables as text, which pages, Markdown, LaTeX and the terminal each draw."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MISSING = "–"
+
+
+class Entry(NamedTuple):
+    """A cell.
+
+    Attributes:
+        text: Its value.
+        note: What stands small under that.
+        share: The recovery that colours it.
+        row_class: A CSS class for its row.
+    """
+
+    text: str
+    note: str = ""
+    share: float | None = None
+    row_class: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Groups of rows, whose first `labels` columns name the row, and whose others hold numbers."""
+
+    title: str
+    caption: str
+    heads: Sequence[str]
+    labels: int
+    groups: Sequence[Sequence[Sequence[Entry]]]
+
+    @classmethod
+    def of(
+        cls, heads: Sequence[str], rows: Iterable[Iterable[str | Entry]], labels: int = 1
+    ) -> "Table":
+        """Returns a table of one group, with no title."""
+        cells = [[c if isinstance(c, Entry) else Entry(c) for c in row] for row in rows]
+        return cls("", "", heads, labels, [cells])
+
+    @property
+    def rows(self) -> list[Sequence[Entry]]:
+        """Those of all groups."""
+        return [row for group in self.groups for row in group]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Tables under one heading, after a list of what a reader must know."""
+
+    title: str
+    notes: Sequence[str]
+    tables: Sequence[Table]
