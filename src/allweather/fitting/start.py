@@ -18,9 +18,9 @@ from allweather.fitting.recipe import PRESETS, Recipe
 log = logging.getLogger(__name__)
 
 
-def resolve_recipe(preset: str, settings: Mapping[str, Any], quiet: bool = True) -> Recipe:
+def resolve_recipe(preset: str, settings: Mapping[str, Any]) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
-    recipe = resolve_preset(PRESETS, preset, settings, quiet)
+    recipe = resolve_preset(PRESETS, preset, settings, quiet=True)
     if not recipe.init:
         return recipe
     shape = vars(_load_plain(recipe.init).shape)

@@ -108,10 +108,6 @@ class Trainer(nn.Module):
                 self.shares.copy_(shares)
             self.recent.zero_()
 
-    def check_memory(self, size: Sequence[int]) -> None:
-        """Refuses a batch whose activations cannot fit."""
-        check_memory(self.recipe, size, self.device)
-
 
 def check_memory(
     recipe: Recipe, size: Sequence[int], device: torch.device, num_tasks: int = 1

@@ -87,9 +87,6 @@ class Line:
         return all(run.reference for runs in self.runs.values() for run in runs)
 
 
-family = task_family
-
-
 def suite_order(suite: str) -> tuple[int, str]:
     """Sorts `clean` and `vdcs` first, then operators, other known suites and the rest."""
     known = ["clean", "vdcs", *OPERATORS, *SUITES]
@@ -106,12 +103,12 @@ def gather(episodes: Sequence[Episode]) -> list[Line]:
     # Action repeats differ between tasks, so they tell lines apart only if a task has two.
     on_task = grouped(scored, lambda e: e.task)
     repeats = {
-        family(t) for t, group in on_task.items() if len({e.setting.repeat for e in group}) > 1
+        task_family(t) for t, group in on_task.items() if len({e.setting.repeat for e in group}) > 1
     }
 
     def line_key(e: Episode) -> tuple[str, str, str, str, Setting]:
-        setting = e.setting if family(e.task) in repeats else e.setting._replace(repeat="")
-        return family(e.task), e.suite, e.method, e.adapter, setting
+        setting = e.setting if task_family(e.task) in repeats else e.setting._replace(repeat="")
+        return task_family(e.task), e.suite, e.method, e.adapter, setting
 
     lines = []
     for key, members in grouped(scored, line_key).items():
