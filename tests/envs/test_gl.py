@@ -17,6 +17,7 @@ env = aw.make("cartpole-swingup", render="exact")
 frame = env.reset(seed=0)[0]
 assert (frame == env.unwrapped.physics.render(84, 84, 0)).all()
 assert (frame == env.render()).all() and frame.std() > 10
+assert (frame == env.unwrapped.physics.render(84, 84, 0)).all()  # its context was put back
 print(os.environ["MUJOCO_GL"])
 """
 
@@ -34,7 +35,7 @@ def factory(adapter):
 if __name__ == "__main__":
     make = functools.partial(factory, aw.Adapter.load("dmc", device="cpu"))
     expected = [make().reset(seed=seed)[0] for seed in (4, 5)]
-    for context in ["spawn"] + ["fork"] * gl.context().software:
+    for context in ["spawn", "fork"] if gl.context().software else ["spawn"]:
         envs = gym.vector.AsyncVectorEnv([make] * 2, context=context)
         assert np.abs(envs.reset(seed=4)[0].astype(int) - expected).max() <= 1
         os.kill(envs.processes[0].pid, signal.SIGKILL)
@@ -65,12 +66,26 @@ def test_it_renders_after_dm_control_was_imported_with_no_backend(python):
     assert result.stdout == "True\n", result.stderr
 
 
-@pytest.mark.parametrize("choice", ["glfw", "vulkan"])
-def test_a_choice_that_cannot_work_is_one_error(python, choice):
-    script = "import sys, allweather.cli\nsys.exit(allweather.cli.main(['doctor']))"
-    result = python(script, MUJOCO_GL=choice)
-    assert result.returncode == 2
-    assert "unset" in result.stderr
+def test_it_needs_no_dm_control(python):
+    result = python("""
+import sys
+sys.modules["dm_control"] = None
+from allweather.envs.mujoco.gl import describe_gl
+print(describe_gl())
+""")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert " through " in result.stdout
+
+
+def test_a_choice_that_cannot_work_is_one_error(python):
+    result = python("""
+import os, allweather.cli
+for choice in ("vulkan", "glfw"):
+    os.environ["MUJOCO_GL"] = choice
+    assert allweather.cli.main(["doctor"]) == 2
+""")
+    assert result.returncode == 0
+    assert result.stderr.count("unset") == 2
     assert "Traceback" not in result.stderr
 
 

@@ -11,6 +11,8 @@ from allweather.core.files import file_hash, read_rows
 from allweather.media.clips import write_clip, write_picture
 from allweather.media.images import read_image
 from allweather.media.video import read_frames
+from allweather.workflows.corrupt_files import resolve
+from allweather.workflows.file_plan import plan_files
 from allweather.workflows.map_files import map_files
 
 pytest.importorskip("av")
@@ -207,12 +209,21 @@ def test_the_input_is_never_replaced(source, out):
         ("in", "out", {"suite": "color-hard"}, "needs a simulator or masks"),
         ("in", "out", {"stay_seconds": 0}, "stay_seconds must be"),
         ("in", "out", {"seed": -1}, "seed must be"),
+        ("in", "out", {"fps": 0}, "fps must be"),
     ],
 )
 def test_bad_arguments_write_nothing(source, out, options, message):
     with pytest.raises(aw.InputError, match=message):
         aw.corrupt_files(source, out, **options)
     assert [path.name for path in Path().iterdir()] == ["in"]
+
+
+def test_resolving_lists_the_outputs_and_follows_no_link(caplog):
+    Path("in/link").symlink_to("sub")
+    targets = [output.target.as_posix() for output in resolve("in", "out").files.outputs]
+    assert targets == ["out/a.mkv", "out/sub/b.mkv", "out/sub/c.png"]
+    assert "in/link is a link to a folder" in caplog.text
+    assert not Path("out").exists()
 
 
 def test_any_function_can_be_mapped_and_frames_are_not_held():
@@ -223,7 +234,7 @@ def test_any_function_can_be_mapped_and_frames_are_not_held():
         seen.extend([weakref.ref(frame), weakref.ref(result)])
         return result, {"alive": sum(ref() is not None for ref in seen)}
 
-    map_files("in/a.mkv", "b.mkv", lambda name: invert, {})
+    map_files(plan_files("in/a.mkv", "b.mkv"), lambda name: invert, {})
     assert np.array_equal(video("b.mkv"), 255 - FRAMES)
     assert max(row["alive"] for row in read_rows(Path("b.mkv.jsonl"))) <= 5
 

@@ -3,34 +3,51 @@
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Natural, checked
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import Suite, get_suite
+from allweather.workflows.command import command
+from allweather.workflows.file_plan import FilePlan, Fps, plan_files
 from allweather.workflows.map_files import FrameMap, Outcome, map_files
 
 log = logging.getLogger(__name__)
 
 
-def corrupt_files(
+@dataclass(frozen=True)
+class Plan:
+    """The checked arguments."""
+
+    files: FilePlan
+    suite: Suite
+    seed: int
+    stay_seconds: float
+    fixed_pixels: bool
+
+
+@checked
+def resolve(
     source: StrPath,
     out: StrPath,
     suite: str = "vdcs",
-    seed: int = 0,
+    seed: Natural = 0,
     *,
-    stay_seconds: float = 2.0,
-    fps: float | None = None,
+    stay_seconds: Annotated[float, Interval(ge=0.001, le=1e9)] = 2.0,
+    fps: Fps | None = None,
     fixed_pixels: bool = False,
     video_ending: str | None = None,
     image_ending: str | None = None,
     compact: bool = False,
     overwrite: bool = False,
-) -> Outcome:
+) -> Plan:
     """Corrupts a video, an image or a folder of them, and records what each frame met.
 
     Args:
@@ -54,8 +71,6 @@ def corrupt_files(
     Returns:
         The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
     """
-    seed = check_int("seed", seed, 0)
-    stay_seconds = check_range("stay_seconds", stay_seconds, 0.001, 1e9)
     chosen = get_suite(suite)
     if chosen.scene is not None:
         raise InputError(
@@ -63,52 +78,55 @@ def corrupt_files(
             "files have neither. Use vdcs, unseen, camera or an operator such as rain, or see it "
             "on a task with `allweather preview`."
         )
+    files = plan_files(source, out, fps, video_ending, image_ending, compact, overwrite)
+    return Plan(files, chosen, seed, float(stay_seconds), fixed_pixels)
 
-    # The sequences that have had just one frame, and that under dropped_frames.
-    lone: set[str] = set()
 
-    def begin(name: str) -> FrameMap:
-        # 48 bits, because many readers of JSON round longer integers.
-        own = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48 if name else seed
-        stream = Stream(suite, own, fixed_pixels=fixed_pixels, mean_stay=stay_seconds)
+def run(plan: Plan) -> Outcome:
+    """Writes the copies and their records."""
+    # The sequences of one frame so far whose operator needs an earlier frame, with its name.
+    unchanged: dict[str, str] = {}
+
+    def make_map(name: str) -> FrameMap:
+        seed = plan.seed
+        if name:  # 48 bits, because many readers of JSON round longer integers
+            seed = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48
+        stream = Stream(
+            plan.suite, seed, fixed_pixels=plan.fixed_pixels, mean_stay=plan.stay_seconds
+        )
 
         def corrupt(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
             is_first = not stream.modes
             result = stream(frame, duration=seconds)
-            if is_first and any(mode.corruption == "dropped_frames" for mode in stream.modes):
-                lone.add(name)
-            else:
-                lone.discard(name)
+            unchanged.pop(name, None)
+            for mode in stream.modes:
+                if is_first and mode.operator.needs_sequence:
+                    unchanged[name] = mode.corruption
             return result, {
                 "corruption": stream.corruption,
                 "severity": stream.severity,
                 "severities": [mode.severity for mode in stream.modes],
-                "stream_seed": own,
+                "stream_seed": seed,
             }
 
         return corrupt
 
     settings = {
-        "suite": chosen.name,
-        "suite_hash": chosen.hash(fixed_pixels),
-        "seed": seed,
-        "stay_seconds": stay_seconds,
+        "suite": plan.suite.name,
+        "suite_hash": plan.suite.hash(plan.fixed_pixels),
+        "seed": plan.seed,
+        "stay_seconds": plan.stay_seconds,
     }
-    outcome = map_files(
-        source,
-        out,
-        begin,
-        settings,
-        fps=fps,
-        video_ending=video_ending,
-        image_ending=image_ending,
-        compact=compact,
-        overwrite=overwrite,
-    )
-    if lone:
+    outcome = map_files(plan.files, make_map, settings)
+    if unchanged:
+        name, corruption = next(iter(unchanged.items()))
         log.warning(
-            "dropped_frames changed nothing in %s: a single image has no earlier frame to repeat. "
+            "%s changed nothing in %s: a single image has no earlier frame to repeat. "
             "Give a video, or a folder of frames with --fps.",
-            f"{len(lone)} files" if len(lone) > 1 else lone.pop() or source,
+            corruption,
+            f"{len(unchanged)} files" if len(unchanged) > 1 else name or plan.files.source,
         )
     return outcome
+
+
+corrupt_files = command(resolve, run)

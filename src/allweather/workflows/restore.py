@@ -1,6 +1,7 @@
 """`restore`: repaired copies of recordings. No simulator is involved."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,26 @@ from allweather.adapter.runtime import Adapter
 from allweather.adapter.scaling import TILE
 from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
+from allweather.core.bounds import checked
 from allweather.core.files import StrPath
+from allweather.workflows.command import command
+from allweather.workflows.file_plan import FilePlan, Fps, plan_files
 from allweather.workflows.map_files import FrameMap, Outcome, map_files
 
 
-def restore(
+@dataclass(frozen=True)
+class Plan:
+    """The checked arguments."""
+
+    files: FilePlan
+    adapter: Adapter
+    scale: float | None
+    tile: int
+    side_by_side: bool
+
+
+@checked
+def resolve(
     source: StrPath,
     out: StrPath,
     adapter: StrPath | Adapter,
@@ -21,14 +37,14 @@ def restore(
     scale: float | None = None,
     tile: int = TILE,
     side_by_side: bool = False,
-    fps: float | None = None,
+    fps: Fps | None = None,
     video_ending: str | None = None,
     image_ending: str | None = None,
     compact: bool = False,
     overwrite: bool = False,
     device: str = "auto",
     task: str | None = None,
-) -> Outcome:
+) -> Plan:
     """Repairs a video, an image or a folder of them, frame by frame and at their own size.
 
     Args:
@@ -56,33 +72,32 @@ def restore(
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
     adapter = adapter.with_output("restored").with_scale(scale, tile)
+    files = plan_files(source, out, fps, video_ending, image_ending, compact, overwrite)
+    return Plan(files, adapter, scale and float(scale), tile, side_by_side)
+
+
+def run(plan: Plan) -> Outcome:
+    """Writes the copies and their records."""
     keep_freed_memory()
 
-    def begin(name: str) -> FrameMap:
-        transform = RestoreTransform(adapter)
+    def make_map(name: str) -> FrameMap:
+        transform = RestoreTransform(plan.adapter)
 
         def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
             pixels, confidence = transform.restore(frame)
-            shown = np.hstack([frame, pixels]) if side_by_side else pixels
+            shown = np.hstack([frame, pixels]) if plan.side_by_side else pixels
             return shown, {"confidence": confidence and round(confidence, 4)}
 
         return repair
 
     settings = {
-        "adapter": adapter.name,
-        "adapter_hash": adapter.hash,
-        "scale": scale and float(scale),
-        "tile": tile,
-        "side_by_side": side_by_side,
+        "adapter": plan.adapter.name,
+        "adapter_hash": plan.adapter.hash,
+        "scale": plan.scale,
+        "tile": plan.tile,
+        "side_by_side": plan.side_by_side,
     }
-    return map_files(
-        source,
-        out,
-        begin,
-        settings,
-        fps=fps,
-        video_ending=video_ending,
-        image_ending=image_ending,
-        compact=compact,
-        overwrite=overwrite,
-    )
+    return map_files(plan.files, make_map, settings)
+
+
+restore = command(resolve, run)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import importlib
 import os
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from allweather.core.errors import AllweatherError
+from allweather.core.memory import gc_paused
 
 T = TypeVar("T")
 
@@ -19,11 +19,7 @@ INSTALL = (
     "On Debian or Ubuntu: sudo apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri "
     "(or libosmesa6). On Fedora: sudo dnf install mesa-libEGL mesa-libGL mesa-dri-drivers."
 )
-_CONTEXTS = {
-    "egl": ("dm_control._render.pyopengl.egl_renderer", "EGLContext"),
-    "osmesa": ("dm_control._render.pyopengl.osmesa_renderer", "OSMesaContext"),
-    "glfw": ("dm_control._render.glfw_renderer", "GLFWContext"),
-}
+BACKENDS = ("egl", "osmesa", "glfw")
 
 
 @functools.cache
@@ -34,13 +30,17 @@ def backend() -> str:
     # With its render thread, dm_control prints a traceback at exit under OSMesa.
     os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")
     name = os.environ.get("MUJOCO_GL") or find_backend()
-    if name not in _CONTEXTS:
+    if name not in BACKENDS:
         raise AllweatherError(
-            f"MUJOCO_GL={name} cannot render. Set it to {', '.join(_CONTEXTS)}, or unset it."
+            f"MUJOCO_GL={name} cannot render. Set it to {', '.join(BACKENDS)}, or unset it."
         )
     os.environ["MUJOCO_GL"] = name
     try:
-        importlib.import_module(_CONTEXTS[name][0])
+        module = importlib.import_module(f"mujoco.{name}")
+        if name == "egl" and not module.create_initialized_egl_device_display():
+            raise RuntimeError("it has no device")
+        if name == "glfw" and not module.glfw.init():
+            raise RuntimeError("there is no display")
     except (ImportError, AttributeError, OSError, RuntimeError) as error:
         raise _failed(name, error) from None
     return name
@@ -93,20 +93,19 @@ def _failed(name: str, error: Exception) -> AllweatherError:
 class Context:
     """An OpenGL context that is current only while `call` runs.
 
-    Other code in the process (dm_control, Gymnasium's MuJoCo environments) has contexts of its
-    own, and drawing or freeing in the wrong one garbles frames without an error.
+    Other code in the process (dm_control, Gymnasium's MuJoCo environments) has other
+    contexts, and drawing or freeing in the wrong one garbles frames without an error.
     """
 
     def __init__(self) -> None:
         self._backend = backend()
-        module, name = _CONTEXTS[self._backend]
+        self._module: Any = importlib.import_module(f"mujoco.{self._backend}")
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._survives_fork = True
         # It lives as long as the process. Freeing it at exit would race other libraries that
         # shut the display down, and print a traceback.
-        base = getattr(importlib.import_module(module), name)
-        lasting = type(name, (base,), {"_free_unconditionally": lambda self: None})
+        lasting = type("GLContext", (self._module.GLContext,), {"free": lambda self: None})
         try:
             with self._restoring():
                 self._gl = lasting(16, 16)
@@ -124,46 +123,40 @@ class Context:
                 "This worker was forked after its parent had rendered, and this OpenGL driver "
                 "would hang in it. Start workers by spawning: AsyncVectorEnv(..., context='spawn')."
             )
-        with self._lock, _no_collection(), self._restoring():
-            if self._backend == "egl":
-                self._gl._platform_make_current()
-                return function()
-            # The others cannot be put back, so dm_control must know that its own was displaced.
-            with self._gl.make_current() as executor:
-                executor.call(self._gl._platform_make_current)
-                return executor.call(function)
+        # The garbage collector could free another renderer, which switches contexts.
+        with self._lock, gc_paused(), self._restoring():
+            self._gl.make_current()
+            return function()
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
-        """Under EGL, makes whatever was current before the block current again after it."""
-        if self._backend != "egl":
-            yield
-            return
-        module: Any = sys.modules[_CONTEXTS["egl"][0]]
-        egl = module.EGL
-        previous = (
-            egl.eglGetCurrentDisplay() or module.EGL_DISPLAY,
-            egl.eglGetCurrentSurface(egl.EGL_DRAW),
-            egl.eglGetCurrentSurface(egl.EGL_READ),
-            egl.eglGetCurrentContext(),
-        )
-        egl.eglBindAPI(egl.EGL_OPENGL_API)
+        """Makes whatever was current before the block current again after it."""
+        restore = _save_current(self._backend, self._module)
         try:
             yield
         finally:
-            egl.eglMakeCurrent(*previous)
+            restore()
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Holds off the garbage collector: freeing another renderer switches contexts."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _save_current(name: str, module: Any) -> Callable[[], object]:
+    """Returns a function that brings back the context that is current now, or else none."""
+    if name == "glfw":
+        window = module.glfw.get_current_context()
+        return lambda: module.glfw.make_context_current(window)
+    if name == "osmesa":
+        mesa = module.osmesa
+        current = mesa.OSMesaGetCurrentContext()
+        width, height, _, buffer = (
+            mesa.OSMesaGetColorBuffer(current) if current else (0, 0, 0, None)
+        )
+        dtype = mesa.OSMesaGetIntegerv(mesa.OSMESA_TYPE) if current else module.GL.GL_FLOAT
+        return lambda: mesa.OSMesaMakeCurrent(current, buffer, dtype, width, height)
+    egl = module.EGL
+    display = egl.eglGetCurrentDisplay()
+    surfaces = egl.eglGetCurrentSurface(egl.EGL_DRAW), egl.eglGetCurrentSurface(egl.EGL_READ)
+    current = egl.eglGetCurrentContext()
+    egl.eglBindAPI(egl.EGL_OPENGL_API)
+    return lambda: egl.eglMakeCurrent(display or module.EGL_DISPLAY, *surfaces, current)
 
 
 @functools.cache
@@ -175,4 +168,4 @@ def context() -> Context:
 def describe_gl() -> str:
     """Names the renderer and the backend, and says if it runs on the CPU."""
     gl = context()
-    return f"{gl.renderer} through {backend()}{', in software' * gl.software}"
+    return f"{gl.renderer} through {backend()}{', in software' if gl.software else ''}"
