@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
+from allweather.core.bounds import check_fields
 from allweather.envs.task import Task
 from allweather.rollout.policy import Policy
 from allweather.rollout.runner import Episode, Info
@@ -145,6 +146,9 @@ class AgentSettings:
 
     fixed_pixels: ClassVar[bool] = False
     """Whether the operators keep their figures for 84 px, whatever the user says."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
         """The size to train at, where the user names none and the task's is `usual`."""

@@ -13,8 +13,9 @@ from allweather.agents.blocks.pixels import ConvStack, StackSettings, to_channel
 from allweather.agents.blocks.returns import transition
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
-from allweather.agents.schedule import DEBUG
+from allweather.agents.schedule import DEBUG, Magnitude
 from allweather.agents.setup import Setup
+from allweather.core.bounds import Count, Natural, Share
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -41,20 +42,20 @@ class Settings(StackSettings):
         noise_steps: Agent steps over which it falls.
     """
 
-    env_steps: int | None = None
-    batch_size: int | None = None
-    replay_rows: int | None = None
-    warmup_steps: int | None = 2000
-    updates_per_step: float = 0.5
-    trunk_width: int | None = None
-    width: int = 1024
-    rate: float | None = None
-    discount: float = 0.99
-    n_step: int | None = None
-    target_rate: float = 0.01
-    first_noise: float = 1.0
-    last_noise: float = 0.1
-    noise_steps: int | None = None
+    env_steps: Count | None = None
+    batch_size: Count | None = None
+    replay_rows: Count | None = None
+    warmup_steps: Natural | None = 2000
+    updates_per_step: Magnitude = 0.5
+    trunk_width: Count | None = None
+    width: Count = 1024
+    rate: Share | None = None
+    discount: Share = 0.99
+    n_step: Count | None = None
+    target_rate: Share = 0.01
+    first_noise: Magnitude = 1.0
+    last_noise: Magnitude = 0.1
+    noise_steps: Count | None = None
 
     side = 84
 

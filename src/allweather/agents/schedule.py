@@ -3,14 +3,19 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
+
+from annotated_types import Interval, MinLen
 
 from allweather.agents.base import AgentSettings
 from allweather.agents.setup import Setup
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Count, Natural
+from allweather.core.errors import InputError
 from allweather.envs.task import Task
 
-MAX_ENVS = 64
+EnvCount = Annotated[int, Interval(ge=1, le=64)]
+Magnitude = Annotated[float, Interval(ge=0, le=1e9)]
+Sizes = Annotated[tuple[Count, ...], MinLen(1)]
 
 DEBUG: dict[str, Any] = {
     "env_steps": 240,
@@ -30,6 +35,8 @@ DEBUG: dict[str, Any] = {
 class Schedule(AgentSettings):
     """When an agent acts, learns and is evaluated.
 
+    A setting is held to the bounds beside its type, such as `Annotated[float, Ge(0)]`, if any.
+
     Attributes:
         env_steps: The budget. None means the published one for the task.
         envs: Episodes that run at once, up to 64.
@@ -44,40 +51,20 @@ class Schedule(AgentSettings):
         eval_episodes: Episodes in each.
     """
 
-    env_steps: int | None = 1_000_000
-    envs: int = 1
-    episode_steps: int | None = None
-    batch_size: int | None = 256
-    replay_rows: int | None = 1_000_000
-    warmup_steps: int | None = 1000
-    first_updates: int | None = 0
-    updates_per_step: float = 1.0
-    log_every: int = 1000
-    eval_every: int = 10_000
-    eval_episodes: int = 10
+    env_steps: Count | None = 1_000_000
+    envs: EnvCount = 1
+    episode_steps: Count | None = None
+    batch_size: Count | None = 256
+    replay_rows: Count | None = 1_000_000
+    warmup_steps: Natural | None = 1000
+    first_updates: Natural | None = 0
+    updates_per_step: Magnitude = 1.0
+    log_every: Count = 1000
+    eval_every: Natural = 10_000
+    eval_episodes: EnvCount = 10
 
     # The published side of a frame.
     side: ClassVar[int] = 64
-    # The whole numbers that may be 0, and the numbers that lie in [0, 1]. No number is negative.
-    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup_steps", "first_updates", "eval_every")
-    fractions: ClassVar[tuple[str, ...]] = ("rate", "discount")
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            name, value, kind = field.name, getattr(self, field.name), field.type
-            if value is None and kind in (int | None, float | None):
-                continue
-            if kind in (int, int | None):
-                check_int(name, value, 0 if name in self.may_be_zero else 1)
-            elif kind in (float, float | None):
-                check_range(name, value, 0, 1 if name.endswith(self.fractions) else 1e9)
-            elif kind == tuple[int, ...]:
-                if not isinstance(value, tuple | list) or not value:
-                    raise InputError(f"{name} must be one or more whole numbers; got {value!r}.")
-                numbers = tuple(check_int(f"Each of {name}", number, 1) for number in value)
-                object.__setattr__(self, name, numbers)
-        for name in ("envs", "eval_episodes"):
-            check_int(name, getattr(self, name), 1, MAX_ENVS)
 
     @property
     def least_side(self) -> int:
@@ -122,15 +109,9 @@ class ModelSchedule(Schedule):
         least_repeat: The action repeat on a task whose own is lower, unless one is named.
     """
 
-    model_only_updates: int = 0
-    moments: int = 0
-    least_repeat: int = 1
-
-    may_be_zero = (*Schedule.may_be_zero, "model_only_updates", "moments")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_int("moments", self.moments, 0, 12)
+    model_only_updates: Natural = 0
+    moments: Annotated[int, Interval(ge=0, le=12)] = 0
+    least_repeat: Count = 1
 
     def repeat(self, task: Task) -> int | None:
         return max(task.action_repeat or 1, self.least_repeat)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,15 +22,13 @@ from allweather.agents.blocks.pixels import (
 from allweather.agents.blocks.returns import transition
 from allweather.agents.controller import Controller, State, push
 from allweather.agents.pixel import PixelLearner, pixel_agent
-from allweather.agents.schedule import DEBUG
+from allweather.agents.schedule import DEBUG, Sizes
 from allweather.agents.setup import Setup
-from allweather.core.errors import check_choice
+from allweather.core.bounds import Count, Natural, Share
 from allweather.corruptions.generator import GeneratedClips
 from allweather.envs.task import Task
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
-
-Augmentation = Literal["conv", "overlay"]
 
 FIRST_ALPHA = 0.1
 
@@ -51,27 +49,23 @@ class Settings(StackSettings):
         encoder_target_rate: Likewise, its convolutions and its trunk.
     """
 
-    env_steps: int | None = None
-    batch_size: int | None = 128
-    replay_rows: int | None = 500_000
-    first_updates: int | None = None
-    kernels: tuple[int, ...] = (3,) * 11
-    strides: tuple[int, ...] = (2,) + (1,) * 10
-    augmentation: Augmentation = "conv"
-    overlays: int = 512
-    trunk_width: int = 100
-    width: int = 1024
-    rate: float = 1e-3
-    alpha_rate: float = 1e-4
-    discount: float = 0.99
-    target_rate: float = 0.01
-    encoder_target_rate: float = 0.05
+    env_steps: Count | None = None
+    batch_size: Count | None = 128
+    replay_rows: Count | None = 500_000
+    first_updates: Natural | None = None
+    kernels: Sizes = (3,) * 11
+    strides: Sizes = (2,) + (1,) * 10
+    augmentation: Literal["conv", "overlay"] = "conv"
+    overlays: Count = 512
+    trunk_width: Count = 100
+    width: Count = 1024
+    rate: Share = 1e-3
+    alpha_rate: Share = 1e-4
+    discount: Share = 0.99
+    target_rate: Share = 0.01
+    encoder_target_rate: Share = 0.05
 
     side = 84
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("augmentation", self.augmentation, get_args(Augmentation))
 
     def repeat(self, task: Task) -> int | None:
         if task.family != "dm_control":

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.blocks.layers import orthogonal
-from allweather.agents.schedule import Schedule
+from allweather.agents.schedule import Schedule, Sizes
+from allweather.core.bounds import Count, Natural
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
 
@@ -26,14 +27,12 @@ class StackSettings(Schedule):
             not published, and lets an encoder find small objects on a plain ground far sooner.
     """
 
-    stack: int = 3
-    shift: int = 4
-    channels: int = 32
-    kernels: tuple[int, ...] = (3, 3, 3, 3)
-    strides: tuple[int, ...] = (2, 1, 1, 1)
+    stack: Count = 3
+    shift: Natural = 4
+    channels: Count = 32
+    kernels: Sizes = (3, 3, 3, 3)
+    strides: Sizes = (2, 1, 1, 1)
     centre: bool = False
-
-    may_be_zero = (*Schedule.may_be_zero, "shift")
 
     def __post_init__(self) -> None:
         super().__post_init__()

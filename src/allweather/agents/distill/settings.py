@@ -1,9 +1,16 @@
 """The settings of `distill`."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Ge, Interval
 
 from allweather.agents.base import AgentSettings
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Count, Natural, Share
+from allweather.core.errors import InputError
+
+BatchSize = Annotated[int, Ge(2)]
+UpdateRatio = Annotated[float, Interval(ge=0, le=16)]
 
 
 @dataclass(frozen=True)
@@ -42,46 +49,35 @@ class Settings(AgentSettings):
         eval_every: Env steps between evaluations on 10 such episodes, or 0 for none.
     """
 
-    env_steps: int = 600_000
+    env_steps: Count = 600_000
     teacher: str | None = None
     rehearse: bool = False
-    teacher_share: float = 0.6
-    teacher_width: int = 256
-    teacher_rate: float = 1e-3
-    teacher_discount: float = 0.98
-    teacher_n_step: int = 3
-    teacher_state_noise: float = 0.05
-    teacher_batch: int = 256
-    teacher_updates_per_step: float = 0.5
-    stack: int = 3
-    jitter: float = 0.0
-    student_rate: float = 3e-3
-    student_batch: int = 128
-    student_updates_per_step: float = 0.06
-    student_replay: int = 80_000
-    episode_steps: int = 250
-    eval_every: int = 0
+    teacher_share: Share = 0.6
+    teacher_width: Count = 256
+    teacher_rate: Share = 1e-3
+    teacher_discount: Share = 0.98
+    teacher_n_step: Count = 3
+    teacher_state_noise: Share = 0.05
+    teacher_batch: BatchSize = 256
+    teacher_updates_per_step: UpdateRatio = 0.5
+    stack: Count = 3
+    jitter: Share = 0.0
+    student_rate: Share = 3e-3
+    student_batch: BatchSize = 128
+    student_updates_per_step: UpdateRatio = 0.06
+    student_replay: Count = 80_000
+    episode_steps: Count = 250
+    eval_every: Natural = 0
     teacher_standardise: bool = False
     teacher_pessimistic: bool = True
-    teacher_blind: tuple[int, ...] = ()
-    teacher_sees_until: float = 0.0
-    teacher_bonus: tuple[float, ...] = ()
+    teacher_blind: tuple[Natural, ...] = ()
+    teacher_sees_until: Share = 0.0
+    teacher_bonus: tuple[Annotated[float, Interval(ge=-100, le=100)], ...] = ()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.teacher is not None:
             object.__setattr__(self, "teacher", str(self.teacher))
-        for name, value in vars(self).items():
-            default = getattr(Settings, name)
-            if isinstance(default, tuple):
-                if not isinstance(value, tuple | list):
-                    raise InputError(f"{name} is a list of numbers; got {value!r}.")
-                object.__setattr__(self, name, tuple(value))
-            elif type(default) is int:
-                check_int(name, value, 2 if name.endswith("batch") else min(default, 1))
-            elif isinstance(default, float):
-                check_range(name, value, 0, 16 if name.endswith("per_step") else 1)
-        for weight in self.teacher_bonus:
-            check_range("Each of teacher_bonus", weight, -100, 100)
         if self.rehearse and not (self.teacher and self.jitter):
             raise InputError("To rehearse, name a trained student as the teacher, and set jitter.")
         if self.teacher is None and self.teacher_share == 0:

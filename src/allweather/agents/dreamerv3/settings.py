@@ -1,11 +1,14 @@
 """The settings of DreamerV3."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from allweather.agents.schedule import DEBUG, ModelSchedule
+from annotated_types import Ge, Interval
+
+from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule, Sizes
 from allweather.agents.setup import Setup
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Count, Natural, Share
+from allweather.core.errors import InputError, check_int
 
 BLOCKS = 8
 
@@ -36,37 +39,32 @@ class Settings(ModelSchedule):
         free_nats: The KL of a step that costs nothing.
     """
 
-    env_steps: int | None = 1_100_000
-    batch_size: int | None = 16
-    replay_rows: int | None = 5_000_000
-    warmup_steps: int | None = None
-    updates_per_step: float = 0.5
-    length: int = 64
-    deter: int = 2048
-    latents: int = 32
-    classes: int = 16
-    width: int = 256
-    channels: tuple[int, ...] = (32, 48, 64, 64)
+    env_steps: Count | None = 1_100_000
+    batch_size: Count | None = 16
+    replay_rows: Count | None = 5_000_000
+    warmup_steps: Natural | None = None
+    updates_per_step: Magnitude = 0.5
+    length: Annotated[int, Ge(2)] = 64
+    deter: Count = 2048
+    latents: Count = 32
+    classes: Count = 16
+    width: Count = 256
+    channels: Sizes = (32, 48, 64, 64)
     strided: bool = False
-    first_grey: float = 0.5
-    layers: int = 3
-    horizon: int = 15
-    rate: float = 4e-5
-    actor_share: float = 1.0
-    rate_warmup: int = 1000
-    discount: float = 1 - 1 / 333
-    trace_decay: float = 0.95
-    entropy_weight: float = 3e-4
-    reward_weight: float = 1.0
-    free_nats: float = 1.0
-
-    may_be_zero = (*ModelSchedule.may_be_zero, "rate_warmup")
-    fractions = (*ModelSchedule.fractions, "trace_decay")
+    first_grey: Annotated[float, Interval(ge=0.01, le=0.99)] = 0.5
+    layers: Count = 3
+    horizon: Count = 15
+    rate: Share = 4e-5
+    actor_share: Magnitude = 1.0
+    rate_warmup: Natural = 1000
+    discount: Share = 1 - 1 / 333
+    trace_decay: Share = 0.95
+    entropy_weight: Magnitude = 3e-4
+    reward_weight: Magnitude = 1.0
+    free_nats: Magnitude = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_int("length", self.length, 2)
-        check_range("first_grey", self.first_grey, 0.01, 0.99)
         if self.replay_rows is not None:
             check_int("replay_rows", self.replay_rows, 2 * self.length + 2)
         if self.deter % BLOCKS or self.channels[-1] % BLOCKS:

@@ -1,7 +1,7 @@
 """The state and noise belief world model (Cao et al.), and our mask-guided split of its images."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,14 +15,14 @@ from allweather.agents.factored.layers import MaskMixer, Mlp, centred
 from allweather.agents.factored.learner import FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
-from allweather.core.errors import InputError, check_choice
+from allweather.core.bounds import Count, Natural
+from allweather.core.errors import InputError
 from allweather.envs.registry import base_name
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
-
-Composition = Literal["sum", "mask"]
 
 
 @dataclass(frozen=True)
@@ -45,25 +45,22 @@ class Settings(shared.Settings):
             from the "simulator" or from the named adapter.
     """
 
-    eval_every: int = 5000
-    deter: int = 120
-    stoch: int = 20
-    alpha: float | None = None
-    beta: float | None = None
-    free_nats: float = 3.0
-    refinements: int = 1
+    eval_every: Natural = 5000
+    deter: Count = 120
+    stoch: Count = 20
+    alpha: Magnitude | None = None
+    beta: Magnitude | None = None
+    free_nats: Magnitude = 3.0
+    refinements: Natural = 1
     symmetric: bool | None = None
-    composition: Composition = "sum"
+    composition: Literal["sum", "mask"] = "sum"
     exact_noise_prior: bool = False
     reward_shapes: bool = True
     kl_shapes: bool = True
     guide: str | None = None
 
-    may_be_zero = (*shared.Settings.may_be_zero, "refinements")
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("composition", self.composition, get_args(Composition))
         if self.guide is not None:
             object.__setattr__(self, "guide", str(self.guide))
             if not self.guide:

@@ -12,6 +12,7 @@ from allweather.agents.factored.layers import Mlp
 from allweather.agents.factored.learner import FactoredLearner, average
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.schedule import Magnitude, Sizes
 from allweather.agents.setup import Setup
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
@@ -31,12 +32,12 @@ class Settings(shared.Settings):
         free_nats: The KL of a step of x that costs nothing.
     """
 
-    deter: tuple[int, ...] = (120, 120)
-    stoch: tuple[int, ...] = (20, 20)
+    deter: Sizes = (120, 120)
+    stoch: Sizes = (20, 20)
     z_reads_y: bool = True
-    alpha: float | None = None
-    beta: float = 0.25
-    free_nats: float = 3.0
+    alpha: Magnitude | None = None
+    beta: Magnitude = 0.25
+    free_nats: Magnitude = 3.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,9 @@ from allweather.agents.factored.layers import Mlp, glorot
 from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.schedule import Magnitude, Sizes
 from allweather.agents.setup import Setup
+from allweather.core.bounds import Natural, Share
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
@@ -37,17 +39,15 @@ class Settings(shared.Settings):
         information_rate: The learning rate of the critics that estimate them.
     """
 
-    reward_weight: float = 5.0
-    entropy_weight: float = 1e-3
-    deter: tuple[int, ...] = (120, 40, 40, 40)
-    stoch: tuple[int, ...] = (20, 10, 10, 10)
-    alpha: float = 2.0
-    beta: float = 0.25
-    information_weight: float = 0.1
-    information_delay: int = 1100
-    information_rate: float = 1.2e-3
-
-    may_be_zero = (*shared.Settings.may_be_zero, "information_delay")
+    reward_weight: Magnitude = 5.0
+    entropy_weight: Magnitude = 1e-3
+    deter: Sizes = (120, 40, 40, 40)
+    stoch: Sizes = (20, 10, 10, 10)
+    alpha: Magnitude = 2.0
+    beta: Magnitude = 0.25
+    information_weight: Magnitude = 0.1
+    information_delay: Natural = 1100
+    information_rate: Share = 1.2e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,11 +1,14 @@
 """The settings that the factored world models share."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from allweather.agents.schedule import DEBUG, ModelSchedule
+from annotated_types import Ge, Interval
+
+from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule
 from allweather.agents.setup import Setup
-from allweather.core.errors import InputError, check_int, check_range
+from allweather.core.bounds import Count, Natural, Share
+from allweather.core.errors import InputError
 
 SIDES = (32, 64, 96)
 
@@ -35,35 +38,27 @@ class Settings(ModelSchedule):
         action_noise: The deviation of the noise that is added to actions in training.
     """
 
-    batch_size: int | None = 50
-    warmup_steps: int | None = None
-    updates_per_step: float = 0.2
-    length: int = 50
-    depth: int = 32
-    embedding: int = 1024
-    width: int = 400
-    actor_layers: int = 4
-    critic_layers: int = 3
-    image_weight: float = 1.0
-    reward_weight: float = 1.0
+    batch_size: Count | None = 50
+    warmup_steps: Natural | None = None
+    updates_per_step: Magnitude = 0.2
+    length: Annotated[int, Ge(2)] = 50
+    depth: Count = 32
+    embedding: Count = 1024
+    width: Count = 400
+    actor_layers: Count = 4
+    critic_layers: Count = 3
+    image_weight: Magnitude = 1.0
+    reward_weight: Magnitude = 1.0
     termination: bool | None = None
-    horizon: int = 15
-    model_rate: float = 6e-4
-    actor_rate: float = 8e-5
-    critic_rate: float = 8e-5
-    discount: float = 0.99
-    trace_decay: float = 0.95
-    entropy_weight: float = 0.0
-    first_deviation: float = 5.0
-    action_noise: float = 0.3
-
-    fractions = (*ModelSchedule.fractions, "trace_decay")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_int("length", self.length, 2)
-        check_int("horizon", self.horizon, 2)
-        check_range("first_deviation", self.first_deviation, 0.01, 100)
+    horizon: Annotated[int, Ge(2)] = 15
+    model_rate: Share = 6e-4
+    actor_rate: Share = 8e-5
+    critic_rate: Share = 8e-5
+    discount: Share = 0.99
+    trace_decay: Share = 0.95
+    entropy_weight: Magnitude = 0.0
+    first_deviation: Annotated[float, Interval(ge=0.01, le=100)] = 5.0
+    action_noise: Magnitude = 0.3
 
     def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
         return usual if usual[0] == usual[1] in SIDES else (self.side, self.side)

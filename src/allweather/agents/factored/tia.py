@@ -14,7 +14,9 @@ from allweather.agents.factored.layers import MaskMixer, Mlp, glorot
 from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
+from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
+from allweather.core.bounds import Count, Natural
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -34,14 +36,14 @@ class Settings(shared.Settings):
         adversary_steps: Steps that the head which tries to takes on each batch.
     """
 
-    first_updates: int | None = 100
-    depth: int = 26
-    deter: int = 200
-    stoch: int = 30
-    free_nats: float = 3.0
-    alone_weight: float = 1.5
-    adversary_weight: float = 20_000.0
-    adversary_steps: int = 20
+    first_updates: Natural | None = 100
+    depth: Count = 26
+    deter: Count = 200
+    stoch: Count = 30
+    free_nats: Magnitude = 3.0
+    alone_weight: Magnitude = 1.5
+    adversary_weight: Magnitude = 20_000.0
+    adversary_steps: Count = 20
 
 
 class Net(FactoredModel):

@@ -1,11 +1,14 @@
 """The settings of TD-MPC2."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge
 
 from allweather.agents.blocks.pixels import StackSettings
-from allweather.agents.schedule import DEBUG
+from allweather.agents.schedule import DEBUG, Magnitude, Sizes
 from allweather.agents.setup import Setup
+from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError, check_int
 
 GROUP = 8
@@ -33,31 +36,30 @@ class Settings(StackSettings):
         elites: The best ones, to which the next round's distribution is fitted.
     """
 
-    warmup_steps: int | None = None
-    first_updates: int | None = None
-    shift: int = 3
-    kernels: tuple[int, ...] = (7, 5, 3, 3)
-    strides: tuple[int, ...] = (2, 2, 2, 1)
-    latent: int = 512
-    width: int = 512
-    critics: int = 5
-    horizon: int = 3
-    consistency_weight: float = 20.0
-    rate: float = 3e-4
-    encoder_rate: float = 9e-5
-    discount: float | None = None
-    target_rate: float = 0.01
+    warmup_steps: Natural | None = None
+    first_updates: Natural | None = None
+    shift: Natural = 3
+    kernels: Sizes = (7, 5, 3, 3)
+    strides: Sizes = (2, 2, 2, 1)
+    latent: Count = 512
+    width: Count = 512
+    critics: Annotated[int, Ge(2)] = 5
+    horizon: Count = 3
+    consistency_weight: Magnitude = 20.0
+    rate: Share = 3e-4
+    encoder_rate: Share = 9e-5
+    discount: Share | None = None
+    target_rate: Share = 0.01
     termination: bool | None = None
-    iterations: int | None = None
-    samples: int = 512
-    policy_samples: int = 24
-    elites: int = 64
+    iterations: Count | None = None
+    samples: Count = 512
+    policy_samples: Count = 24
+    elites: Count = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.latent % GROUP:
             raise InputError(f"latent must be a multiple of {GROUP}; got {self.latent}.")
-        check_int("critics", self.critics, 2)
         check_int("policy_samples", self.policy_samples, 1, self.samples - 1)
         check_int("elites", self.elites, 1, self.samples)
 
