@@ -76,7 +76,7 @@ def normalised(envs):
 def test_the_clean_score_is_sb3s_own(
     algorithm, observations, actions, wrappers, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("allweather.workflows.evaluate.write_report", lambda *args: None)
+    monkeypatch.setattr("allweather.workflows.evaluate.write_evaluation_page", lambda folder: None)
     envs = vec.DummyVecEnv([lambda: Noise(observations, actions)])
     for wrapper in wrappers:
         envs = wrapper(envs)

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import allweather as aw
+from allweather.envs.make import find_task
+from allweather.envs.toy import ToyDot
+from allweather.reporting.evaluation_page import write_evaluation_page
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -69,3 +72,52 @@ def test_without_pyav(tmp_path, monkeypatch):
     page = aw.evaluate("walker-walk", "reference", episodes=1, out=tmp_path, video=False).report
     assert "<video" not in page.read_text()
     assert "data:image/png" in page.read_text()
+
+
+@pytest.fixture
+def simulators(monkeypatch):
+    """Lists the toy-dot simulators that are built from here on."""
+    built, build = [], ToyDot.__init__
+    find_task("toy-dot")
+    monkeypatch.setattr(ToyDot, "__init__", lambda *args: built.append(args[0]) or build(*args))
+    return built
+
+
+def test_the_page_comes_from_stored_files_alone(tmp_path, tiny_adapter, simulators):
+    options = {
+        "suites": ["rain"],
+        "severities": [0.2, 1],
+        "episodes": 3,
+        "batch": 2,
+        "video": False,
+    }
+    result = aw.evaluate("toy-dot", "random", tiny_adapter, out=tmp_path, **options)
+    assert len(simulators) == len(result.rows) + 2  # one step is tried on each side
+    page = result.report.read_text()
+    assert "The worst episode" in page
+    result.report.unlink()
+    assert same_but_for_charts(write_evaluation_page(tmp_path).read_text(), page)
+    assert len(simulators) == len(result.rows) + 2
+
+
+def test_a_run_that_lacks_its_films_gets_them_and_keeps_its_rows(tmp_path, tiny_adapter):
+    options = {
+        "suites": ["rain"],
+        "severities": [1],
+        "episodes": 2,
+        "video": False,
+        "out": tmp_path,
+    }
+    first = aw.evaluate("toy-dot", "random", tiny_adapter, **options)
+    stills = re.findall('src="data:image/png[^"]*"', first.report.read_text())
+    rows = (tmp_path / "episodes.jsonl").read_text()
+    shutil.rmtree(tmp_path / "films")
+    again = aw.evaluate("toy-dot", "random", tiny_adapter, **options)
+    assert len(stills) == 2
+    assert re.findall('src="data:image/png[^"]*"', again.report.read_text()) == stills
+    assert (tmp_path / "episodes.jsonl").read_text() == rows
+
+
+def same_but_for_charts(*pages):
+    """Matplotlib gives the parts of a drawing random names."""
+    return len({re.sub('data:image/svg[^"]*', "", page) for page in pages}) == 1

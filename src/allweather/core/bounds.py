@@ -82,7 +82,10 @@ def _validator(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 @functools.cache
 def _bounded_hints(owner: Any) -> dict[str, Any]:
-    hints = get_type_hints(owner, include_extras=True)
+    try:
+        hints = get_type_hints(owner, include_extras=True)
+    except NameError:  # a user's annotation may name what only a type checker imports
+        hints = {field.name: field.type for field in dataclasses.fields(owner)}
     return {name: hint for name, hint in hints.items() if _is_bounded(hint)}
 
 
@@ -104,7 +107,8 @@ def _expected(schema: Mapping[str, Any]) -> str:
     kind = schema.get("type", "")
     if kind == "array":
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        length = f" of {least}" if least == most else f" of {least} to {most}" if most else ""
+        length = f" of {least} to {most}" if most else f" of at least {least}" if least else ""
+        length = f" of {least}" if least == most else length
         item = schema.get("items") or schema.get("prefixItems", [{}])[0]
         return f"a list{length}, each {_expected(item)}"
     low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))

@@ -87,7 +87,7 @@ def make(
     config = EnvConfig(
         suite=suite,
         scene=scene,
-        size=None if size is None else check_size(size),
+        size=None if size is None else check_size(size, MAX_RENDER_SIDE),
         action_repeat=action_repeat,
         render=render,
         clips=task_clips(name, [suite], backgrounds, split),

@@ -14,9 +14,8 @@ def command(resolve: Callable[P, Plan], run: Callable[[Plan], Result]) -> Callab
     """Returns the public function, named after its module, with the arguments of `resolve`.
 
     Args:
-        resolve: Checks the arguments and returns a plan. It writes nothing and takes no step in an
-            environment, so `harden` and `sweep` can call it ahead of time. Its docstring is the
-            command's.
+        resolve: Checks the arguments and returns a plan. It is quick and writes nothing, so
+            `harden` and `sweep` can call it ahead of time. Its docstring is the command's.
         run: Does the work.
     """
 

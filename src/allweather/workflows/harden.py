@@ -121,6 +121,8 @@ def resolve(
         device=device,
     )
     bare = resolve_evaluation(None)
+    # What the last step would fail on shows now, before minutes are spent.
+    bare.protocol.try_out(bare.suites, metric)
     task = bare.protocol.task
     most_frames = MAX_FRAMES
     if not task.lightweight:
@@ -171,8 +173,6 @@ def resolve(
 
 def run(plan: Plan) -> evaluate.Evaluation:
     started, bare = time.monotonic(), plan.bare
-    # What the last step would fail on shows now, before minutes are spent.
-    bare.protocol.try_out(bare.suites, bare.design.metric)
     facts = provenance(describe_device(bare.device))
     outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *evaluate.OUTPUTS)
     with open_run(bare.out, "harden", plan.config, facts, outputs, "harden.json") as folder:
