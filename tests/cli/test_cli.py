@@ -3,9 +3,11 @@ import signal
 import subprocess
 import sys
 import time
+import timeit
 
 import pytest
 
+import allweather as aw
 from allweather.cli import COMMANDS, main
 from allweather.core.files import read_json, read_rows
 
@@ -86,15 +88,18 @@ def test_flags_depart_from_the_chosen_preset_and_say_so(small_data, tmp_path, ca
     assert saved["provenance"]["command"].endswith(flags)
 
 
-def test_doctor_and_bench(capsys):
+def test_doctor_and_bench(capsys, monkeypatch):
+    def time_once(function, budget):
+        return timeit.timeit(function, number=1)
+
+    monkeypatch.setattr("allweather.workflows.bench.run.seconds_per_call", time_once)
     assert main(["doctor"]) == main(["bench", "--seconds", "0.001"]) == 0
     printed = capsys.readouterr().out
     for part in ("Renderer", "Device", "Frames/s", "render, fast", "4,890,379", "mean error 0.00"):
         assert part in printed
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
+def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path):
     line = "-m allweather evaluate --task cartpole-swingup --policy reference --episodes 999"
     command = [sys.executable, *line.split(), "--batch", "1", "--out", str(tmp_path)]
     rows = tmp_path / "episodes.jsonl"
@@ -103,7 +108,7 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while process.poll() is None and not (rows.exists() and rows.stat().st_size):
             time.sleep(0.05)
-        process.send_signal(sent)
+        process.send_signal(signal.SIGINT)
         error = process.communicate(timeout=60)[1]
     assert process.returncode == 130
     assert "the same command carries on" in error
@@ -111,12 +116,30 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path, sent):
     assert read_rows(rows)[0]["length"] == 500
 
 
+def test_a_termination_is_an_interrupt(tmp_path, monkeypatch, capsys):
+    rows = tmp_path / "episodes.jsonl"
+    reset = aw.Stream.reset
+
+    def terminating(*args, **kwargs):
+        if read_rows(rows):
+            signal.raise_signal(signal.SIGTERM)
+        return reset(*args, **kwargs)
+
+    monkeypatch.setattr(aw.Stream, "reset", terminating)
+    line = f"evaluate --task toy-dot --policy random --batch 1 --out {tmp_path}"
+    assert main(line.split()) == 130
+    error = capsys.readouterr().err
+    assert "the same command carries on" in error
+    assert "Traceback" not in error
+    assert read_rows(rows)[0]["length"] == 50
+
+
 def test_an_interrupt_inside_compiled_code_is_still_an_interrupt(monkeypatch, capsys):
     def fail(cause):
         def run(command, options):
             raise SystemError("returned a result with an exception set") from cause
 
-        monkeypatch.setattr("allweather.cli.commands.Command.run", run)
+        monkeypatch.setattr("allweather.cli.flags.Command.run", run)
         return main(["doctor"])
 
     assert fail(KeyboardInterrupt()) == 130

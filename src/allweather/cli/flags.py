@@ -4,7 +4,9 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from allweather.core.errors import InputError, check_choice
@@ -16,56 +18,77 @@ _PATHS: dict[Any, Any] = {StrPath: str, StrPath | None: str | None}
 _Words = tuple[str, ...] | None
 
 
-def parse(
-    function: Callable[..., Any],
-    argv: Sequence[str],
-    positional: Mapping[str, str],
-    types: Mapping[str, Any],
-    presets: Mapping[str, Any] | None,
-    has_env_options: bool,
-) -> dict[str, Any]:
-    """Parses a command's name and words into keyword arguments. `Command` describes the rest."""
-    import tyro
+@dataclass(frozen=True)
+class Command:
+    """A library function as a command. Its signature gives the flags, and its docstring the help.
 
-    parameters = inspect.signature(function).parameters
-    fields: list[Any] = []
-    for name, parameter in parameters.items():
-        kind = types.get(name) or _flag_type(parameter)
-        if name in positional:
-            kind = Annotated[kind, tyro.conf.Positional, tyro.conf.arg(metavar=positional[name])]
-        if parameter.default is not parameter.empty:
-            fields.append((name, kind, parameter.default))
-        elif parameter.kind is not parameter.VAR_KEYWORD:
-            fields.append((name, kind))
-    if presets:
-        preset = _peek("--preset", argv) or parameters["preset"].default
-        check_choice("preset", preset, presets)
-        kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
-        fields.append(("settings", kind, presets[preset]))
-    doc = inspect.getdoc(function) or ""
-    if has_env_options:
-        from allweather.envs.external.options import EnvOptions
+    Attributes:
+        function: Its place, as module:name.
+        summary: Its line in `allweather --help`.
+        show: Prints its result, and may return an exit status.
+        positional: The parameters that take no flag, each with its name in the usage line.
+        types: The flags' types for parameters that take more in Python.
+        presets: Given the command's words, returns frozen dataclasses whose fields are flags too.
+    """
 
-        kinds = {
-            "env_kwargs": Annotated[_Words, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
-            "max_steps": int | None,
-            "masks": str,
-            "cameras": _Words,
-            "layout": str | None,
-            "value_range": tuple[float, float] | None,
-        }
-        fields += [(f.name, kinds[f.name], f.default) for f in dataclasses.fields(EnvOptions)]
-        doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]
-    flags = dataclasses.make_dataclass(
-        "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
-    )
-    summary = doc.partition("\n\n")[0]
-    parsed = tyro.cli(flags, args=argv[1:], prog=f"allweather {argv[0]}", description=summary)
-    options = dict(vars(parsed))
-    settings = _departures(options.pop("settings"), presets[preset], argv) if presets else {}
-    if options.get("env_kwargs") is not None:
-        options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
-    return options | settings
+    function: str
+    summary: str
+    show: Callable[[Any], int | None] | None = None
+    positional: Mapping[str, str] = field(default_factory=dict)
+    types: Mapping[str, Any] = field(default_factory=dict)
+    presets: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
+
+    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+        """Returns the function's keyword arguments. `argv` starts with the command's name."""
+        import tyro
+
+        presets = self.presets(argv[1:]) if self.presets else None
+        function = pkgutil.resolve_name(self.function)
+        parameters = inspect.signature(function).parameters
+        doc = inspect.getdoc(function) or ""
+        fields: list[Any] = []
+        for name, parameter in parameters.items():
+            kind = self.types.get(name) or _flag_type(parameter)
+            if metavar := self.positional.get(name):
+                kind = Annotated[kind, tyro.conf.Positional, tyro.conf.arg(metavar=metavar)]
+            if parameter.default is not parameter.empty:
+                fields.append((name, kind, parameter.default))
+            elif parameter.kind is not parameter.VAR_KEYWORD:
+                fields.append((name, kind))
+        if presets:
+            preset = _peek("--preset", argv) or parameters["preset"].default
+            check_choice("preset", preset, presets)
+            kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
+            fields.append(("settings", kind, presets[preset]))
+        # Beside a task, `**options` take the fields of `EnvOptions`.
+        if "task" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            from allweather.envs.external.options import EnvOptions
+
+            kinds = {
+                "env_kwargs": Annotated[_Words, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
+                "max_steps": int | None,
+                "masks": str,
+                "cameras": _Words,
+                "layout": str | None,
+                "value_range": tuple[float, float] | None,
+            }
+            fields += [(f.name, kinds[f.name], f.default) for f in dataclasses.fields(EnvOptions)]
+            doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]
+        flags = dataclasses.make_dataclass(
+            "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
+        )
+        prog, summary = f"allweather {argv[0]}", doc.partition("\n\n")[0]
+        options = dict(vars(tyro.cli(flags, args=argv[1:], prog=prog, description=summary)))
+        settings = _departures(options.pop("settings"), presets[preset], argv) if presets else {}
+        if options.get("env_kwargs") is not None:
+            options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
+        return options | settings
+
+    def run(self, options: Mapping[str, Any]) -> int:
+        """Calls the function, prints its result, and returns the exit status."""
+        result = pkgutil.resolve_name(self.function)(**options)
+        status = self.show(result) if self.show else None
+        return status or 0
 
 
 def _flag_type(parameter: inspect.Parameter) -> Any:

@@ -1,6 +1,5 @@
 """PSNR, SSIM and flicker against clean frames, over all pixels and over a mask."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -9,6 +8,7 @@ from scipy import ndimage
 MAX_PSNR = 60.0
 _SIGMA, _RADIUS = 1.5, 5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+_SCORES = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -30,20 +30,6 @@ def ssim_map(frame: np.ndarray, clean: np.ndarray) -> np.ndarray:
     )
 
 
-@dataclasses.dataclass
-class _Mean:
-    total: float = 0.0
-    count: int = 0
-
-    def add(self, values: np.ndarray) -> None:
-        self.total += float(values.sum(dtype=np.float64))
-        self.count += values.size
-
-    @property
-    def value(self) -> float | None:
-        return self.total / self.count if self.count else None
-
-
 class Tally:
     """Pools the errors of frames, so that each pixel counts the same.
 
@@ -58,24 +44,26 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        names = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
-        self._means = {name: _Mean() for name in names}
+        self._totals = dict.fromkeys(_SCORES, 0.0)
+        self._counts = dict.fromkeys(_SCORES, 0)
         self._last: np.ndarray | None = None
 
     def add(self, frame: np.ndarray, clean: np.ndarray, moving: np.ndarray, follows: bool) -> None:
         """Adds an (H, W, 3) uint8 frame. `follows` says that it comes right after the last one."""
         error = frame.astype(np.int16) - clean
         squared, ssim = np.square(error, dtype=np.int32), ssim_map(frame, clean)
-        for name, values in (("psnr", squared), ("ssim", ssim)):
-            self._means[name].add(values)
-            self._means[f"moving_{name}"].add(values[moving])
+        found = {"psnr": squared, "ssim": ssim}
+        found |= {f"moving_{name}": values[moving] for name, values in found.items()}
         if follows and self._last is not None:
-            self._means["flicker"].add(np.abs(error - self._last))
+            found["flicker"] = np.abs(error - self._last)
+        for name, values in found.items():
+            self._totals[name] += float(values.sum(dtype=np.float64))
+            self._counts[name] += values.size
         self._last = error
 
     def scores(self) -> dict[str, float | None]:
         """Returns each score, or None where no pixel counted. PSNR is capped at `MAX_PSNR`."""
-        scores = {name: mean.value for name, mean in self._means.items()}
+        scores = {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
         for name in ("psnr", "moving_psnr"):
             if (mse := scores[name]) is not None:
                 scores[name] = min(10 * math.log10(255**2 / mse), MAX_PSNR) if mse else MAX_PSNR

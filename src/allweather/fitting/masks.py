@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Protocol
 
 import numpy as np
 
@@ -24,23 +23,8 @@ LARGEST_MOVING_SHARE = 0.5
 _LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _LOSSY_THRESHOLD = 63  # over a codec's ringing, and under the darkest colour of DAVIS's palette
 
+# Takes each sampled frame in order, scaled, and returns its (H, W) bool mask.
 Reader = Callable[[np.ndarray], np.ndarray]
-
-
-class Masks(Protocol):
-    """A source of masks.
-
-    Attributes:
-        identity: What a resumed run must share.
-    """
-
-    identity: str
-
-    def reader(self, span: Span, indices: Sequence[int]) -> Reader:
-        """Returns a function from each of those frames in turn, scaled, to its (H, W) bool mask."""
-
-    def check_share(self, share: float) -> None:
-        """Raises if masks that cover this share of all pixels cannot be right."""
 
 
 class MotionMasks:
@@ -97,6 +81,10 @@ class ImportedMasks:
             raise InputError(
                 f"The masks in {self._source} are all empty. Draw the foreground in white on black."
             )
+
+
+# `identity` is what a resumed run must share. `check_share` is given the share of pixels in masks.
+Masks = MotionMasks | ImportedMasks
 
 
 def _matching(masks: Recording, recording: Recording) -> Recording:

@@ -30,23 +30,23 @@ VALIDATION_FRAMES = 64
 
 @dataclass(frozen=True)
 class FootageSplit:
-    """Footage that is split and checked, and not yet sampled.
+    """Footage that is split and checked, and not yet decoded.
 
     Attributes:
         training: What is learnt from.
         held_out: What validates, and is scored.
         size: The (H, W) that frames are scaled to.
-        max_frames: The most frames to learn from.
+        samples: Spans with the indices of their frames to store, the training ones first.
         masks: Their source, if there is one.
-        hash: That of all the recordings.
+        config: What a resumed run must share.
     """
 
     training: Sequence[Span]
     held_out: Sequence[Span]
     size: Size
-    max_frames: int
+    samples: Sequence[tuple[Span, list[int]]]
     masks: Masks | None
-    hash: str
+    config: Mapping[str, Any]
 
 
 def split_footage(
@@ -63,8 +63,14 @@ def split_footage(
     samples = _sample(training, max_frames) + _sample(held_out, VALIDATION_FRAMES)
     count = sum(len(indices) for _, indices in samples)
     check_fits(f"{count} frames", 7 * count * size[0] * size[1], "Lower --max-frames or --size.")
-    footage_hash = digest(recording.hash for recording in recordings)
-    return FootageSplit(training, held_out, size, max_frames, masks, footage_hash)
+    config = {
+        "footage": digest(recording.hash for recording in recordings),
+        "masks": masks and masks.identity,
+        "size": size,
+        "max_frames": max_frames,
+        "seed": seed,
+    }
+    return FootageSplit(training, held_out, size, samples, masks, config)
 
 
 def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[Span]]:
@@ -114,17 +120,15 @@ def _working_size(spans: Sequence[Span], side: int) -> Size:
 
 def write_frames(path: Path, footage: FootageSplit, header: Mapping[str, Any]) -> None:
     """Writes evenly spread frames of each span as an episode, with the split in the header."""
-    size, masks = footage.size, footage.masks
-    train = _sample(footage.training, footage.max_frames)
-    held = _sample(footage.held_out, VALIDATION_FRAMES)
-    count = sum(len(indices) for _, indices in train + held)
+    size, masks, samples = footage.size, footage.masks, footage.samples
+    count = sum(len(indices) for _, indices in samples)
     layout = {
-        "recordings": [span.recording.name for span, _ in train + held],
-        "held_out": list(range(len(train), len(train + held))),
+        "recordings": [span.recording.name for span, _ in samples],
+        "held_out": [i for i, (span, _) in enumerate(samples) if span in footage.held_out],
     }
     share = 0.0
     with write_episodes(path, {**header, **layout}) as add, progress("Sampling", count) as bar:
-        for span, indices in train + held:
+        for span, indices in samples:
             # A recording of another shape is scaled to cover the working size, and cut to it.
             height, width = span.recording.size
             scale = max(size[0] / height, size[1] / width)

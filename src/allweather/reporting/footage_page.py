@@ -112,7 +112,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
 
 def table(rows: Sequence[Row]) -> Table:
     """Returns each suite's operators and their mean, then clean frames."""
-    lines = []
+    lines: list[list[str | Entry]] = []
     for mean in suite_means(rows):
         members = [row for row in rows[1:] if row["suite"] == mean["suite"]]
         lines += map(_cells, members)

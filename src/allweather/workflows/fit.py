@@ -181,18 +181,11 @@ def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, 
 def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
     """Samples the footage into `frames.h5`, fits on that, and scores the held-out part."""
     log_split(footage.training, footage.held_out)
-    config = {
-        "footage": footage.hash,
-        "masks": footage.masks and footage.masks.identity,
-        "size": footage.size,
-        "max_frames": footage.max_frames,
-        "seed": plan.seed,
-    }
     facts = provenance(describe_device(plan.device), seed=plan.seed)
     out = plan.out
     frames = out / "frames.h5"
     outputs = (frames.name, "config.json", FILE_NAME, *OUTPUTS)
-    with open_run(out, "footage", config, facts, outputs, "footage.json"):
+    with open_run(out, "footage", footage.config, facts, outputs, "footage.json"):
         if not frames.exists():
             try:
                 write_frames(frames, footage, {"provenance": facts})
