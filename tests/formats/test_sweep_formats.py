@@ -15,4 +15,4 @@ def test_finished_jobs_stay_finished_under_the_same_labels(tmp_path, monkeypatch
     (score.folder / "episodes.jsonl").touch()
     for job in aw.sweep("grid.toml", dry_run=True):
         assert job.status == "done"
-        assert job.order("").labels == read_json(job.folder / "labels.json")
+        assert job.spec("").labels == read_json(job.folder / "labels.json")

@@ -1,23 +1,29 @@
 """What a sweep file means, and how a wrong one is refused. No job runs here."""
 
+import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import allweather as aw
 from allweather.agents.registry import AGENTS
 from allweather.cli import main
-from allweather.workflows.sweep import options
-from allweather.workflows.sweep.jobs import COMMANDS
+from allweather.compute.weights import SHIPPED
+from allweather.fitting.recipe import PRESETS
+from allweather.workflows import evaluate
+from allweather.workflows.sweep import checks, options, run
 
 TRAIN = '[train.a]\nagent = "drqv2"\ntask = "toy-dot"\n'
 SCORE = '[evaluate.e]\ntask = "toy-dot"\npolicy = "random"\n'
+FRAMES = '[collect.c]\ntask = "toy-dot"\npolicy = "random"\n'
 GRID = """
 [train.agents]
 grid.agent = ["drqv2", "belief"]
 grid.task = ["toy-dot", "cup-catch"]
 grid.seed = [0, 1]
+size = 64
 
 [collect.frames]
 policy = "@agents"
@@ -249,9 +255,21 @@ WRONG = [
     (SCORE + 'suites = ["rain@2"]', "in [0, 1]"),
     (SCORE + "episodes = 0", "from 1 to 10000"),
     (SCORE + "max_steps = 5", "is for a Gymnasium id"),
-    ("[fit.f]", "Give either `data`"),
+    ("[fit.f]", "Give either --data"),
     ('[fit.f]\ndata = "grid.toml"\nsteps = 5\nminutes = 1', "not both"),
     ('[fit.f]\ndata = "grid.toml"\nablation = "mask_only"', "Did you mean mask-only"),
+    (FRAMES + '[fit.f]\ndata = "@c"\ninit = "dcm"', "There is no adapter 'dcm'"),
+    (FRAMES + '[fit.f]\ndata = "@c"\nspecialist = "dmx"', "There is no adapter 'dmx'"),
+    (FRAMES + '[fit.f]\ndata = "@c"\ninit = "hf:a/b"\ntask_heads = true', "init fixes the shape"),
+    (FRAMES + 'grid.size = [32, 48]\n[fit.f]\ndata = ["@c"]', "differ in their frame size"),
+    (TRAIN.replace("drqv2", "belief") + 'guide = "dmx"', "A guide is simulator or an adapter"),
+    (TRAIN + '[evaluate.e]\npolicy = "@a"\nsize = 48', "takes frames of size"),
+    (TRAIN + '[probe.p]\nrun = "@a"\nframes = 0', "from 1 to 200000"),
+    (TRAIN + '[probe.p]\nrun = "@a"\nsuite = "rian"', "Did you mean rain"),
+    (TRAIN + '[probe.p]\nrun = "@a"\npolicy = "gone"', "There is no policy 'gone'"),
+    (TRAIN + '[probe.p]\nrun = "@a"\nbackgrounds = "."', "holds no clip"),
+    (TRAIN + "size = false", 'For None, write "none"'),
+    (SCORE + 'severities = [0.5]\nsuites = ["clean"]', "have none"),
     (SCORE + "[reduced.evaluate.ee]", "Did you mean evaluate.e "),
     (SCORE + "[reduced.evaluate.e]\nepisode = 1", "In the reduced form of grid.toml"),
     ('[slurm]\npartiton = "a"\n' + SCORE, "Did you mean partition"),
@@ -290,7 +308,94 @@ def test_a_missing_simulator_stops_a_run_but_not_a_dry_one(plan, monkeypatch):
     assert not Path("runs").exists()
 
 
+def test_a_missing_simulator_stops_slurm_but_a_missing_opengl_does_not(plan, monkeypatch, caplog):
+    def refuse(*arguments):
+        raise aw.AllweatherError("No OpenGL.")
+
+    monkeypatch.setattr(checks, "find_task", refuse)
+    monkeypatch.setattr(run, "check_slurm", lambda folder: None)
+    assert plan(GRID)
+    assert "toy-dot are checked only in part" in caplog.text
+    assert run.resolve("grid.toml", slurm=True).jobs
+    with pytest.raises(aw.AllweatherError, match="No OpenGL"):
+        run.resolve("grid.toml")
+    monkeypatch.setattr("allweather.envs.requirements.installed", lambda package: None)
+    with pytest.raises(aw.AllweatherError, match="needs dm_control"):
+        run.resolve("grid.toml", slurm=True)
+    with pytest.raises(aw.InputError, match="Did you mean small"):
+        plan(TRAIN + 'preset = "smal"')
+
+
+def test_checking_downloads_nothing_and_opens_no_zip(plan, write, monkeypatch):
+    monkeypatch.delattr("allweather.compute.hub.download")
+    write("no zip", "model.zip")
+    zipped = 'task = "toy-dot"\npolicy = "model.zip"\nvecnormalize = "model.zip"\n'
+    text = f"""
+    [collect.c]
+    {zipped}
+    [fit.f]
+    data = "@c"
+    variants = {{ a.init = "hf:a/b", b.specialist = "hf:a/b" }}
+    [evaluate.e]
+    {zipped}
+    adapter = "hf:a/b"
+    adapter_output = "masked"
+    """
+    assert len(plan(text + TRAIN.replace("drqv2", "belief") + 'guide = "hf:a/b"')) == 5
+
+
+def test_options_that_need_a_later_result_are_not_refused(plan):
+    text = """
+    [train.student]
+    agent = "distill"
+    task = "toy-dot"
+    [train.rehearsed]
+    agent = "distill"
+    teacher = "@student"
+    teacher_share = 0
+    rehearse = true
+    jitter = 0.5
+    [collect.c]
+    policy = "@student"
+    tuples = "rain"
+    [fit.f]
+    data = "@c"
+    batch_size = 100_000_000
+    device = "cuda:7"
+    [train.offline]
+    agent = "belief"
+    data = "@c"
+    updates = 5
+    guide = "@f"
+    [probe.p]
+    run = "@offline"
+    data = "@c"
+    """
+    assert len(plan(text)) == 6
+    with pytest.raises(aw.InputError, match="no CUDA device 'cuda:7'"):
+        run.resolve("grid.toml")
+
+
+def test_a_probe_of_a_finished_run_is_checked_against_it(plan):
+    policy = SHIPPED / "policies" / "cartpole-swingup.safetensors"
+    text = f'[probe.p]\nrun = "{policy}"\n'
+    assert plan(text + 'policy = "random"')
+    with pytest.raises(aw.InputError, match="was made for cartpole-swingup"):
+        plan(text + 'task = "toy-dot"')
+
+
+def test_jobs_that_differ_only_in_their_seed_are_resolved_once(plan):
+    with mock.patch.object(evaluate, "resolve", wraps=evaluate.resolve) as resolve:
+        resolve.__signature__ = inspect.signature(aw.evaluate)
+        assert len(plan(TRAIN + 'grid.seed = [0, 1, 2]\n[evaluate.e]\npolicy = "@a"')) == 6
+    assert resolve.call_count == 1
+
+
 def test_every_option_has_a_type_that_a_file_can_give():
-    kinds = [options._kinds("train", agent) for agent in AGENTS]
-    kinds += [options._kinds(command, None) for command in COMMANDS]
-    assert [key for known in kinds for key, kind in known.items() if not options._words(kind)] == []
+    stages = [("train", {"agent": agent}, AGENTS[agent].presets["default"]) for agent in AGENTS]
+    stages += [("fit", {}, PRESETS["compact"]), ("collect", {}, None)]
+    stages += [("evaluate", {}, None), ("probe", {}, None)]
+    for command, fixed, preset in stages:
+        for key in options._hints(command, preset and type(preset)):
+            with pytest.raises(aw.InputError, match=r"must be (?!.*another type)|Unknown"):
+                options.read_options(command, fixed | {key: [[[]]]})

@@ -57,7 +57,7 @@ def cluster(write, monkeypatch):
 
     install()
     monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_LOOKS", (0.01, 0.01))
+    monkeypatch.setattr(slurm, "POLL_SECONDS", (0.01, 0.01))
     monkeypatch.setattr(slurm, "SECONDS_FOR_A_RECORD", 0)
     return install
 

@@ -1,49 +1,56 @@
-"""Checking the values of jobs' options before any starts, with the commands' own checks."""
+"""Checking jobs before any starts: each command's `resolve`, on stand-ins for what is to come."""
 
 import functools
+import inspect
 import json
-import math
+import logging
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from allweather.adapter.runtime import Adapter
 from allweather.agents.registry import get_agent
-from allweather.agents.setup import Setup
 from allweather.compute import hub
 from allweather.compute.devices import pick_device
-from allweather.core.errors import InputError, check_choice, check_int, check_range
-from allweather.core.extras import require
+from allweather.core.errors import AllweatherError, InputError
+from allweather.core.files import StrPath
 from allweather.core.presets import resolve_preset
-from allweather.corruptions.backgrounds import SPLITS
+from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs import requirements
-from allweather.envs.external.options import ENV_OPTIONS
+from allweather.envs.external.options import ENV_OPTIONS, pop_env_options
 from allweather.envs.make import find_task, task_name
-from allweather.envs.registry import plays_clips
-from allweather.envs.task import EnvConfig, task_clips
-from allweather.evaluation.severity import plan_severities
-from allweather.fitting.loop import MAX_MINUTES
+from allweather.envs.registry import SIMULATORS, base_name, plays_clips
+from allweather.envs.task import Task
+from allweather.fitting.data import DataSpec
 from allweather.fitting.recipe import PRESETS
-from allweather.media.clips import check_video_support
-from allweather.media.frames import check_size
-from allweather.policies.load import load_policy
-from allweather.workflows.sweep.jobs import Job, listed, with_tuples
-from allweather.workflows.sweep.options import settings_of
+from allweather.policies.load import load_policy, trained_task
+from allweather.rollout.policy import PolicySpec, RandomPolicy
+from allweather.workflows.sweep.jobs import Job, listed, with_tuples, workflow
+from allweather.workflows.sweep.local import logging_to
 
-MAX_EPISODES, MAX_BATCH, MAX_WORKERS, MAX_FRAMES = 10_000, 256, 64, 200_000
-_COUNTS = {
-    "seed": (0, math.inf),
-    "episodes": (1, MAX_EPISODES),
-    "batch": (1, MAX_BATCH),
-    "workers": (0, MAX_WORKERS),
-    "max_frames": (2, math.inf),
-    **dict.fromkeys(("frames", "episode_steps", "action_repeat", "updates"), (1, math.inf)),
+log = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+
+# An option whose file is still to come is left out, with those that depend on it. Any of them may
+# decide whether a teacher suits.
+_TEACHING = ("teacher", "rehearse", "teacher_share")
+_DEPENDANTS = {
+    "adapter": ("adapter_output", *_TEACHING),
+    "data": ("updates", *_TEACHING),
+    **dict.fromkeys(("init", "teacher", "specialist", "guide"), _TEACHING),
+}
+# Checking takes no GPU, and leaves it to a job whether it fits in the memory of its machine.
+_OVERRIDES: dict[str, Options] = {
+    "train": {"device": "cpu"},
+    "fit": {"device": "cpu", "batch_size": 2},
+    "evaluate": {"device": "cpu"},
+    "probe": {"frames": 1},
 }
 _PATHS = ("data", "videos", "teacher", "run", "vecnormalize")
-_NAMES = {("guide", "simulator"), ("teacher", "script")}
+_ANY_FRAMES = DataSpec((32, 32), has_masks=True, task="any")
 
 
 def suites_of(job: Job) -> list[str]:
@@ -59,139 +66,157 @@ def suites_of(job: Job) -> list[str]:
 
 def shows_video(job: Job) -> bool:
     """Whether clips are shown in a job's frames, by a suite or by the task itself."""
-    if job.command != "fit" and job.options.get("data"):
+    options = job.options
+    if job.command != "fit" and options.get("data"):
         return False
-    swapped = any(isinstance(get_suite(suite).scene, Video) for suite in suites_of(job))
-    return swapped or plays_clips(_task_name(job))
-
-
-def _task_name(job: Job) -> str:
-    """Names the task with its options, or nothing for a job that has no environment."""
-    task, given = job.options.get("task"), {"env_kwargs": job.options.get("env_kwargs")}
-    return "" if task is None else task_name(task, given["env_kwargs"])
-
-
-def check_simulators(jobs: Iterable[Job]) -> None:
-    """Refuses tasks whose optional simulator is not installed."""
-    for simulator in {
-        (job.task or "").partition("-")[0] for job in jobs
-    } & requirements.VERSIONS.keys():
-        requirements.require(simulator)
+    scenes = [get_suite(suite).scene for suite in suites_of(job)]
+    if any(isinstance(scene, Video) for scene in scenes):
+        return True
+    return "task" in options and plays_clips(task_name(options["task"], options.get("env_kwargs")))
 
 
 class Checker:
-    """Checks jobs, and opens each file, task and folder of clips once.
+    """Checks jobs, each after those that it needs. The arguments are `sweep`'s.
 
-    Args:
-        here: Whether the jobs will run on this machine, which must then have their devices.
+    Each task, policy, adapter and folder of clips is opened once, and jobs that differ only in
+    their seed are resolved once.
     """
 
-    def __init__(self, here: bool) -> None:
-        self._here = here
-        self._task = functools.cache(_open_task)
-        self._policy = functools.cache(self._check_policy)
-        self._adapter = functools.cache(_check_adapter)
-        self._clips = functools.cache(task_clips)
+    def __init__(self, dry_run: bool, slurm: bool, backgrounds: StrPath | None) -> None:
+        self._dry_run = dry_run
+        self._runs_here = not dry_run and not slurm
+        self._backgrounds = backgrounds
+        self._task = functools.cache(self._find_task)
+        self._policy = functools.cache(load_policy)
+        self._adapter = functools.cache(Adapter.load)
+        self._clips = functools.cache(open_clips)
+        self._resolved: dict[str, Any] = {}
+        # What stands for each job's result: a `PolicySpec`, a collection's plan, or None.
+        self._results: dict[Job, Any] = {}
 
-    def sources(self, job: Job) -> None:
-        """Checks the task and the policy. Their modules may register suites, so this is first."""
+    def check(self, job: Job) -> None:
+        """Refuses what its command would. If it shows clips, it gets the sweep's backgrounds."""
+        _check_paths(job)
+        # The task and the policy come first, as their modules may register suites.
+        sources = self._open_sources(job)
+        if shows_video(job) and self._backgrounds is not None:
+            job.options.setdefault("backgrounds", str(self._backgrounds))
+        described = [job.command, job.options | {"seed": 0}]
+        key = json.dumps(described, default=lambda need: id(self._results[need]))
+        if key not in self._resolved:
+            with logging_to(logging.NullHandler()):  # the job will log the same
+                self._resolved[key] = self._resolve(job, sources)
+        self._results[job] = self._resolved[key]
+
+    def _find_task(self, source: str, env_options: str) -> Task | None:
+        """Returns None for a task that this machine cannot build, and need not."""
+        try:
+            return find_task(source, json.loads(env_options))
+        except AllweatherError as error:
+            if isinstance(error, InputError) or self._runs_here:
+                raise
+            if not self._dry_run and (entry := SIMULATORS.get(base_name(source))):
+                for package in entry.requires:  # Slurm's nodes run this Python
+                    requirements.require(package)
+            log.warning("The jobs of %s are checked only in part. %s", source, error)
+            return None
+
+    def _open_sources(self, job: Job) -> Options:
+        """Returns the job's task and its policy, or what stands for that."""
         options = job.options
-        if "task" in options:
-            given = {key: options[key] for key in ENV_OPTIONS if key in options}
-            task = options["task"], json.dumps(given)
-            self._task(*task)
-            if isinstance(options.get("policy"), str):
-                self._policy(options["policy"], task)
+        if job.command == "fit":
+            return {}
+        name = options.get("task") or trained_task(self._policy(Path(options["run"])))
+        task = self._task(name, json.dumps({k: options[k] for k in ENV_OPTIONS if k in options}))
+        source = options.get("policy")
+        if source is None or (source == "script" and job.command == "collect"):
+            return {"task": task}
+        if not isinstance(source, Job) and source != "random" and not _is_zip(source):
+            return {"task": task, "policy": self._policy(source, task or name)}
+        if task is None or source == "random":
+            return {"task": task}
+        policy = RandomPolicy(task.action_space)
+        if isinstance(source, Job):
+            policy.name = source.id
+            policy.spec = self._results[source] or PolicySpec()
+        return {"task": task, "policy": policy}
 
-    def values(self, job: Job) -> None:
-        """Checks all else."""
-        options = {key: value for key, value in job.options.items() if value is not None}
-        for key in options.keys() & _COUNTS.keys():
-            check_int(key, options[key], *_COUNTS[key])
-        for key in options.keys() & {"minutes", "max_minutes"}:
-            check_range(key, options[key], 0.001, MAX_MINUTES)
-        if "size" in options:
-            check_size(options["size"])
-        self._check_device(options.get("device", "auto"))
-        self._check_files(job.command, options)
-        suites = suites_of(job)
-        for suite in suites:
-            get_suite(suite)
-        check_choice("split", options.get("split", "train"), SPLITS)
-        if "backgrounds" in options and not isinstance(options.get("run"), str):
-            split = "test" if job.command in ("evaluate", "probe") else "train"
-            shown = _task_name(job), tuple(suites), options["backgrounds"]
-            self._clips(*shown, options.get("split", split))
-        if "adapter_output" in options and "adapter" not in options:
-            raise InputError("`adapter_output` needs an adapter. Name one, or leave it out.")
-        if job.command == "train":
-            _check_training(job)
-        elif job.command == "fit":
-            _check_fit(job)
-        elif job.command == "probe":
-            check_int("frames", options.get("frames", 1), 1, MAX_FRAMES)
-        elif job.command == "evaluate":
-            plan_severities(suites, options.get("severities", ()))
-            if options.get("video", True) and self._here:
-                check_video_support("set video = false")
-
-    def _check_device(self, device: str) -> None:
-        if self._here or not re.fullmatch(r"cuda(:\d+)?", device):
+    def _resolve(self, job: Job, sources: Options) -> Any:
+        """Calls the command's `resolve`, and returns what stands for the job's result."""
+        _check_settings(job)
+        device = job.options.get("device", "auto")
+        if self._runs_here or not re.fullmatch(r"cuda(:\d+)?", device):
             pick_device(device)
+        command = job.command
+        arguments = self._arguments(job) | sources
+        if command != "fit" and arguments["task"] is None:
+            return None
+        if isinstance(job.options.get("run"), Job):
+            # A probe needs the weights. An evaluation opens all else that it does.
+            command = "evaluate"
+            arguments = {key: arguments.get(key) for key in ("task", "adapter", "backgrounds")}
+            policy = sources.get("policy", "random")
+            arguments |= {"policy": policy, "suites": suites_of(job), "video": False}
+        plan = workflow(command).resolve(**arguments | _OVERRIDES.get(command, {}))
+        if command == "train":
+            return plan.setup.spec
+        # An SB3 zip decides the size of the frames, and has not been opened.
+        return plan if command == "collect" and not _is_zip(job.options["policy"]) else None
 
-    def _check_files(self, command: str, options: Mapping[str, Any]) -> None:
-        paths = [*_PATHS, *["init"] * (command == "train")]
-        for key in (key for key in paths if key in options):
-            for path in listed(options[key]):
-                if isinstance(path, str) and (key, path) not in _NAMES and not Path(path).exists():
-                    raise InputError(
-                        f"There is no {key} at {path!r}. Give a path from the current folder, "
-                        'or a stage as "@name".'
-                    )
-        for key in ("adapter", "specialist", "guide", *["init"] * (command == "fit")):
-            source = options.get(key)
-            if isinstance(source, str) and (key, source) not in _NAMES:
-                self._adapter(source, options.get("task"))
-
-    def _check_policy(self, source: str, task: tuple[str, str]) -> None:
-        # A zip is unpickled as it is loaded, which is left to the job that asks for it.
-        is_zip = source.lower().endswith(".zip") and Path(source).is_file()
-        if source != "random" and not is_zip:
-            load_policy(source, self._task(*task))
-
-
-def _open_task(name: str, options: str) -> Any:
-    given = json.loads(options)
-    named = task_name(name, given.get("env_kwargs"))
-    return named if named.startswith("robo") else find_task(name, given)
-
-
-def _check_adapter(source: str, task: str | None) -> None:
-    if not source.startswith(hub.PREFIX):  # checking downloads nothing
-        Adapter.load(source, device="cpu", task=task)
-
-
-def _settings(job: Job) -> dict[str, Any]:
-    changes = with_tuples(settings_of(job.command, job.options))
-    return {key: str(v.result) if isinstance(v, Job) else v for key, v in changes.items()}
-
-
-def _check_training(job: Job) -> None:
-    options = job.options
-    presets = get_agent(options["agent"]).presets
-    chosen = resolve_preset(presets, options.get("preset", "default"), _settings(job), quiet=True)
-    if options.get("tensorboard"):
-        require("tensorboard", "Writing for TensorBoard")
-    if options.get("size") is not None:
-        # Whether the networks take such frames depends on neither the actions nor the episodes.
-        chosen.for_task(Setup.of(find_task("toy-dot"), EnvConfig(), check_size(options["size"])))
+    def _arguments(self, job: Job) -> Options:
+        """The job's arguments, with its files opened, and without those that are still to come."""
+        options = job.options
+        arguments = with_tuples(job.arguments)
+        pop_env_options(arguments)
+        if _is_zip(options.get("policy")):
+            arguments.pop("vecnormalize", None)
+        for key, dependants in _DEPENDANTS.items():
+            if any(map(_is_pending, listed(options.get(key)))):
+                arguments = {k: v for k, v in arguments.items() if k not in (key, *dependants)}
+        if job.command == "fit" and options.get("data") and "data" not in arguments:
+            data = [self._results[d] if isinstance(d, Job) else d for d in listed(options["data"])]
+            known = [item if isinstance(item, str) else item.data for item in data if item]
+            arguments["data"] = known or _ANY_FRAMES
+        if isinstance(init := options.get("init"), Job) and (spec := self._results[init]):
+            arguments["size"] = options.get("size") or spec.size
+        if adapter := arguments.get("adapter"):
+            arguments["adapter"] = self._adapter(adapter, None, "cpu", job.task)
+        if backgrounds := arguments.get("backgrounds"):
+            split = "test" if job.command in ("evaluate", "probe") else "train"
+            arguments["backgrounds"] = self._clips(backgrounds, options.get("split", split))
+        if job.command == "evaluate" and not self._runs_here:
+            arguments["video"] = False
+        return arguments
 
 
-def _check_fit(job: Job) -> None:
-    options = job.options
-    if bool(options.get("data")) == bool(options.get("videos")):
-        raise InputError('Give either `data`, such as ["@frames"], or `videos`.')
-    preset = options.get("preset", "compact")
-    recipe = resolve_preset(PRESETS, preset, _settings(job), quiet=True)
-    if options.get("minutes") is not None and recipe.steps != PRESETS[preset].steps:
-        raise InputError("Give the budget in steps or in minutes, not both.")
+def _is_pending(value: object) -> bool:
+    """Whether a value is a job's result, or a file on the Hub: checking downloads nothing."""
+    return isinstance(value, Job) or (isinstance(value, str) and value.startswith(hub.PREFIX))
+
+
+def _is_zip(source: object) -> bool:
+    """A zip is unpickled as it is loaded, which is left to the job that asks for it."""
+    return isinstance(source, str) and source.lower().endswith(".zip") and Path(source).is_file()
+
+
+def _check_paths(job: Job) -> None:
+    for key in (*_PATHS, "init") if job.command == "train" else _PATHS:
+        for path in listed(job.options.get(key)):
+            is_path = isinstance(path, str) and (key, path) != ("teacher", "script")
+            if is_path and not Path(path).exists():
+                raise InputError(
+                    f"There is no {key} at {path!r}. Give a path from the current folder, or a "
+                    'stage as "@name".'
+                )
+
+
+def _check_settings(job: Job) -> None:
+    """Builds the preset with all its changes, of which `resolve` may not be given some."""
+    if job.command not in ("train", "fit"):
+        return
+    presets = get_agent(job.options["agent"]).presets if job.command == "train" else PRESETS
+    parameters = inspect.signature(workflow(job.command).resolve).parameters
+    arguments = with_tuples(job.arguments)
+    settings = {k: v for k, v in arguments.items() if k not in (*parameters, *ENV_OPTIONS)}
+    preset = arguments.get("preset", parameters["preset"].default)
+    resolve_preset(presets, preset, settings, quiet=True)

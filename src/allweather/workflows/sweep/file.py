@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import json
 import re
-import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from allweather.core.errors import InputError, check_choice, check_int
-from allweather.workflows.sweep.jobs import COMMANDS
+from allweather.core.bounds import Count, check_value
+from allweather.core.errors import InputError, check_choice
+from allweather.core.files import read_toml
+from allweather.workflows.sweep.jobs import COMMANDS, listed
 from allweather.workflows.sweep.slurm import check_resources
 
 FORMAT = 1
-MAX_BYTES = 2**20
 MAX_FILES = 64
 MAX_STAGES = 256
 _KEYS = ("format", "out", "include", "stages", "slurm", "reduced", *COMMANDS)
@@ -56,8 +56,8 @@ class Stage:
             yield from table.items()
         yield from ((key, value) for key, values in self.grid.items() for value in values)
 
-    def under(self, overlay: "Stage") -> "Stage":
-        """Returns it with the overlay's options in place of its own, wherever those stand."""
+    def with_overlay(self, overlay: "Stage") -> "Stage":
+        """Returns it with the overlay's options in place of the same ones, wherever those stand."""
         replaced = overlay.fixed.keys() | overlay.grid.keys()
 
         def kept(table: Table) -> Table:
@@ -79,14 +79,14 @@ class SweepFile:
     Attributes:
         stages: By name, in the order in which they are written.
         overlays: The tables under `[reduced]`.
-        goals: The stages to run. Others run only as far as these need them.
+        targets: The stages to run. Others run only as far as these need them.
         out: The folder that it names, if any.
         slurm: What every job asks of Slurm.
     """
 
     stages: dict[str, Stage] = field(default_factory=dict)
     overlays: list[Stage] = field(default_factory=list)
-    goals: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
     out: str | None = None
     slurm: Table = field(default_factory=dict)
 
@@ -94,7 +94,7 @@ class SweepFile:
         """Returns the stages of the reduced form."""
         stages = dict(self.stages)
         for overlay in self.overlays:
-            stages[overlay.name] = stages[overlay.name].under(overlay)
+            stages[overlay.name] = stages[overlay.name].with_overlay(overlay)
         return stages
 
 
@@ -110,8 +110,8 @@ def located(place: object) -> Iterator[None]:
 def read_sweep(path: Path) -> SweepFile:
     """Reads a sweep file and checks its structure. What the options mean is checked later."""
     sweep = SweepFile()
-    sweep.goals = _add(sweep, path, {})
-    if not sweep.goals:
+    sweep.targets = _add(sweep, path, {})
+    if not sweep.targets:
         raise InputError(f"{path} has no stage. Add a table such as [evaluate.scores].")
     if len(sweep.stages) > MAX_STAGES:
         raise InputError(f"{path} has over {MAX_STAGES} stages. Split it.")
@@ -121,23 +121,23 @@ def read_sweep(path: Path) -> SweepFile:
 def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> list[str]:
     """Adds a file, once, after those that it includes. Returns the stages that it runs."""
     if path.resolve() in seen:
-        if (goals := seen[path.resolve()]) is None:
+        if (targets := seen[path.resolve()]) is None:
             raise InputError(f"{path} includes itself, perhaps through another. Break the circle.")
-        return goals
+        return targets
     if len(seen) == MAX_FILES:
         raise InputError(f"A sweep has at most {MAX_FILES} files, and {path} is one more.")
     seen[path.resolve()] = None
     content = _parse(path)
     with located(path):
-        if check_int("format", content.get("format", FORMAT), 1) > FORMAT:
+        if check_value("format", content.get("format", FORMAT), Count) > FORMAT:
             raise InputError(f"This release reads up to format {FORMAT}. Upgrade allweather.")
         for key in content:
             check_choice("key", key, _KEYS)
         included = _names("include", content.get("include", []))
-    inherited = [goal for name in included for goal in _add(sweep, path.parent / name, seen)]
-    own = list(_stages(content, path, ""))
+    inherited = [target for name in included for target in _add(sweep, path.parent / name, seen)]
+    defined = list(_stages(content, path, ""))
     with located(path):
-        for stage in own:
+        for stage in defined:
             if other := sweep.stages.get(stage.name):
                 raise InputError(f"The stage name {stage.name} is taken by {other.place}.")
             sweep.stages[stage.name] = stage
@@ -148,32 +148,21 @@ def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> li
         if sweep.out is not None and not (isinstance(sweep.out, str) and sweep.out):
             raise InputError(f"`out` must be a folder's path; got {sweep.out!r}.")
         sweep.slurm |= check_resources(_table("slurm", content.get("slurm", {})))
-        goals = _names("stages", content.get("stages", []))
-        for name in goals:
+        targets = _names("stages", content.get("stages", []))
+        for name in targets:
             check_choice("stage", name, sweep.stages)
     for overlay in _stages(reduced, path, "reduced."):
         with located(f"{path}, [reduced]"):
             known = [f"{stage.command}.{stage.name}" for stage in sweep.stages.values()]
             check_choice("stage", f"{overlay.command}.{overlay.name}", known)
         sweep.overlays.append(overlay)
-    goals = seen[path.resolve()] = goals or [stage.name for stage in own] or inherited
-    return goals
+    targets = targets or [stage.name for stage in defined] or inherited
+    seen[path.resolve()] = targets
+    return targets
 
 
 def _parse(path: Path) -> Table:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"The sweep file {path} cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over 1 MiB, the limit for a sweep file.")
-    try:
-        content = tomllib.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    content = read_toml(path)
     try:
         text = json.dumps(content, allow_nan=False)
     except (TypeError, ValueError):
@@ -215,14 +204,10 @@ def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
     return Stage(name, command, path, fixed, grid, variants, check_resources(slurm))
 
 
-def _table(key: str, value: object) -> Table:
-    if not isinstance(value, dict):
-        raise InputError(f"`{key}` must be a table of keys and values; got {value!r}.")
-    return value
+def _table(key: str, value: Any) -> Table:
+    return check_value(key, value, dict)
 
 
-def _names(key: str, value: object) -> list[str]:
-    names = [value] if isinstance(value, str) else value
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"`{key}` must be a name in quotes, or a list of them; got {value!r}.")
-    return names
+def _names(key: str, value: Any) -> list[str]:
+    check_value(key, value, str | Sequence[str])
+    return listed(value)

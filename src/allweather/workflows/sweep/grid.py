@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from allweather.core.errors import InputError, check_choice
+from allweather.core.files import short_hash
 from allweather.envs.external.options import ENV_OPTIONS
 from allweather.envs.make import task_name
 from allweather.workflows.sweep.file import Stage, located
-from allweather.workflows.sweep.jobs import Job, digest, listed
+from allweather.workflows.sweep.jobs import Job, listed
 from allweather.workflows.sweep.labels import Naming, label
-from allweather.workflows.sweep.options import (
-    LABEL_KEYS,
-    TAKES,
-    is_reference,
-    missing,
-    read_options,
-)
+from allweather.workflows.sweep.options import LABEL_KEYS, read_options
 
 MAX_JOBS = 10_000
 MAX_PAIRS = 200 * MAX_JOBS
 MAX_NAME_BYTES = 160
+# The command whose result an option takes. `init` takes that of its job's command.
+_TAKES = {
+    **dict.fromkeys(("policy", "run", "teacher"), "train"),
+    **dict.fromkeys(("adapter", "specialist", "guide"), "fit"),
+    "data": "collect",
+}
 _REQUIRED = {
     "train": ("task",),
     "collect": ("task", "policy"),
@@ -34,12 +35,11 @@ _REQUIRED = {
     "evaluate": ("task", "policy"),
     "probe": ("run",),
 }
-_ONE_VARIANT: Mapping[Any, dict[str, Any]] = {None: {}}
 _TOO_MANY = f"A sweep has at most {MAX_JOBS:,} jobs. Make the grid smaller, or split the file."
 
 
 @dataclass(frozen=True)
-class _Descent:
+class _Lineage:
     """What a job comes from, which another must agree with to go with it.
 
     Attributes:
@@ -52,12 +52,12 @@ class _Descent:
     jobs: dict[str, Job]
     words: dict[tuple[str, str], str]
 
-    def agrees(self, other: "_Descent") -> bool:
+    def agrees(self, other: "_Lineage") -> bool:
         same_task = self.task == other.task or None in (self.task, other.task)
         return same_task and all(other.jobs.get(s, job) is job for s, job in self.jobs.items())
 
-    def __or__(self, other: "_Descent") -> "_Descent":
-        return _Descent(self.task or other.task, self.jobs | other.jobs, self.words | other.words)
+    def __or__(self, other: "_Lineage") -> "_Lineage":
+        return _Lineage(self.task or other.task, self.jobs | other.jobs, self.words | other.words)
 
 
 def expand(stages: Mapping[str, Stage], out: Path) -> list[Job]:
@@ -76,8 +76,8 @@ def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
     for stage in stages.values():
         with located(stage.place):
             for key, value in stage.written():
-                wanted = stage.command if key == "init" else TAKES.get(key)
-                for name in (v[1:] for v in listed(value) if wanted and is_reference(v)):
+                wanted = stage.command if key == "init" else _TAKES.get(key)
+                for name in (v[1:] for v in listed(value) if wanted and _is_reference(v)):
                     check_choice("stage", name, stages)
                     if stages[name].command != wanted:
                         raise InputError(
@@ -88,9 +88,9 @@ def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
     try:
         return [stages[name] for name in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
-        circle = error.args[1][::-1]
+        cycle = error.args[1][::-1]
         raise InputError(
-            f"In {stages[circle[0]].place}: {' needs '.join(circle)}, so none can start. Break "
+            f"In {stages[cycle[0]].place}: {' needs '.join(cycle)}, so none can start. Break "
             "the circle."
         ) from None
 
@@ -98,20 +98,21 @@ def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
 class _Grid:
     def __init__(self, out: Path) -> None:
         self.namings: dict[Job, Naming] = {}
-        self._out, self._pairs = out, 0
-        self._made: dict[str, dict[Job, _Descent]] = {}
+        self._out = out
+        self._pairs = 0
+        self._made: dict[str, dict[Job, _Lineage]] = {}
 
     def add(self, stage: Stage) -> None:
-        made = self._made[stage.name] = {}
-        variants: Mapping[Any, dict[str, Any]] = stage.variants or _ONE_VARIANT
+        made = self._made.setdefault(stage.name, {})
+        variants = stage.variants or {"": {}}
         if len(variants) * math.prod(map(len, stage.grid.values())) > MAX_JOBS:
             raise InputError(_TOO_MANY)
         names = set()
         for variant, *values in itertools.product(variants, *stage.grid.values()):
             written = stage.fixed | variants[variant] | dict(zip(stage.grid, values, strict=True))
             options = read_options(stage.command, written)
-            for joined, descent in self._join(options):
-                job, made[job] = self._job(stage, variant, joined, descent)
+            for joined, lineage in self._join(options):
+                job, made[job] = self._job(stage, variant, joined, lineage)
                 if job.name.casefold() in names:
                     raise InputError(
                         f"Two jobs would share the folder {job.id}. Remove the repeated value, "
@@ -121,76 +122,81 @@ class _Grid:
                 if len(self.namings) > MAX_JOBS:
                     raise InputError(_TOO_MANY)
 
-    def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Descent]]:
+    def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Lineage]]:
         """Puts jobs in the place of references: one at a time, or in a list all at once."""
         task = None if options.get("task") is None else task_name(options["task"])
-        found = [(options, _Descent(task, {}, {}))]
+        found = [(options, _Lineage(task, {}, {}))]
         # The order is not the file's, so that moving a line renames no folder.
         for key in sorted(options, key=lambda k: (isinstance(options[k], list), k != "policy", k)):
             value = options[key]
-            if key not in (*TAKES, "init") or not any(map(is_reference, listed(value))):
+            if key not in (*_TAKES, "init") or not any(map(_is_reference, listed(value))):
                 continue
             if isinstance(value, list):
                 found = [(o | {key: list(self._gather(value, d))}, d) for o, d in found]
                 continue
             found = [
-                (chosen | {key: job}, descent | self._made[value[1:]][job])
-                for chosen, descent in found
-                for job in self._matches(value, descent)
+                (chosen | {key: job}, lineage | self._made[value[1:]][job])
+                for chosen, lineage in found
+                for job in self._matches(value, lineage)
             ]
             if not found:
                 raise _no_match(value, task)
         return found
 
-    def _gather(self, values: list[str], descent: _Descent) -> Iterator[Job | str]:
+    def _gather(self, values: list[str], lineage: _Lineage) -> Iterator[Job | str]:
         for value in values:
-            if not is_reference(value):
+            if not _is_reference(value):
                 yield value
-            elif jobs := self._matches(value, descent):
+            elif jobs := self._matches(value, lineage):
                 yield from jobs
             else:
-                raise _no_match(value, descent.task)
+                raise _no_match(value, lineage.task)
 
-    def _matches(self, reference: str, descent: _Descent) -> list[Job]:
+    def _matches(self, reference: str, lineage: _Lineage) -> list[Job]:
         made = self._made[reference[1:]]
         self._pairs += len(made)
         if self._pairs > MAX_PAIRS:
             raise InputError(
                 f"Its references would compare over {MAX_PAIRS:,} pairs of jobs. Split the file."
             )
-        return [job for job, other in made.items() if descent.agrees(other)]
+        return [job for job, other in made.items() if lineage.agrees(other)]
 
     def _job(
-        self, stage: Stage, variant: str | None, options: dict[str, Any], descent: _Descent
-    ) -> tuple[Job, _Descent]:
-        command, options = stage.command, dict(options)
+        self, stage: Stage, variant: str, options: dict[str, Any], lineage: _Lineage
+    ) -> tuple[Job, _Lineage]:
+        command = stage.command
+        options = dict(options)
         given = {key: options.pop(key) for key in LABEL_KEYS[command] if key in options}
-        own = _words(stage, variant, options)
-        for (_, key), word in list(own.items()):  # a stage that is named for its agent
-            if isinstance(options.get(key), Job) and descent.words.get((word, "agent")) == word:
-                del own[stage.name, key]
-        words = descent.words | own
+        added = _words(stage, variant, options)
+        for (_, key), word in list(added.items()):  # a stage that is named for its agent
+            if isinstance(options.get(key), Job) and lineage.words.get((word, "agent")) == word:
+                del added[stage.name, key]
+        words = lineage.words | added
         parents = [value for value in options.values() if isinstance(value, Job)]
         for parent in (parent for parent in parents if parent.command == "train"):
             shared = (*ENV_OPTIONS, "seed") if command in ("train", "collect") else ENV_OPTIONS
             if command != "fit":
                 options = {k: v for k, v in parent.options.items() if k in shared} | options
         if command == "train":  # these stay in a folder's name if they become axes later
-            if variant is None and options["agent"] not in descent.words.values():
+            if not variant and options["agent"] not in lineage.words.values():
                 words = {(stage.name, "agent"): options["agent"]} | words
             if not any(parent.command == "train" for parent in parents):
                 words[stage.name, "seed"] = _word("seed", options.get("seed", 0))
         options.pop("task", None)
-        if descent.task and command != "fit":
-            options["task"] = descent.task
+        if lineage.task and command != "fit":
+            options["task"] = lineage.task
         for key in _REQUIRED[command]:
             if key not in options:
-                raise missing(key, {})
+                raise InputError(f"`{key}` is missing.")
         ordered = sorted(words, key=lambda axis: axis[1] == "seed")
-        name = _folder_name([*filter(None, [descent.task]), *(words[axis] for axis in ordered)])
-        job = Job(stage.name, name, command, options, self._out, descent.task, stage.slurm)
+        name = _folder_name([*filter(None, [lineage.task]), *(words[axis] for axis in ordered)])
+        job = Job(stage.name, name, command, options, self._out, lineage.task, stage.slurm)
         self.namings[job] = Naming.of(stage, variant, given)
-        return job, _Descent(descent.task, descent.jobs | {stage.name: job}, words)
+        return job, _Lineage(lineage.task, lineage.jobs | {stage.name: job}, words)
+
+
+def _is_reference(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("@")
 
 
 def _no_match(reference: str, task: str | None) -> InputError:
@@ -198,11 +204,9 @@ def _no_match(reference: str, task: str | None) -> InputError:
     return InputError(f"No job of {reference} goes with {wanted}. Give them a task in common.")
 
 
-def _words(
-    stage: Stage, variant: str | None, options: Mapping[str, Any]
-) -> dict[tuple[str, str], str]:
+def _words(stage: Stage, variant: str, options: Mapping[str, Any]) -> dict[tuple[str, str], str]:
     """The parts of a folder's name that a stage adds. Their order is not the file's."""
-    words = {} if variant is None else {(stage.name, "variants"): variant}
+    words = {(stage.name, "variants"): variant} if variant else {}
     for key in sorted(stage.grid.keys() & options.keys() - {"task"}):
         words[stage.name, key] = _word(key, options[key])
     return words
@@ -226,8 +230,9 @@ def _folder_name(words: list[str]) -> str:
     >>> _folder_name(["walker-walk", "belief, no KL", "$(rm ../x)", "seed=1"])
     'walker-walk_belief-no-KL_rm-..-x_seed=1'
     """
-    plain = [re.sub(r"[^\w.+=@]+", "-", word).strip("-.") or digest(word) for word in words]
+    plain = [re.sub(r"[^\w.+=@]+", "-", word).strip("-.") or short_hash(word, 8) for word in words]
     name = "_".join(plain) or "all"
     if len(name.encode()) > MAX_NAME_BYTES:
-        return f"{name.encode()[: MAX_NAME_BYTES - 9].decode(errors='ignore')}-{digest(name)}"
+        start = name.encode()[: MAX_NAME_BYTES - 9].decode(errors="ignore")
+        return f"{start}-{short_hash(name, 8)}"
     return name

@@ -1,15 +1,14 @@
 """A job: its folder, the record of how it ended, and doing it."""
 
 import functools
-import hashlib
 import importlib
 import json
 import logging
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
@@ -18,32 +17,28 @@ from allweather.core.provenance import COMMAND
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-RECORD, LABELS, LOG = "job.json", "labels.json", "job.log"
+LABELS_FORMAT = 1
+RECORD = "job.json"
+LABELS = "labels.json"
+LOG = "job.log"
 
-
-class Command(NamedTuple):
-    """Where a stage's function lives, and a file that it leaves in its folder."""
-
-    module: str
-    product: str
-
-
+# The commands of stages, each with a file that it leaves in its folder.
 COMMANDS = {
-    "train": Command("training.train", "config.json"),
-    "collect": Command("workflows.collect", "frames.h5"),
-    "fit": Command("workflows.fit", "adapter.safetensors"),
-    "evaluate": Command("evaluation.evaluate", "episodes.jsonl"),
-    "probe": Command("workflows.probe", "probe.json"),
+    "train": "config.json",
+    "collect": "frames.h5",
+    "fit": "adapter.safetensors",
+    "evaluate": "episodes.jsonl",
+    "probe": "probe.json",
 }
 # How a job runs, which is no part of what it is.
-MANNER = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
+RUNTIME_KEYS = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
 # What a finished evaluation can be run again with, to add episodes to its folder.
-EXTENT = frozenset(["suites", "severities", "episodes", "metric"])
+EXTENDABLE_KEYS = frozenset(["suites", "severities", "episodes", "metric"])
 
 
-def function_of(command: str) -> Callable[..., Any]:
-    """Imports the function that does a command."""
-    return getattr(importlib.import_module(f"allweather.{COMMANDS[command].module}"), command)
+def workflow(command: str) -> ModuleType:
+    """Imports a command's module, with its `resolve` and its `run`."""
+    return importlib.import_module(f"allweather.workflows.{command}")
 
 
 @dataclass(eq=False)
@@ -91,7 +86,7 @@ class Job:
     @property
     def result(self) -> Path:
         """The `out` of its command, which later jobs are given."""
-        return self.folder / (COMMANDS["collect"].product if self.command == "collect" else "")
+        return self.folder / (COMMANDS["collect"] if self.command == "collect" else "")
 
     @functools.cached_property
     def needs(self) -> list["Job"]:
@@ -102,35 +97,39 @@ class Job:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """Its options as JSON, where a job is known by its name and by its own options."""
-        kept = {key: value for key, value in self.options.items() if key not in MANNER}
-        described = json.dumps(kept | {"command": self.command}, default=lambda job: job._mark)
+        kept = {key: value for key, value in self.options.items() if key not in RUNTIME_KEYS}
+        described = json.dumps(kept | {"command": self.command}, default=lambda job: job._reference)
         return json.loads(described)
 
     @functools.cached_property
-    def _mark(self) -> str:
-        return f"@{self.id}#{digest(json.dumps(self.identity, sort_keys=True))}"
+    def _reference(self) -> str:
+        return f"@{self.id}#{files.short_hash(json.dumps(self.identity, sort_keys=True), 8)}"
 
-    def order(self, invocation: str) -> "Order":
-        """Returns all that a process needs to do it."""
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What its command is called with."""
         arguments = json.loads(json.dumps(self.options, default=lambda job: str(job.result)))
         arguments["out"] = str(self.result)
         if self.command in ("collect", "probe"):  # these start again, where the others resume
             arguments["overwrite"] = True
-        labels = {"format": FORMAT, "method": self.method}
+        return arguments
+
+    def spec(self, invocation: str) -> "JobSpec":
+        """Returns all that a process needs to do it."""
+        labels = {"format": LABELS_FORMAT, "method": self.method}
         if self.command != "train":
             labels["adapter"] = self.adapter
         origin = f"{invocation}  # {self.id}"
-        return Order(
-            str(self.folder), arguments, self.identity, labels if self.method else None, origin
-        )
+        return JobSpec(str(self.folder), self.arguments, self.identity, labels, origin)
 
     def is_done(self) -> bool:
         """Whether its folder holds its result. The result of other options is refused."""
         record = _record(self.folder)
         if record.get("status") != "done":
             return False
-        old, new = record["options"], self.identity
-        free = EXTENT if self.command == "evaluate" else ()
+        old = record["options"]
+        new = self.identity
+        free = EXTENDABLE_KEYS if self.command == "evaluate" else ()
         changed = [key for key in new | old if key not in free and old.get(key) != new.get(key)]
         if changed:
             key = changed[0]
@@ -156,13 +155,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """A job as plain data, for the process that does it."""
 
     folder: str
     arguments: dict[str, Any]
     identity: dict[str, Any]
-    labels: dict[str, Any] | None
+    labels: dict[str, Any]
     origin: str
 
     def __call__(self) -> bool:
@@ -174,9 +173,11 @@ class Order:
                 return True
             self.write_labels()
             log.info("%s", self.origin)
-            error, command = None, COMMAND.set(self.origin)
+            error = None
+            token = COMMAND.set(self.origin)
             try:
-                function_of(self.identity["command"])(**with_tuples(self.arguments))
+                module = workflow(self.identity["command"])
+                module.run(module.resolve(**with_tuples(self.arguments)))
             except (AllweatherError, OSError) as failure:
                 error = str(failure)
                 log.error("Error: %s", error)
@@ -184,7 +185,7 @@ class Order:
                 error = f"{type(failure).__name__}: {failure}"
                 log.error("%s", traceback.format_exc())
             finally:
-                COMMAND.reset(command)
+                COMMAND.reset(token)
             status = "done" if error is None else "failed"
             record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
             files.write_json(folder / RECORD, record)
@@ -193,7 +194,7 @@ class Order:
     def write_labels(self) -> None:
         """Tells `report` what to call the job's results."""
         path = Path(self.folder) / LABELS
-        if self.labels and not (path.exists() and files.read_json(path) == self.labels):
+        if self.labels["method"] and not (path.exists() and files.read_json(path) == self.labels):
             files.write_json(path, self.labels)
 
 
@@ -205,11 +206,6 @@ def listed(value: Any) -> list[Any]:
 def with_tuples(options: dict[str, Any]) -> dict[str, Any]:
     """Turns lists into the tuples that frozen settings hold."""
     return {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
-
-
-def digest(text: str) -> str:
-    """Returns 8 hex digits of the text's SHA-256."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def _record(folder: Path) -> dict[str, Any]:
@@ -224,5 +220,6 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _finished(folder: Path, identity: dict[str, Any]) -> bool:
-    record, product = _record(folder), folder / COMMANDS[identity["command"]].product
+    record = _record(folder)
+    product = folder / COMMANDS[identity["command"]]
     return record.get("status") == "done" and record["options"] == identity and product.exists()

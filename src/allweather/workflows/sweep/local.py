@@ -13,15 +13,15 @@ import time
 from collections.abc import Iterator
 
 from allweather.core.provenance import cpu_cores
-from allweather.workflows.sweep.jobs import LOG, Job, Order
+from allweather.workflows.sweep.jobs import LOG, Job, JobSpec
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from allweather.workflows.sweep.local import serve; serve()"
 )
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
-Ended = list[tuple[Job, str | None]]
+Outcomes = list[tuple[Job, str | None]]
 """Jobs that are over, each with its error or None."""
 
 
@@ -32,7 +32,7 @@ class Processes:
         self.slots = slots
         self._running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
 
-    def start(self, job: Job, order: Order) -> None:
+    def start(self, job: Job, spec: JobSpec) -> None:
         slot = min(set(range(self.slots)) - self._running.keys())
         job.log = job.folder / LOG
         with job.log.open("ab") as output:
@@ -48,17 +48,17 @@ class Processes:
         self._running[slot] = job, process
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):  # `wait` tells of its death
-            process.stdin.write(json.dumps(dataclasses.asdict(order)).encode() + b"\n")
+            process.stdin.write(json.dumps(dataclasses.asdict(spec)).encode() + b"\n")
 
-    def wait(self) -> Ended:
+    def wait(self) -> Outcomes:
         while all(process.poll() is None for _, process in self._running.values()):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         ended = []
         for slot, (job, process) in list(self._running.items()):
             if (status := process.returncode) is not None:
                 self._release(slot)
                 over, error = job.outcome()
-                ended.append((job, error if over else _death(status)))
+                ended.append((job, error if over else _exit_message(status)))
         return ended
 
     def close(self) -> None:
@@ -80,8 +80,8 @@ class Processes:
         gpus = torch.cuda.device_count()
         if gpus > 1 and job.options.get("device", "auto") in ("auto", "cuda"):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            turn = slot % gpus
-            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[turn] if visible else str(turn)
+            gpu = slot % gpus
+            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
         return variables
 
 
@@ -91,18 +91,18 @@ class InProcess:
     slots = 1
 
     def __init__(self) -> None:
-        self._ended: Ended = []
+        self._ended: Outcomes = []
 
-    def start(self, job: Job, order: Order) -> None:
+    def start(self, job: Job, spec: JobSpec) -> None:
         job.log = job.folder / LOG
         with (
             contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler,
             logging_to(handler),
         ):
-            order()
+            spec()
         self._ended = [(job, job.outcome()[1])]
 
-    def wait(self) -> Ended:
+    def wait(self) -> Outcomes:
         return self._ended
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 def serve() -> None:
-    """A job's process. It reads its order, and ends at once if the sweep's end of the pipe closes.
+    """A job's process. It reads its spec, and ends at once if the sweep's end of the pipe closes.
 
     Every command bears a kill at any moment, and so nothing is tidied up.
     """
@@ -140,7 +140,7 @@ def serve() -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     with logging_to(logging.StreamHandler()):
-        sys.exit(0 if Order(**json.loads(line))() else 1)
+        sys.exit(0 if JobSpec(**json.loads(line))() else 1)
 
 
 def _kill(leader: int) -> None:
@@ -151,7 +151,7 @@ def _kill(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _death(status: int) -> str:
+def _exit_message(status: int) -> str:
     if status >= 0:
         return f"Its process ended with status {status}."
     hint = ", as when memory runs out" if status == -9 else ""

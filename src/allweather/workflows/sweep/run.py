@@ -2,14 +2,17 @@
 
 import contextlib
 import logging
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath, make_folder
 from allweather.core.provenance import COMMAND
-from allweather.workflows.sweep.checks import Checker, check_simulators, shows_video
+from allweather.workflows.command import command
+from allweather.workflows.sweep.checks import Checker, shows_video
 from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
 from allweather.workflows.sweep.jobs import Job
@@ -21,8 +24,25 @@ log = logging.getLogger(__name__)
 MAX_PROCESSES = 256
 SLURM_JOBS = 256
 
+Launcher = Slurm | InProcess | Processes
 
-def sweep(
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked sweep.
+
+    Attributes:
+        jobs: Each comes after those that it needs.
+        open_launcher: Builds what runs them. A dry run has none.
+        invocation: The command that their provenance names.
+    """
+
+    jobs: list[Job]
+    open_launcher: Callable[[], Launcher] | None
+    invocation: str
+
+
+def resolve(
     file: StrPath,
     *,
     out: StrPath | None = None,
@@ -32,7 +52,7 @@ def sweep(
     jobs: int | None = None,
     slurm: bool = False,
     backgrounds: StrPath | None = None,
-) -> list[Job]:
+) -> Plan:
     """Runs a grid of jobs. The same call skips those that are done, and resumes the rest.
 
     Args:
@@ -56,42 +76,47 @@ def sweep(
     content = read_sweep(path)
     if reduced and not content.overlays:
         raise InputError(f"{path} has no reduced form. Add [reduced.COMMAND.STAGE] tables to it.")
-    usual = Path(content.out or Path("runs") / path.stem)
-    folder = Path(out or f"{usual}{'-reduced' * reduced}").expanduser()
-    goals = [stages] if isinstance(stages, str) else list(stages) or content.goals
-    chosen = _needed(_expand(content, folder, reduced), goals)
-    checker = Checker(here=not slurm and not dry_run)
+    default = Path(content.out or Path("runs") / path.stem)
+    folder = Path(out or (f"{default}-reduced" if reduced else default)).expanduser()
+    targets = [stages] if isinstance(stages, str) else list(stages) or content.targets
+    chosen = _needed(_expand(content, folder, reduced), targets)
+    variables = set(os.environ)
+    checker = Checker(dry_run, slurm, backgrounds)
     for job in chosen:
         with located(content.stages[job.stage].place):
-            checker.sources(job)
-            if backgrounds is not None and shows_video(job):
-                job.options.setdefault("backgrounds", str(backgrounds))
-            checker.values(job)
+            checker.check(job)
     if backgrounds is not None and not any(map(shows_video, chosen)):
         raise InputError("No job here shows clips. Leave `backgrounds` out.")
     for job in chosen:
         job.status = "done" if job.is_done() else "pending"
-    if dry_run:
-        return chosen
 
-    check_simulators(chosen)
-    launcher: Slurm | InProcess | Processes
+    words = ["allweather", "sweep", str(path), *(["--reduced"] if reduced else [])]
+    invocation = COMMAND.get(shlex.join(words))
+    if dry_run:
+        return Plan(chosen, None, invocation)
     if slurm:
         check_slurm(folder)
-        launcher = Slurm(jobs or SLURM_JOBS, content.slurm)
-    else:
-        launcher = InProcess() if jobs == 0 else Processes(jobs or 1)
-    make_folder(folder)
-    invocation = COMMAND.get(
-        shlex.join(["allweather", "sweep", str(path), *["--reduced"] * reduced])
-    )
+        # Checking a task has chosen this machine's OpenGL backend. Each node chooses for itself.
+        unset = sorted(os.environ.keys() - variables)
+        return Plan(chosen, lambda: Slurm(jobs or SLURM_JOBS, content.slurm, unset), invocation)
+    return Plan(chosen, lambda: InProcess() if jobs == 0 else Processes(jobs or 1), invocation)
+
+
+def run(plan: Plan) -> list[Job]:
+    if plan.open_launcher is None:
+        return plan.jobs
+    folder = plan.jobs[0].out
     try:
-        with contextlib.closing(launcher):
-            _run(chosen, launcher, invocation)
+        with contextlib.closing(plan.open_launcher()) as launcher:
+            make_folder(folder)
+            _run_jobs(plan.jobs, launcher, plan.invocation)
     except KeyboardInterrupt as interrupt:
         interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
         raise
-    return chosen
+    return plan.jobs
+
+
+sweep = command(resolve, run)
 
 
 def _expand(content: SweepFile, out: Path, reduced: bool) -> list[Job]:
@@ -106,24 +131,25 @@ def _expand(content: SweepFile, out: Path, reduced: bool) -> list[Job]:
     return small if reduced else full
 
 
-def _needed(jobs: list[Job], goals: Sequence[str]) -> list[Job]:
+def _needed(jobs: list[Job], targets: Sequence[str]) -> list[Job]:
     known = dict.fromkeys(job.stage for job in jobs)
-    for goal in goals:
-        check_choice("stage", goal, known)
-    needed = {job for job in jobs if job.stage in goals}
+    for target in targets:
+        check_choice("stage", target, known)
+    needed = {job for job in jobs if job.stage in targets}
     for job in reversed(jobs):
         if job in needed:
             needed.update(job.needs)
     return [job for job in jobs if job in needed]
 
 
-def _run(jobs: list[Job], launcher: Slurm | InProcess | Processes, invocation: str) -> None:
+def _run_jobs(jobs: list[Job], launcher: Launcher, invocation: str) -> None:
     waiting = [job for job in jobs if job.status == "pending"]
     for job in jobs:
         if job.status == "done":
-            job.order(invocation).write_labels()  # a method may have been renamed
+            job.spec(invocation).write_labels()  # a method may have been renamed
     log.info("%d of %d jobs are left to do, in %s.", len(waiting), len(jobs), jobs[0].out)
-    running, depth = 0, {job.stage: number for number, job in enumerate(jobs)}
+    running = 0
+    depth = {job.stage: number for number, job in enumerate(jobs)}
     while waiting or running:
         ready = [job for job in waiting if all(need.status == "done" for need in job.needs)]
         ready.sort(key=lambda job: -depth[job.stage])  # so that the first results come early
@@ -131,11 +157,12 @@ def _run(jobs: list[Job], launcher: Slurm | InProcess | Processes, invocation: s
             waiting.remove(job)
             log.info("Starting %s.", job.id)
             job.prepare()
-            launcher.start(job, job.order(invocation))
+            launcher.start(job, job.spec(invocation))
             running += 1
         for job, error in launcher.wait():
             running -= 1
-            job.status, job.error = "done" if error is None else "failed", error
+            job.status = "done" if error is None else "failed"
+            job.error = error
             if error is not None:
                 log.warning("%s failed: %s", job.id, error)
                 waiting = _unblocked(waiting)
