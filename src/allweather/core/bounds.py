@@ -97,6 +97,8 @@ def _is_bounded(hint: Any) -> bool:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
@@ -118,5 +120,9 @@ def _expected(schema: Mapping[str, Any]) -> str:
         return f"a whole number{bounds if low > -math.inf else ''}"
     if kind == "number":
         left, right = "[" if "minimum" in schema else "(", "]" if "maximum" in schema else ")"
-        return f"a number in {left}{low:g}, {high:g}{right}"
+        return (
+            "a number"
+            if high == -low == math.inf
+            else f"a number in {left}{low:g}, {high:g}{right}"
+        )
     return _KINDS.get(kind, "of another type")

@@ -131,7 +131,7 @@ def resolve(
     for key in ("size", "action_repeat", "scene"):
         if driver and (its := getattr(driver.spec, key)) not in (None, getattr(spec, key)):
             raise InputError(
-                f"The policy {policy} has the {key} {its}, and {run} {getattr(spec, key)}. "
+                f"The policy {driver.name} has the {key} {its}, and {run} {getattr(spec, key)}. "
                 "Record its episodes with `allweather collect`, and pass --data."
             )
     check_fits("The episodes", 7 * frames * math.prod(spec.size), "Lower --frames.")
