@@ -55,7 +55,7 @@ class Progress:
 @contextlib.contextmanager
 def progress(title: str, total: float, completed: float = 0) -> Iterator[Progress]:
     """Shows the progress of a block of work."""
-    with bars.Progress(
+    bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=20),
         bars.TaskProgressColumn(),
@@ -64,6 +64,6 @@ def progress(title: str, total: float, completed: float = 0) -> Iterator[Progres
         console=console,
         transient=True,
         refresh_per_second=2,
-        disable=not console.is_terminal,
-    ) as bar:
+    )
+    with bar if console.is_terminal else contextlib.nullcontext():
         yield Progress(bar, title, total, completed)
