@@ -53,12 +53,10 @@ def windows():
         if actions.discrete:
             episode["actions"] = rng.integers(actions.size, size=rows).astype(np.float32)
         replay = Replay(rows, learner.setup.device)
-        if learner.crosses_episodes:
+        if learner.sampler.latents:
             episode["h"] = np.zeros((rows, learner.settings.deter), np.float16)
             episode["z"] = np.zeros((rows, learner.settings.latents), np.int16)
         replay.add(episode | columns)
-        if learner.crosses_episodes:
-            return replay.sequences(rng, count, sum(learner.window) + 1)
-        return replay.sample(rng, count, *learner.window)
+        return learner.sampler.sample(replay, rng, count)
 
     return windows

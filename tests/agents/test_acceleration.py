@@ -1,4 +1,4 @@
-"""The tuned path against the eager one."""
+"""The accelerated path against the eager one."""
 
 from unittest import mock
 
@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from allweather.agents.registry import SHIPPED
 from allweather.compute.acceleration import Acceleration
 from allweather.compute.graphs import GraphedUpdate
 from allweather.rollout.interface import Actions
 
-AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"]
+AGENTS = [name for name in SHIPPED if name != "distill"]
 each_agent = pytest.mark.parametrize("agent", AGENTS)
 
 
@@ -34,8 +35,7 @@ def outcome(learner, windows, updates=2):
         torch.manual_seed(number)
         learner.counters.updates = number
         for name, value in learner.update(windows(learner, seed=number, count=16), 0).items():
-            if not value.ndim:
-                metrics[number, name] = value.item()
+            metrics[number, name] = value.item()
     torch.manual_seed(0)
     frames = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
     return metrics, learner.policy().step(frames, None, [])[0]
@@ -66,7 +66,7 @@ def test_updating_and_acting_never_wait_for_the_host(agent, options, build, wind
     with RefuseHostTraffic():
         learner.update(batch, 0)
         with torch.no_grad():
-            learner.net.act(frame, learner.net.begin(frame), explore=True)
+            learner.net.act(frame, learner.net.initial_state(frame), explore=True)
 
 
 @each_agent
@@ -116,10 +116,10 @@ def test_a_graph_makes_each_update_once(agent, build, windows):
 @pytest.mark.gpu
 @each_agent
 def test_the_whole_tuned_path_stays_near_eager(agent, build, windows):
-    tunings = Acceleration(), Acceleration.choose(torch.device("cuda"))
+    accelerations = Acceleration(), Acceleration.choose(torch.device("cuda"))
     with torch._inductor.config.patch(fallback_random=True):
         learners = [
-            build(agent, device="cuda", acceleration=acceleration) for acceleration in tunings
+            build(agent, device="cuda", acceleration=acceleration) for acceleration in accelerations
         ]
         expected, metrics = (outcome(learner, windows, updates=10)[0] for learner in learners)
     assert metrics == pytest.approx(expected, rel=0.15, abs=0.05)

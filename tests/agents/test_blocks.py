@@ -5,10 +5,18 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from allweather.agents.blocks.layers import follow
-from allweather.agents.blocks.pixels import overlay, random_conv, to_channels
-from allweather.agents.blocks.returns import lambda_returns, n_step, percentile_range, transition
-from allweather.agents.blocks.twohot import TwoHot
+from allweather.agents.blocks import (
+    TwoHot,
+    lambda_returns,
+    n_step_return,
+    n_step_transition,
+    random_conv,
+    random_overlay,
+    random_shift,
+    soft_update,
+    to_channels,
+)
+from allweather.agents.blocks.returns import percentile_range
 from allweather.training.replay import Replay
 
 
@@ -16,23 +24,25 @@ def test_n_step_targets_bootstrap_through_truncation_only():
     rewards = torch.tensor([[1.0, 2, 4]] * 3)
     valid = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 0]]).bool()
     terminated = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 1, 1]]).bool()
-    total, discount = n_step(rewards, valid, terminated, gamma=0.5)
+    total, discount = n_step_return(rewards, valid, terminated, gamma=0.5)
     assert total.tolist() == [3, 2, 2]
     assert discount.tolist() == [0.125, 0.25, 0]
 
 
-@pytest.mark.parametrize(("terminates", "goes_on"), [(False, 1), (True, 0)])
-def test_a_transition_pairs_a_stack_with_the_action_taken_on_it(terminates, goes_on):
+@pytest.mark.parametrize(("terminates", "cont"), [(False, 1), (True, 0)])
+def test_a_transition_pairs_a_stack_with_the_action_taken_on_it(terminates, cont):
     replay = Replay(8)
     for _ in range(2):  # frame t follows action 10t, and comes with reward 2^t
         t = np.arange(4)
         episode = {"frames": t, "actions": 10 * t, "rewards": (t > 0) * 2.0**t}
         replay.add(episode | {"terminated": (t == 3) & terminates})
-    steps = transition(replay.sample(np.random.default_rng(0), 99, 2, 2), stack=3, gamma=0.5)
+    steps = n_step_transition(
+        replay.windows(np.random.default_rng(0), 99, 2, 2), stack=3, gamma=0.5
+    )
     assert {str([part.tolist() for part in step]) for step in zip(*steps, strict=True)} == {
         str([[0, 0, 0], 10, 2 + 0.5 * 4, 0.25, [0, 1, 2]]),
-        str([[0, 0, 1], 20, 4 + 0.5 * 8, 0.25 * goes_on, [1, 2, 3]]),
-        str([[0, 1, 2], 30, 8.0, 0.5 * goes_on, [1, 2, 3]]),
+        str([[0, 0, 1], 20, 4 + 0.5 * 8, 0.25 * cont, [1, 2, 3]]),
+        str([[0, 1, 2], 30, 8.0, 0.5 * cont, [1, 2, 3]]),
     }
 
 
@@ -82,9 +92,10 @@ def test_a_shift_is_a_crop_of_the_padded_stack():
     frames = torch.randint(256, (1, 3, 9, 7, 3), dtype=torch.uint8)
     plain = frames.permute(0, 1, 4, 2, 3).flatten(1, 2) / 255
     assert torch.equal(to_channels(frames), plain)
+    assert torch.equal(random_shift(frames, 0), plain)
     padded = F.pad(plain, (2, 2, 2, 2), mode="replicate")[0]
     crops = torch.stack([padded[:, y : y + 9, x : x + 7] for y in range(5) for x in range(5)])
-    matches = (to_channels(frames.expand(300, -1, -1, -1, -1), 2)[:, None] == crops).all((2, 3, 4))
+    matches = (random_shift(frames.expand(300, -1, -1, -1, -1), 2)[:, None] == crops).all((2, 3, 4))
     assert matches.any(1).all()
     assert matches.any(0).all()
 
@@ -101,11 +112,11 @@ def test_a_random_conv_has_one_filter_for_each_stack():
 
 def test_an_overlay_is_half_one_picture():
     picture = torch.tensor([255, 0, 51], dtype=torch.uint8).expand(1, 4, 4, 3)
-    mixed = overlay(torch.full((1, 6, 4, 4), 0.4), picture)
+    mixed = random_overlay(torch.full((1, 6, 4, 4), 0.4), picture)
     assert mixed[0, :, 0, 0].tolist() == pytest.approx([0.7, 0.2, 0.3] * 2)
 
 
 def test_a_target_follows():
     target, source = torch.nn.PReLU(init=1), torch.nn.PReLU(init=3)
-    follow(target, source, 0.25)
+    soft_update(target, source, 0.25)
     assert (target.weight.item(), source.weight.item()) == (1.5, 3)

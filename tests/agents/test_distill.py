@@ -107,8 +107,8 @@ def test_a_student_rehearses_from_its_own_weights(tmp_path):
 
 def test_a_standardising_teacher_scales_by_what_it_has_watched():
     actor = Actor(2, 1, 4, standardise=True)
-    actor.scale.watch(torch.tensor([[1.0, 5.0], [3.0, 5.0], [5.0, 5.0]]), rate=1)
-    actor.scale.watch(torch.tensor([[5.0, 5.0], [7.0, 5.0], [9.0, 5.0]]), rate=0.25)
+    actor.scale.update(torch.tensor([[1.0, 5.0], [3.0, 5.0], [5.0, 5.0]]), tau=1)
+    actor.scale.update(torch.tensor([[5.0, 5.0], [7.0, 5.0], [9.0, 5.0]]), tau=0.25)
     # The means are 4 and 5, and the deviations 2 and 0, each plus 0.01.
     scaled = actor.scale(torch.tensor([[8.02, 5.02]]))
     assert scaled[0].tolist() == pytest.approx([2, 2], abs=1e-3)
@@ -130,7 +130,7 @@ def test_sight_fades_over_the_second_half_of_its_share():
     teacher = Teacher(Settings(teacher_blind=(1,), teacher_sees_until=0.4), SETUP, 2, 1)
     for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:
         teacher.explorer(progress, 1)
-        assert teacher.actor.seen.tolist() == pytest.approx([1, sight])
+        assert teacher.actor.visible.tolist() == pytest.approx([1, sight])
 
 
 def test_the_bonus_adds_to_the_reward_and_fades(monkeypatch):

@@ -5,12 +5,15 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
+from allweather.agents.blocks.distributions import Gaussian
 from allweather.agents.dreamerv3.laprop import LaProp
 from allweather.agents.dreamerv3.layers import BlockLinear
-from allweather.agents.dreamerv3.model import Choice, Gaussian, Net
-from allweather.agents.dreamerv3.rssm import draw, free_kl, sample, unimix
-from allweather.agents.dreamerv3.settings import PRESETS
+from allweather.agents.dreamerv3.model import Net, OneHotCategorical
+from allweather.agents.dreamerv3.rssm import free_kl, sample, sample_index, unimix
+from allweather.agents.dreamerv3.settings import FRAMES, PRESETS
 from allweather.rollout.interface import Actions
+from allweather.training.loop import train_step
+from allweather.training.replay import Replay
 
 
 def constant(mlp, bias):
@@ -38,7 +41,8 @@ def test_the_published_settings():
     assert default == PRESETS["12m"]
     assert default.updates_per_step * default.batch_size * default.length == 512
     assert (paper.deter, paper.latents, paper.classes) == (1024, 32, 32)
-    assert (default.frame_size((84, 84)), paper.frame_size((84, 84))) == ((64, 64), (84, 84))
+    assert default.frame_size((84, 84)) == (64, 64)
+    assert paper.frame_size((84, 84), FRAMES["aco-moe"].side) == (84, 84)
 
 
 @pytest.mark.parametrize("side", [64, 84, 96])
@@ -62,7 +66,7 @@ def test_latents_are_sampled_from_the_mixture_with_a_straight_through_gradient()
     torch.manual_seed(0)
     assert unimix(torch.tensor([99.0, 0])).tolist() == pytest.approx([0.995, 0.005])
     p = torch.tensor([[0.2, 0.5, 0.3]], requires_grad=True)
-    shares = draw(p.expand(20_000, 3)).bincount() / 20_000
+    shares = sample_index(p.expand(20_000, 3)).bincount() / 20_000
     assert shares.tolist() == pytest.approx([0.2, 0.5, 0.3], abs=0.01)
     z = sample(p)
     assert sorted(z.tolist()) == [0, 0, 1]
@@ -75,7 +79,7 @@ def test_the_actors_distributions_are_torchs():
     ours, plain = Gaussian(mean, std), Normal(mean, std)
     assert torch.allclose(ours.log_prob(action), plain.log_prob(action).sum(-1))
     assert torch.allclose(ours.entropy(), plain.entropy().sum(-1), atol=1e-6)
-    ours, plain = Choice(mean.softmax(-1)), Categorical(logits=mean)
+    ours, plain = OneHotCategorical(mean.softmax(-1)), Categorical(logits=mean)
     assert torch.allclose(ours.log_prob(ours.mode()), plain.log_prob(plain.mode), atol=1e-6)
     assert torch.allclose(ours.entropy(), plain.entropy(), atol=1e-6)
 
@@ -89,7 +93,7 @@ def test_a_block_layer_is_block_diagonal_with_the_whole_input_as_its_fan_in():
 
 
 def test_the_gru_splits_its_gates_inside_each_block(build):
-    gru = build("dreamerv3").net.filter.gru
+    gru = build("dreamerv3").net.rssm.gru
     gru.gates.weight.detach().zero_()
     gru.gates.bias.detach().copy_(torch.tensor([0.0, 0, 2, 2, 1, 1]))  # ρ, c and u of two units
     h = gru(torch.full((1, 16), 0.2), torch.zeros(1, 16), torch.zeros(1, 2))
@@ -103,16 +107,16 @@ def test_a_state_follows_the_action_that_led_to_it_and_restarts_with_an_episode(
     def h(row):
         torch.manual_seed(0)
         actions = (torch.arange(5) == row).float()[None, :, None].expand(1, 5, 2)
-        return net.observe(*net.begin(frames)[:2], frames, actions, first)[0][0]
+        return net.observe(*net.initial_state(frames)[:2], frames, actions, first)[0][0]
 
     assert (h(1) != h(9)).any(1).tolist() == [False, True, True, False, False]
     assert torch.equal(h(3), h(9))
 
 
 def test_acting_goes_through_the_states_that_training_does(build, monkeypatch):
-    monkeypatch.setattr("allweather.agents.dreamerv3.rssm.draw", lambda p: p.argmax(-1))
+    monkeypatch.setattr("allweather.agents.dreamerv3.rssm.sample_index", lambda p: p.argmax(-1))
     net, frames = build("dreamerv3").net, torch.randint(256, (1, 3, 32, 32, 3)).byte()
-    state, actions = net.begin(frames), [torch.zeros(1, 2)]
+    state, actions = net.initial_state(frames), [torch.zeros(1, 2)]
     for frame in frames.unbind(1):
         action, state = net.act(frame, state, explore=True)
         actions.append(action.clamp(-1, 1))
@@ -124,7 +128,7 @@ def test_acting_goes_through_the_states_that_training_does(build, monkeypatch):
 def test_the_model_losses(build):
     learner = build("dreamerv3", discount=0.75)
     net = learner.net
-    constant(net.proceed, torch.tensor(math.log(3)))
+    constant(net.continue_head, torch.tensor(math.log(3)))
     net.decoder.stages[-1].layers[-1].weight.detach().zero_()
     rows = {"frames": torch.zeros(1, 2, 32, 32, 3).byte(), "rewards": torch.ones(1, 2)}
     rows["terminated"] = torch.tensor([[False, True]])
@@ -136,11 +140,11 @@ def test_the_model_losses(build):
 
 
 def test_imagined_returns_are_discounted_by_the_continue_head_alone(build):
-    learner = build("dreamerv3", horizon=2, trace_decay=0.5, entropy_weight=0)
+    learner = build("dreamerv3", horizon=2, return_lambda=0.5, entropy_weight=0)
     net = learner.net
     constant(net.reward, logits_of(net.twohot, 1.0))
     constant(learner.critic, logits_of(net.twohot, 4.0))
-    constant(net.proceed, torch.tensor(0.0))
+    constant(net.continue_head, torch.tensor(0.0))
     losses, returns, _ = learner.imagination_losses(torch.zeros(1, 32))
     assert returns.item() == pytest.approx(1 + 0.5 * (0.5 * 4 + 0.5 * 3), rel=1e-5)
     assert learner.percentiles.tolist() == pytest.approx([0.027625, 0.029875], rel=1e-4)
@@ -151,7 +155,7 @@ def test_imagined_returns_are_discounted_by_the_continue_head_alone(build):
 
 @pytest.mark.parametrize(("terminated", "end"), [(False, 2 + 0.5 * 20), (True, 2)])
 def test_replay_returns_stop_at_an_episodes_end(terminated, end, build, monkeypatch):
-    learner = build("dreamerv3", discount=0.5, trace_decay=1.0)
+    learner = build("dreamerv3", discount=0.5, return_lambda=1.0)
     monkeypatch.setattr(learner, "_critic_loss", lambda logits, s, returns: returns)
     last = torch.tensor([[False, False, True, False, False]])
     rows = {"rewards": torch.tensor([[9.0, 1, 2, 0, 3]]), "last": last}
@@ -164,7 +168,7 @@ def test_replay_returns_stop_at_an_episodes_end(terminated, end, build, monkeypa
 def test_laprop_against_a_plain_one():
     torch.manual_seed(0)
     weights = [torch.randn(3, requires_grad=True), torch.zeros(2, requires_grad=True)]
-    optimizer = LaProp(weights, rate=0.1, warmup=2)
+    optimizer = LaProp(weights, lr=0.1, warmup=2)
     plain = [[w.detach().double().numpy(), 0, 0] for w in weights]
     for step, scale in enumerate([5, 0.01, 3, 0.1], start=1):
         for weight, state in zip(weights, plain, strict=True):
@@ -191,3 +195,13 @@ def test_a_discrete_actor_learns_the_rewarded_choice(build, windows):
         learner.update(windows(learner, 200, seed, 8, **episode), 0)
     actions = learner.policy().step(episode["frames"][:8], None, [])[0]
     assert actions.tolist() == [2] * 8
+
+
+def test_an_update_gives_scalar_metrics_and_writes_its_latents_back(build):
+    learner, replay = build("dreamerv3"), Replay(7)
+    episode = {"frames": np.ones((7, 32, 32, 3), np.uint8), "actions": np.ones((7, 2), np.float32)}
+    episode |= {"rewards": np.zeros(7, np.float32), "terminated": np.zeros(7, bool)}
+    replay.add(learner.stored(episode))
+    metrics = train_step(learner, replay, np.random.default_rng(0), 1, 0)
+    assert {value.ndim for value in metrics.values()} == {0}
+    assert replay.state(["h"])["h"].any(1).tolist() == [False] + [True] * 6

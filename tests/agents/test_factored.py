@@ -1,5 +1,6 @@
 """The four factored world models: their structure, and their losses on hand-worked values."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from torch import nn
 
 import allweather as aw
+from allweather.agents.blocks.distributions import Gaussian, kl
 from allweather.agents.factored import belief, ifactor
-from allweather.agents.factored.cell import Cell, Gaussian, Latent, between, kl, stack_steps
-from allweather.agents.factored.layers import Decoder, Encoder, MaskMixer
-from allweather.agents.factored.learner import own_reward_returns
+from allweather.agents.factored.cell import Cell, Latent, between, stack_steps, to_gaussian
+from allweather.agents.factored.layers import Convolutions, Decoder, Encoder, MaskMixer
+from allweather.agents.factored.learner import state_reward_returns
 from allweather.agents.setup import Setup
 from allweather.corruptions.suites import get_suite
 from allweather.envs.make import find_task
+from allweather.envs.registry import SIMULATORS
 from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
 
@@ -146,7 +149,7 @@ def test_the_kl_of_two_gaussians():
     # ln 2 + (1 + 1)/8 − ½, and ln 2 + ⅛ − ½.
     assert kl(q, p).item() == pytest.approx(2 * math.log(2) - 0.625)
     assert kl(q, q).item() == 0
-    assert Gaussian.of(torch.tensor([3.0, 0.0])) == pytest.approx((3, math.log(2) + 0.1))
+    assert to_gaussian(torch.tensor([3.0, 0.0])) == pytest.approx((3, math.log(2) + 0.1))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,7 @@ def test_ifactor_balances_its_kls(build):
 
 def test_a_return_includes_its_own_states_reward():
     reward, value = torch.tensor([[1.0, 2, 99]]), torch.tensor([[99.0, 10, 20]])
-    returns = own_reward_returns(reward, torch.tensor([[0.5, 0.5, 99]]), value, 0.75)
+    returns = state_reward_returns(reward, torch.tensor([[0.5, 0.5, 99]]), value, 0.75)
     assert returns.tolist() == [[1 + 0.5 * (0.25 * 10 + 0.75 * 12), 2 + 0.5 * 20]]
 
 
@@ -243,10 +246,21 @@ def test_the_published_settings_of_each_suite(task, suite, beta, symmetric):
     assert layers == [8, 8 if symmetric else 4]
 
 
+@pytest.mark.parametrize("name", ["robodesk-tv", "robodesk-tv@video=off"])
+def test_robodesk_has_its_weights_whatever_its_options(name):
+    task = dataclasses.replace(
+        find_task("toy-dot"), name=name, requires=SIMULATORS["robodesk-tv"].requires
+    )
+    setup = Setup(task, EnvConfig(), aw.PolicySpec(name, (96, 96)), Actions(2), 500)
+    settings = belief.Settings().for_task(setup)
+    assert (settings.alpha, settings.beta, settings.symmetric) == (2, 0.125, False)
+
+
 @pytest.mark.parametrize("side", [32, 64, 96])
 def test_frames_of_each_size_go_round(side):
     frames = torch.zeros(2, 3, side, side, 3, dtype=torch.uint8)
-    assert Decoder(side, 2, 7, refinements=1)(Encoder(side, 2, 7)(frames)).shape == frames.shape
+    embedding = Encoder(Convolutions(side, 2), 7)(frames)
+    assert Decoder(side, 2, 7, refinements=1)(embedding).shape == frames.shape
 
 
 def test_a_mask_mixes_two_pictures():
@@ -277,7 +291,9 @@ def test_behaviour_trains_the_actor_through_the_dynamics_and_leaves_the_model(bu
 
     def step():
         torch.manual_seed(0)
-        return learner.learn_behaviour(start, torch.ones(5, dtype=torch.bool))["actor_loss"].item()
+        return learner.update_actor_critic(start, torch.ones(5, dtype=torch.bool))[
+            "actor_loss"
+        ].item()
 
     first, *_, last = (step() for _ in range(30))
     assert last < first - 1
@@ -286,19 +302,21 @@ def test_behaviour_trains_the_actor_through_the_dynamics_and_leaves_the_model(bu
 
 @pytest.mark.parametrize(("logit", "expected"), [(99.0, -(1.75 + 0.75) / 2), (-99.0, -0.5)])
 def test_imagined_returns_stop_at_a_termination(logit, expected, build):
-    learner = build("belief", termination=True, discount=0.5, trace_decay=1.0)
+    learner = build("belief", termination=True, discount=0.5, return_lambda=1.0)
     learner.net.reward = lambda now, action, last: 1 + 0 * action[..., 0]
-    for head, output in ((learner.net.proceed, logit), (learner.critic, 1.0)):
+    for head, output in ((learner.net.continue_head, logit), (learner.critic, 1.0)):
         nn.init.zeros_(head.layers[-1].weight)
         nn.init.constant_(head.layers[-1].bias, output)
-    metrics = learner.learn_behaviour(random_latents(learner.net), torch.ones(5, dtype=torch.bool))
+    metrics = learner.update_actor_critic(
+        random_latents(learner.net), torch.ones(5, dtype=torch.bool)
+    )
     assert metrics["actor_loss"].item() == pytest.approx(expected)
 
 
 def test_the_filter_is_told_the_action_with_its_noise(build):
     net, frame = build("belief").net, torch.zeros(400, 32, 32, 3, dtype=torch.uint8)
     net.policy = lambda state: (torch.zeros(400, 2), torch.full((400, 2), -9.0))
-    action, state = net.act(frame, net.begin(frame), explore=True)
+    action, state = net.act(frame, net.initial_state(frame), explore=True)
     assert torch.equal(state[-1], action)
     assert action.std().item() == pytest.approx(0.3, rel=0.1)
     assert net.act(frame, state, explore=False)[0].abs().max() < 1e-3
@@ -310,7 +328,7 @@ def test_acting_filters_as_training_does(build, windows):
     torch.manual_seed(0)
     expected = net.observe(batch["frames"], batch["actions"])
     torch.manual_seed(0)
-    state, steps = net.begin(batch["frames"]), []
+    state, steps = net.initial_state(batch["frames"]), []
     for frame, action in zip(batch["frames"].unbind(1), batch["actions"].unbind(1), strict=True):
         with torch.random.fork_rng():
             acted = net.act(frame, (*state[:-1], action), explore=True)[1]
@@ -330,7 +348,7 @@ def test_tias_adversary_learns_the_reward_and_the_distractor_model_works_against
     assert loss.item() == pytest.approx(2e6 - 20_000 * terms["adversary_loss"].item())
     assert touched(learner, loss) == {"adversary", "distractor_encoder", "blocks", "posteriors"}
     held = learner.adversary.layers[0].weight.clone()
-    learner.descend(learner.model_adam, loss)
+    learner.descend(learner.model_optimizer, loss)
     assert torch.equal(learner.adversary.layers[0].weight, held)
 
 

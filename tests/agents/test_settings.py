@@ -7,8 +7,9 @@ import pytest
 from annotated_types import Le
 
 import allweather as aw
-from allweather.agents import Schedule
+from allweather.agents import Schedule, drqv2
 from allweather.agents.registry import get_agent
+from allweather.agents.samplers import SequenceSampler
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,20 @@ def test_a_users_setting_has_only_the_bounds_that_it_states():
 def test_a_shipped_agents_setting_is_refused_by_name(agent, name, value):
     with pytest.raises(aw.InputError, match=name):
         replace(get_agent(agent).presets["default"], **{name: value})
+
+
+def test_setting_the_window_keeps_the_sampler(build):
+    learner = build("dreamerv3")
+    learner.window = (2, 3)
+    assert learner.window == (2, 3)
+    assert learner.sampler == SequenceSampler(2, 3, latents=("h", "z"))
+
+
+def test_a_users_tuple_is_still_one_in_a_loaded_policy(tmp_path):
+    @dataclass(frozen=True)
+    class Sized(drqv2.Settings):
+        offsets: tuple[int, ...] = (-1, 2)
+
+    aw.register_agent("sized", drqv2.DrQV2, {"default": Sized(**vars(drqv2.PRESETS["debug"]))})
+    run = aw.train("sized", "toy-dot", tmp_path, env_steps=1, eval_every=0)
+    assert aw.load_policy(run).net.settings.offsets == (-1, 2)

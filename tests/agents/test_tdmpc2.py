@@ -78,7 +78,7 @@ def test_a_plan_starts_from_the_last_one_shifted(build, monkeypatch):
     net, starts = build("tdmpc2").net, []
     monkeypatch.setattr(model, "mppi", lambda *args: starts.append(args[1]) or mppi(*args))
     frame = torch.zeros(1, 32, 32, 3, dtype=torch.uint8)
-    state = net.act(frame, net.begin(frame), False)[1]
+    state = net.act(frame, net.initial_state(frame), False)[1]
     net.act(frame, state, False)
     assert not starts[0].any()
     assert torch.equal(starts[1][:, :2], state[1][:, 1:])
@@ -113,10 +113,10 @@ def test_the_ensemble_equals_its_members():
 @pytest.mark.parametrize("terminated", [False, True])
 def test_the_target_stops_only_at_termination(terminated, build, windows):
     learner = build("tdmpc2", discount=0.5, horizon=1, critics=2)
-    certain(learner.target.biases[-1][0], 1)
-    certain(learner.target.biases[-1][1], 2)
-    ending = {"rewards": np.float32([0, 3]), "terminated": np.array([False, terminated])}
-    metrics = learner.update(windows(learner, rows=2, **ending), 0)
+    certain(learner.critic_target.biases[-1][0], 1)
+    certain(learner.critic_target.biases[-1][1], 2)
+    last_step = {"rewards": np.float32([0, 3]), "terminated": np.array([False, terminated])}
+    metrics = learner.update(windows(learner, rows=2, **last_step), 0)
     assert metrics["target"].item() == pytest.approx(3 + (not terminated) * (math.e - 1) / 2)
 
 
@@ -131,6 +131,6 @@ def test_steps_count_by_powers_of_a_half_while_they_are_in_the_episode(build, wi
 
 def test_the_policy_loss_moves_only_the_policy(build):
     learner = build("tdmpc2")
-    learner._improve_policy(torch.rand(4, 4, 16), torch.ones(4))
+    learner.update_policy(torch.rand(4, 4, 16), torch.ones(4))
     moved = {name.split(".")[1] for name, p in learner.named_parameters() if p.grad is not None}
     assert moved == {"policy"}

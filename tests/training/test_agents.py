@@ -17,6 +17,7 @@ import torch
 import allweather as aw
 from allweather.agents.drqv2 import DrQV2
 from allweather.agents.registry import AGENTS as REGISTRY
+from allweather.agents.registry import SHIPPED
 from allweather.cli import main
 from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows
@@ -26,7 +27,7 @@ from allweather.envs.toy import ToyDot
 from allweather.rollout.workers import open_envs
 from allweather.training import loop, shards
 
-AGENTS = ["dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"]
+AGENTS = [name for name in SHIPPED if name != "distill"]
 # The replay wraps several times.
 USUAL = {"preset": "debug", "device": "cpu", "replay_rows": 70}
 
@@ -241,7 +242,7 @@ def test_a_budget_in_minutes(tmp_path):
 
 def test_behind_an_adapter_from_an_earlier_runs_weights(runs, tmp_path):
     adapter = aw.Adapter.load(lambda frames: 255 - frames)
-    frozen = {"rate": 0.0, "target_rate": 0.0, "env_steps": 40, "workers": 1}
+    frozen = {"rate": 0.0, "tau": 0.0, "env_steps": 40, "workers": 1}
     run = train("drqv2", tmp_path / "a", init=runs["drqv2"], adapter=adapter, **frozen)
     assert checkpoint(run).part("net").hash == checkpoint(runs["drqv2"]).part("net").hash
     assert np.median(stored(run)[0]["frames"][..., 0]) == 255 - 26

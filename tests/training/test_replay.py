@@ -20,7 +20,7 @@ def filled(capacity, *episodes, device="cpu"):
 
 
 def windows(replay, before, after):
-    batch = replay.sample(RNG(0), 500, before, after)
+    batch = replay.windows(RNG(0), 500, before, after)
     rewards, valid = batch["rewards"].tolist(), batch["valid"].sum(1).tolist()
     return {(*r, v) for r, v in zip(rewards, valid, strict=True)}
 
@@ -58,7 +58,7 @@ def test_renewed_columns_and_freshness_survive_a_restart(device):
     for first in (0, 10, 20):
         replay.add(episode(first, 4) | {"h": torch.zeros(4, dtype=torch.long)})
     batch = replay.sequences(RNG(0), 2, 3)
-    replay.renew({"h": -batch["rewards"][:, 1:]})
+    replay.write_back({"h": -batch["rewards"][:, 1:]})
     state = replay.state(["h"])
     assert state["h"].tolist() == [0, -11, -12, -13, -20, 0, 0, 0]
     again = filled(8, (10, 4), (20, 4), device=device)
@@ -89,6 +89,6 @@ def test_whole_windows_leave_only_an_episode_that_is_too_short():
     replay = Replay(20)
     for rewards in (np.arange(6), 10 + np.arange(2)):
         replay.add({"rewards": rewards})
-    batch = replay.sample(np.random.default_rng(0), 200, 0, 3, inside=True)
+    batch = replay.windows(np.random.default_rng(0), 200, 0, 3, inside=True)
     windows = {tuple(row) for row in batch["rewards"].tolist()}
     assert windows == {(0, 1, 2, 3), (1, 2, 3, 4), (2, 3, 4, 5), (10, 11, 11, 11)}

@@ -2,19 +2,21 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from allweather.agents.samplers import Sampler
 from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
 from allweather.core.bounds import check_fields
 from allweather.envs.task import Task
-from allweather.rollout.policy import Policy
+from allweather.media.frames import Size
+from allweather.rollout.policy import Policy, PolicySpec
 from allweather.rollout.runner import Episode, Info
 from allweather.wrappers.transform import Transform
 
@@ -38,23 +40,29 @@ class Learner(nn.Module, abc.ABC):
 
     Attributes:
         optimizers: Saved in checkpoints, beside the module's own state.
-        window: How many rows before and after a sampled row `update` needs.
-        whole_windows: Windows end inside their episode wherever it is long enough.
-        crosses_episodes: Windows run on into the next episode, and new rows are served first.
-        latent_columns: Columns of the replay that come from `latents`, and that `update` renews
-            by returning them, for all rows of a window but the first, beside its metrics.
+        sampler: Draws the batches of `update`.
+        new_latents: The sampler's `latents` as the last update computed them, for all rows of its
+            windows but the first. The loop writes them back to the replay.
         counters: The stage's, which the loop keeps up to date.
     """
 
     optimizers: Sequence[torch.optim.Optimizer]
-    window: tuple[int, int]
-    whole_windows = False
-    crosses_episodes = False
-    latent_columns: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
+        self.sampler = Sampler()
+        self.new_latents: dict[str, Tensor] = {}
         self.counters = Counters()
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """How many rows before and after a sampled row `update` needs."""
+        return self.sampler.before, self.sampler.after
+
+    @window.setter
+    def window(self, rows: tuple[int, int]) -> None:
+        before, after = rows
+        self.sampler = replace(self.sampler, before=before, after=after)
 
     @abc.abstractmethod
     def explorer(self, progress: float, episodes: int) -> Policy:
@@ -73,16 +81,29 @@ class Learner(nn.Module, abc.ABC):
         """Picks what the replay keeps of a step."""
 
     def latents(self, episode: Episode) -> dict[str, Tensor]:
-        """Returns the `latent_columns` of an episode that the explorer has just ended."""
+        """Returns the sampler's `latents` of an episode that the explorer has just ended."""
         return {}
 
     @abc.abstractmethod
     def update(self, batch: Batch, progress: float) -> Metrics:
-        """Learns from (B, T, ...) windows of the replay, and returns metrics.
+        """Learns from the sampler's (B, T, ...) windows, and returns scalar metrics."""
 
-        Windows are clamped to their episode, and `batch["valid"]` is False on repeated rows.
-        Those that cross episodes have the columns `first` and `last` instead.
+    @staticmethod
+    def descend(optimizer: torch.optim.Optimizer, loss: Tensor, clip: float | None = None) -> None:
+        """Takes a step. Gradients reach only this optimiser's parameters.
+
+        Their norm is held to `clip`, and that of a group of them to its own "clip", if it has one.
         """
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        with torch.autocast(loss.device.type, enabled=False):
+            optimizer.zero_grad()
+            loss.backward(inputs=parameters)
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+            for group in optimizer.param_groups:
+                if "clip" in group:
+                    nn.utils.clip_grad_norm_(group["params"], group["clip"], foreach=True)
+            optimizer.step()
 
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
         """Takes up an earlier run's policy and, where it is at hand, all that it had learnt."""
@@ -144,15 +165,12 @@ class Stage:
 class AgentSettings:
     """The base of each agent's settings. By default they leave the task as it is."""
 
-    fixed_pixels: ClassVar[bool] = False
-    """Whether the operators keep their figures for 84 px, whatever the user says."""
-
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
-        """The size to train at, where the user names none and the task's is `usual`."""
-        return usual
+    def frame_size(self, task_size: Size, side: int | None = None) -> Size:
+        """The size to train at, where the user names none. `side` is the preset's, if any."""
+        return task_size
 
     def repeat(self, task: Task) -> int | None:
         """The action repeat to train with, where the user names none."""
@@ -163,6 +181,13 @@ class AgentSettings:
         return self
 
 
+class PresetFrames(NamedTuple):
+    """The frames of a preset's paper: their side, and whether operators act as at 84 px."""
+
+    side: int | None = None
+    fixed_pixels: bool = False
+
+
 @dataclass(frozen=True)
 class Agent:
     """An entry of the registry.
@@ -171,8 +196,17 @@ class Agent:
         presets: Its settings by name, among them "default".
         stages: Lists a run's stages from its settings, and refuses what would fail later.
         load: Rebuilds a policy from the weights that its last stage exported.
+        frames: Those of the presets that have other frames than the agent's usual ones.
     """
 
     presets: Mapping[str, AgentSettings]
     stages: Callable[[Any, Setup], list[Stage]]
     load: Callable[[Weights, torch.device], Policy]
+    frames: Mapping[str, PresetFrames] = field(default_factory=dict)
+
+
+def stored_spec(policy: Weights) -> PolicySpec:
+    """Returns what a policy file was made for."""
+    with policy.trusting_config():
+        spec = policy.config["spec"]
+        return PolicySpec(**spec | {"size": tuple(spec["size"])})

@@ -34,10 +34,12 @@ class Controller(nn.Module, abc.ABC):
 
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         super().__init__()
-        self.settings, self.size, self.actions = settings, size, actions
+        self.settings = settings
+        self.size = size
+        self.actions = actions
         self.register_buffer("agent_steps", torch.zeros(()), persistent=False)
 
-    def begin(self, frame: Tensor) -> State:
+    def initial_state(self, frame: Tensor) -> State:
         """Returns the state before an episode's first frame."""
         return (frame[:, None].repeat(1, self.stack, 1, 1, 1),)
 
@@ -79,9 +81,18 @@ class WorldModel(Controller):
         return {"rebuilt": self.open_loop(frames, actions)}
 
 
-def push(stack: Tensor, frame: Tensor) -> Tensor:
+def push_frame(stack: Tensor, frame: Tensor) -> Tensor:
     """Drops the oldest of (B, T, H, W, 3) frames, and adds the newest."""
     return torch.cat([stack[:, 1:], frame[:, None]], dim=1)
+
+
+def check_frame_size(obs: Any, spec: PolicySpec) -> None:
+    """Refuses a batch that is not one frame of a policy's size for each episode."""
+    if check_frames(obs).shape[1:-1] != spec.size:
+        raise InputError(
+            f"This policy takes one frame of size {spec.size} a step; got shape "
+            f"{obs.shape[1:]}. Make the environment with that size."
+        )
 
 
 class ControllerPolicy(Policy):
@@ -90,17 +101,19 @@ class ControllerPolicy(Policy):
     def __init__(
         self, net: Controller, spec: PolicySpec, acceleration: Acceleration, explore: bool = False
     ) -> None:
-        self.net, self.spec, self._tuning = net, spec, acceleration
+        self.net = net
+        self.spec = spec
+        self._acceleration = acceleration
         self._run = acceleration.graph(functools.partial(self._act, explore))
 
     def _act(self, explore: bool, frame: Tensor, *state: Tensor) -> State:
-        with torch.no_grad(), self._tuning.computing(frame.device):
+        with torch.no_grad(), self._acceleration.computing(frame.device):
             action, state = self.net.act(frame, state, explore)
         return action, *state
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         frame = torch.from_numpy(obs.copy()).to(self.net.agent_steps.device)
-        action, *state = self._run(frame, *state or self.net.begin(frame))
+        action, *state = self._run(frame, *state or self.net.initial_state(frame))
         action = action if self.net.actions.discrete else action.float().clamp(-1, 1)
         if not np.isfinite(chosen := action.cpu().numpy()).all():
             raise AllweatherError(
@@ -112,24 +125,21 @@ class ControllerPolicy(Policy):
 
 
 class TrainedPolicy(ControllerPolicy):
-    """Runs episodes one by one, each on its own stream, so that no return depends on its batch."""
+    """Runs episodes one by one, each with its generator, so that no return depends on its batch."""
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        if check_frames(obs).shape[1:-1] != self.spec.size:
-            raise InputError(
-                f"This policy takes one frame of size {self.spec.size} a step; got shape "
-                f"{obs.shape[1:]}. Make the environment with that size."
-            )
-        device, steps = self.net.agent_steps.device, []
+        check_frame_size(obs, self.spec)
+        device = self.net.agent_steps.device
+        steps = []
         generator = torch.default_generator
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
         before = generator.get_state()
-        for frame, own, stream in zip(obs, state or [None] * len(obs), rng, strict=False):
+        for frame, carry, stream in zip(obs, state or [None] * len(obs), rng, strict=False):
             generator.manual_seed(int(stream.integers(2**63)))
-            steps.append(super().step(frame[None], own, [stream]))
+            steps.append(super().step(frame[None], carry, [stream]))
         generator.set_state(before)
-        return np.concatenate([action for action, _ in steps]), [own for _, own in steps]
+        return np.concatenate([action for action, _ in steps]), [carry for _, carry in steps]
 
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
         if actions.shape != self.net.actions.space.shape:

@@ -1,6 +1,6 @@
 """DrQ-v2 (Yarats et al. 2022): DDPG with n-step targets, twin critics and random shifts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,26 +8,53 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
-from allweather.agents.blocks.layers import TwinQ, follow, frozen_copy, orthogonal, relu_mlp, trunk
-from allweather.agents.blocks.pixels import ConvStack, StackSettings, to_channels
-from allweather.agents.blocks.returns import transition
-from allweather.agents.controller import Controller, State, push
+from allweather.agents.blocks.augmentations import random_shift, to_channels
+from allweather.agents.blocks.layers import (
+    Mlp,
+    TwinQ,
+    frozen_copy,
+    orthogonal,
+    relu_layer,
+    soft_update,
+    trunk,
+)
+from allweather.agents.blocks.returns import n_step_transition
+from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner, pixel_agent
-from allweather.agents.schedule import DEBUG, Magnitude
+from allweather.agents.schedule import DEBUG, Magnitude, StackSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 NOISE_CLIP = 0.3
-_EASY = (
-    "ball-in-cup-catch cartpole-balance cartpole-balance-sparse cartpole-swingup finger-spin "
-    "hopper-stand pendulum-swingup walker-stand walker-walk"
-)
+
+# The paper's settings. A task has those of the medium tier, but for its entry in `TASKS`.
+MEDIUM: dict[str, Any] = {
+    "env_steps": 3_100_000,
+    "noise_steps": 500_000,
+    "batch_size": 256,
+    "n_step": 3,
+    "replay_rows": 1_000_000,
+    "rate": 1e-4,
+    "trunk_width": 50,
+}
+EASY = {"env_steps": 1_100_000, "noise_steps": 100_000}
+HARD = {"env_steps": 30_100_000, "noise_steps": 2_000_000, "rate": 8e-5, "trunk_width": 100}
+WALKER = {"batch_size": 512, "n_step": 1}
+TASKS: dict[str, Mapping[str, Any]] = {
+    **dict.fromkeys(["cartpole-balance", "cartpole-balance-sparse", "cartpole-swingup"], EASY),
+    **dict.fromkeys(["ball-in-cup-catch", "finger-spin", "hopper-stand", "pendulum-swingup"], EASY),
+    **dict.fromkeys(["walker-stand", "walker-walk"], EASY | WALKER),
+    "walker-run": WALKER,
+    "quadruped-run": {"replay_rows": 100_000},
+    **{f"humanoid-{goal}": HARD for goal in ("stand", "walk", "run", "run-pure-state")},
+    **{f"humanoid-cmu-{goal}": HARD for goal in ("stand", "walk", "run")},
+}
 
 
 @dataclass(frozen=True)
-class Settings(StackSettings):
+class Settings(StackSchedule):
     """DrQ-v2. None means the published value for the task.
 
     Attributes:
@@ -36,7 +63,7 @@ class Settings(StackSettings):
         rate: The learning rate.
         discount: For each agent step.
         n_step: Rewards in a target.
-        target_rate: How far the target critic follows in each update.
+        tau: How far the target critic moves in each update.
         first_noise: The deviation of the action noise at the start.
         last_noise: Its deviation from noise_steps on.
         noise_steps: Agent steps over which it falls.
@@ -52,7 +79,7 @@ class Settings(StackSettings):
     rate: Share | None = None
     discount: Share = 0.99
     n_step: Count | None = None
-    target_rate: Share = 0.01
+    tau: Share = 0.01
     first_noise: Magnitude = 1.0
     last_noise: Magnitude = 0.1
     noise_steps: Count | None = None
@@ -60,18 +87,7 @@ class Settings(StackSettings):
     side = 84
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        task = setup.spec.task or ""
-        walker, humanoid = task.startswith("walker-"), task.startswith("humanoid-")
-        easy = task in _EASY.split()
-        return {
-            "env_steps": 30_100_000 if humanoid else 1_100_000 if easy else 3_100_000,
-            "noise_steps": 2_000_000 if humanoid else 100_000 if easy else 500_000,
-            "batch_size": 512 if walker else 256,
-            "n_step": 1 if walker else 3,
-            "replay_rows": 100_000 if task == "quadruped-run" else 1_000_000,
-            "rate": 8e-5 if humanoid else 1e-4,
-            "trunk_width": 100 if humanoid else 50,
-        }
+        return {**MEDIUM, **TASKS.get(setup.task.name, {})}
 
 
 class Net(Controller):
@@ -80,21 +96,23 @@ class Net(Controller):
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         super().__init__(settings, size, actions)
         self.stack = settings.stack
-        self.encoder = ConvStack(settings, size, last_relu=True)
+        self.encoder = settings.make_encoder(size, last_relu=True)
         self.actor = nn.Sequential(
             trunk(self.encoder.features, settings.trunk_width),
-            relu_mlp(settings.trunk_width, settings.width, actions.size),
+            Mlp(settings.trunk_width, settings.width, 2, actions.size, relu_layer),
             nn.Tanh(),
         )
         self.apply(orthogonal)
 
-    def encode(self, frames: Tensor, shift: int = 0) -> Tensor:
-        return self.encoder(to_channels(frames, shift) - 0.5)
+    def encode(self, obs: Tensor) -> Tensor:
+        """Maps (B, 3·stack, H, W) in [0, 1] to (B, D)."""
+        return self.encoder(obs - 0.5)
 
     def noise(self) -> Tensor:
         """σ, which falls linearly with the agent steps."""
-        first, last = self.settings.first_noise, self.settings.last_noise
-        return first + (last - first) * (self.agent_steps / self.settings.noise_steps).clamp(max=1)
+        cfg = self.settings
+        progress = (self.agent_steps / cfg.noise_steps).clamp(max=1)
+        return cfg.first_noise + (cfg.last_noise - cfg.first_noise) * progress
 
     def sample(self, features: Tensor, clip: float | None = NOISE_CLIP) -> Tensor:
         """Returns noisy actions. Their gradient passes straight through the bounds."""
@@ -104,8 +122,8 @@ class Net(Controller):
         return action + (action.clamp(-1 + 1e-6, 1 - 1e-6) - action).detach()
 
     def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
-        frames = push(state[0], frame)
-        features = self.encode(frames)
+        frames = push_frame(state[0], frame)
+        features = self.encode(to_channels(frames))
         return self.sample(features, clip=None) if explore else self.actor(features), (frames,)
 
     def cells(self) -> Iterable[nn.Module]:
@@ -113,38 +131,48 @@ class Net(Controller):
 
 
 class DrQV2(PixelLearner):
+    """A method with another augmentation overrides `augment`."""
+
     Net = Net
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__(settings, setup)
-        net, self.window = self.net, (settings.stack - 1, settings.n_step)
+        net = self.net
+        self.window = (settings.stack - 1, settings.n_step)
         shape = net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
         self.critic = TwinQ(*shape).apply(orthogonal)
-        self.target = frozen_copy(self.critic)
+        self.critic_target = frozen_copy(self.critic)
         critic_parameters = [*net.encoder.parameters(), *self.critic.parameters()]
-        self.critic_adam = self.adam(critic_parameters, settings.rate)
-        self.actor_adam = self.adam(net.actor.parameters(), settings.rate)
+        self.critic_optimizer = self.adam(critic_parameters, settings.rate)
+        self.actor_optimizer = self.adam(net.actor.parameters(), settings.rate)
+
+    def augment(self, obs: Tensor) -> Tensor:
+        """Maps (B, stack, H, W, 3) uint8 to (B, 3·stack, H, W) in [0, 1]: first o, then o'."""
+        return random_shift(obs, self.settings.shift)
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
-        net, settings = self.net, self.settings
-        step = transition(batch, settings.stack, settings.discount)
-        features = net.encode(step.frames, settings.shift)
+        net = self.net
+        cfg = self.settings
+        obs, action, reward, discount, next_obs = n_step_transition(batch, cfg.stack, cfg.discount)
+        features = net.encode(self.augment(obs))
         with torch.no_grad():
-            later = net.encode(step.later, settings.shift)
-            y = step.reward + step.discount * self.target(later, net.sample(later)).amin(0)
-        critic_loss = (self.critic(features, step.action) - y).square().mean(1).sum()
-        self.descend(self.critic_adam, critic_loss)
+            next_features = net.encode(self.augment(next_obs))
+            next_q = self.critic_target(next_features, net.sample(next_features)).amin(0)
+            target_q = reward + discount * next_q
+        metrics = self.update_critic(features, action, target_q)
+        metrics |= self.update_actor(features.detach())  # only the critic trains the encoder
+        soft_update(self.critic_target, self.critic, cfg.tau)
+        return metrics
 
-        features = features.detach()
-        actor_loss = -self.critic(features, net.sample(features)).amin(0).mean()
-        self.descend(self.actor_adam, actor_loss)
-        follow(self.target, self.critic, settings.target_rate)
-        return {
-            "critic_loss": critic_loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "target": y.mean(),
-            "noise": net.noise(),
-        }
+    def update_critic(self, features: Tensor, action: Tensor, target_q: Tensor) -> Metrics:
+        loss = (self.critic(features, action) - target_q).square().mean(1).sum()
+        self.descend(self.critic_optimizer, loss)
+        return {"critic_loss": loss.detach(), "target": target_q.mean()}
+
+    def update_actor(self, features: Tensor) -> Metrics:
+        loss = -self.critic(features, self.net.sample(features)).amin(0).mean()
+        self.descend(self.actor_optimizer, loss)
+        return {"actor_loss": loss.detach(), "noise": self.net.noise()}
 
 
 PRESETS = {
@@ -164,7 +192,7 @@ PRESETS = {
         rate=1e-3,
         discount=0.9,
         n_step=3,
-        target_rate=0.02,
+        tau=0.02,
         last_noise=0.2,
         noise_steps=8000,
     ),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Agent, Batch, Learner, Metrics, Stage
+from allweather.agents.base import Agent, Batch, Learner, Metrics, PresetFrames, Stage, stored_spec
 from allweather.agents.controller import Controller, ControllerPolicy, TrainedPolicy
 from allweather.agents.schedule import Schedule
 from allweather.agents.setup import Setup
@@ -19,7 +19,7 @@ from allweather.compute.acceleration import Acceleration
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.rollout.interface import Actions
-from allweather.rollout.policy import Policy, PolicySpec, RandomPolicy, Rngs
+from allweather.rollout.policy import Policy, RandomPolicy, Rngs
 from allweather.rollout.runner import Columns, Info
 
 
@@ -42,11 +42,13 @@ class PixelLearner(Learner):
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__()
         assert setup.spec.size
-        self.settings, self.setup, self.optimizers = settings, setup, []
+        self.settings = settings
+        self.setup = setup
+        self.optimizers = []
         self.net: Any = self.Net(settings, setup.spec.size, setup.actions).eval()
         self.spec = dataclasses.replace(setup.spec, stack=self.net.stack)
         self.window = (self.net.stack - 1, 1)
-        self._updates: dict[int, Callable[[Batch], Metrics]] = {}
+        self._updates: dict[int, Callable[[Batch], tuple[Metrics, dict[str, Tensor]]]] = {}
         self._explorer = _Explorer(self)
         self._policy = ControllerPolicy(self.net, self.spec, setup.acceleration)
 
@@ -62,29 +64,12 @@ class PixelLearner(Learner):
         """Which form the next update takes, for a learner that has several."""
         return 0
 
-    def adam(self, parameters: Iterable[Any], rate: float, **options: Any) -> torch.optim.Adam:
+    def adam(self, parameters: Iterable[Any], lr: float, **options: Any) -> torch.optim.Adam:
         """Makes an Adam that a CUDA graph can hold, and adds it to `optimizers`."""
         graphs = self.setup.acceleration.graphs
-        adam = torch.optim.Adam(parameters, rate, fused=True, capturable=graphs, **options)
+        adam = torch.optim.Adam(parameters, lr, fused=True, capturable=graphs, **options)
         self.optimizers = [*self.optimizers, adam]
         return adam
-
-    @staticmethod
-    def descend(optimizer: torch.optim.Optimizer, loss: Tensor, clip: float | None = None) -> None:
-        """Takes a step. Gradients reach only this optimiser's parameters.
-
-        Their norm is held to `clip`, and that of a group of them to its own "clip", if it has one.
-        """
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        with torch.autocast(loss.device.type, enabled=False):
-            optimizer.zero_grad()
-            loss.backward(inputs=parameters)
-            if clip:
-                nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
-            for group in optimizer.param_groups:
-                if "clip" in group:
-                    nn.utils.clip_grad_norm_(group["params"], group["clip"], foreach=True)
-            optimizer.step()
 
     def cells(self) -> Iterable[nn.Module]:
         """The modules that are worth compiling."""
@@ -96,11 +81,13 @@ class PixelLearner(Learner):
         if phase not in self._updates:
             learn = functools.partial(self._learn, phase)
             self._updates[phase] = self.setup.acceleration.graph_update(learn)
-        return self._updates[phase](batch)
+        metrics, self.new_latents = self._updates[phase](batch)
+        return metrics
 
-    def _learn(self, phase: int, batch: Batch) -> Metrics:
+    def _learn(self, phase: int, batch: Batch) -> tuple[Metrics, dict[str, Tensor]]:
+        """A graph replays no Python, so it has to return the tensors that `learn` assigned."""
         with self.setup.acceleration.computing(self.setup.device):
-            return self.learn(batch, phase)
+            return self.learn(batch, phase), self.new_latents
 
     def explorer(self, progress: float, episodes: int) -> Policy:
         return self._explorer
@@ -129,7 +116,7 @@ class PixelLearner(Learner):
 
     @classmethod
     def build(cls, settings: Any, setup: Setup) -> "PixelLearner":
-        """Returns the learner on its device, tuned."""
+        """Returns the learner on its device, with its cells compiled."""
         learner = cls(settings, setup).to(setup.device)
         setup.acceleration.compile(learner.cells())
         return learner
@@ -159,19 +146,24 @@ class WorldModelLearner(PixelLearner):
 
 class _Explorer(Policy):
     def __init__(self, learner: PixelLearner) -> None:
-        self._learner, setup = learner, learner.setup
+        self._learner = learner
+        setup = learner.setup
         self._random = RandomPolicy(setup.actions.space)
-        self._own = ControllerPolicy(learner.net, learner.spec, setup.acceleration, explore=True)
+        self._policy = ControllerPolicy(learner.net, learner.spec, setup.acceleration, explore=True)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         learner = self._learner
         if learner.starts_random and not learner.counters.updates:
             return self._random.step(obs, None, rng)
         learner.net.agent_steps.fill_(learner.counters.agent_steps)
-        return self._own.step(obs, state, rng)
+        return self._policy.step(obs, state, rng)
 
 
-def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) -> Agent:
+def pixel_agent(
+    learner: type[PixelLearner],
+    presets: Mapping[str, Schedule],
+    frames: Mapping[str, PresetFrames] | None = None,
+) -> Agent:
     """Makes the registry's entry for a learner."""
 
     def stages(settings: Any, setup: Setup) -> list[Stage]:
@@ -194,15 +186,19 @@ def pixel_agent(learner: type[PixelLearner], presets: Mapping[str, Schedule]) ->
         return [stage]
 
     def load(weights: Weights, device: torch.device) -> Policy:
-        config = weights.config
-        size = config["spec"]["size"][0], config["spec"]["size"][1]
-        settings = dataclasses.replace(presets["default"], **config["settings"])
+        spec = stored_spec(weights)
+        assert spec.size
+        default: Any = presets["default"]
+        changes = {
+            name: tuple(value) if isinstance(getattr(default, name, None), tuple) else value
+            for name, value in weights.config["settings"].items()
+        }
+        settings = dataclasses.replace(default, **changes)
         with torch.random.fork_rng(devices=[]):
-            net = learner.Net(settings, size, Actions(**config["actions"]))
+            net = learner.Net(settings, spec.size, Actions(**weights.config["actions"]))
         weights.fill(net)
         # Compiling would take longer than most evaluations do.
         acceleration = dataclasses.replace(Acceleration.choose(device), compiler=None)
-        spec = PolicySpec(**config["spec"] | {"size": size})
         return TrainedPolicy(net.to(device).eval(), spec, acceleration)
 
-    return Agent(presets, stages, load)
+    return Agent(presets, stages, load, frames or {})

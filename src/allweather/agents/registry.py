@@ -1,38 +1,31 @@
 """The agents by name."""
 
+import pkgutil
 import re
 from collections.abc import Mapping
 from importlib import metadata
 
 from allweather.agents.base import Agent
-from allweather.agents.distill import DISTILL
-from allweather.agents.dreamerv3 import DREAMERV3
-from allweather.agents.drqv2 import DRQV2
-from allweather.agents.factored.belief import BELIEF
-from allweather.agents.factored.denoised import DENOISED_MDP
-from allweather.agents.factored.ifactor import IFACTOR
-from allweather.agents.factored.tia import TIA
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import Schedule
-from allweather.agents.svea import SVEA
-from allweather.agents.tdmpc2 import TDMPC2
 from allweather.core.errors import InputError, unknown
 from allweather.core.usercode import wrap_user_errors
 
 ENTRY_POINTS = "allweather.agents"
 
-AGENTS: dict[str, Agent] = {
-    "distill": DISTILL,
-    "dreamerv3": DREAMERV3,
-    "drqv2": DRQV2,
-    "svea": SVEA,
-    "tdmpc2": TDMPC2,
-    "belief": BELIEF,
-    "denoised-mdp": DENOISED_MDP,
-    "tia": TIA,
-    "ifactor": IFACTOR,
+# A shipped agent is imported when it is asked for.
+AGENTS: dict[str, Agent | str] = {
+    "distill": "allweather.agents.distill:DISTILL",
+    "dreamerv3": "allweather.agents.dreamerv3:DREAMERV3",
+    "drqv2": "allweather.agents.drqv2:DRQV2",
+    "svea": "allweather.agents.svea:SVEA",
+    "tdmpc2": "allweather.agents.tdmpc2:TDMPC2",
+    "belief": "allweather.agents.factored.belief:BELIEF",
+    "denoised-mdp": "allweather.agents.factored.denoised:DENOISED_MDP",
+    "tia": "allweather.agents.factored.tia:TIA",
+    "ifactor": "allweather.agents.factored.ifactor:IFACTOR",
 }
-_SHIPPED = frozenset(AGENTS)
+SHIPPED = tuple(AGENTS)
 
 
 def register_agent(name: str, learner: type[PixelLearner], presets: Mapping[str, Schedule]) -> None:
@@ -43,10 +36,10 @@ def register_agent(name: str, learner: type[PixelLearner], presets: Mapping[str,
         learner: A subclass of `allweather.agents.PixelLearner`.
         presets: Instances of `allweather.agents.Schedule` or of a subclass, with a "default".
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in _SHIPPED:
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in SHIPPED:
         raise InputError(
             f"An agent's name is lower-case letters, digits and hyphens, and none of "
-            f"{', '.join(sorted(_SHIPPED))}; got {name!r}."
+            f"{', '.join(sorted(SHIPPED))}; got {name!r}."
         )
     if not (isinstance(learner, type) and issubclass(learner, PixelLearner)):
         raise InputError(f"`learner` must be a subclass of PixelLearner; got {learner!r}.")
@@ -70,4 +63,5 @@ def get_agent(name: str) -> Agent:
     if name not in AGENTS:
         error = unknown("agent", name, agent_names())
         raise InputError(f"{error} For one of your own, import the module that registers it.")
-    return AGENTS[name]
+    agent = AGENTS[name]
+    return pkgutil.resolve_name(agent) if isinstance(agent, str) else agent

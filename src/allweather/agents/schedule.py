@@ -8,10 +8,13 @@ from typing import Annotated, Any, ClassVar, Self
 from annotated_types import Interval, MinLen
 
 from allweather.agents.base import AgentSettings
+from allweather.agents.blocks.aids import CentredConvStack
+from allweather.agents.blocks.layers import ConvStack
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural
 from allweather.core.errors import InputError
 from allweather.envs.task import Task
+from allweather.media.frames import Size
 
 EnvCount = Annotated[int, Interval(ge=1, le=64)]
 Magnitude = Annotated[float, Interval(ge=0, le=1e9)]
@@ -67,14 +70,15 @@ class Schedule(AgentSettings):
     side: ClassVar[int] = 64
 
     @property
-    def least_side(self) -> int:
+    def min_side(self) -> int:
         """The smallest side that the networks can take."""
         return 8
 
-    def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
-        """The published size, or the task's own where that is smaller and will do."""
-        fits = self.least_side <= min(usual) and max(usual) <= self.side
-        return usual if fits else (max(self.side, self.least_side),) * 2
+    def frame_size(self, task_size: Size, side: int | None = None) -> Size:
+        """The published size, or the task's where that is smaller and will do."""
+        side = side or self.side
+        fits = self.min_side <= min(task_size) and max(task_size) <= side
+        return task_size if fits else (max(side, self.min_side),) * 2
 
     def published(self, setup: Setup) -> dict[str, Any]:
         """The values that depend on the task, for the settings that are None."""
@@ -82,21 +86,63 @@ class Schedule(AgentSettings):
 
     def for_task(self, setup: Setup) -> Self:
         assert setup.spec.size
-        if min(setup.spec.size) < self.least_side:
+        if min(setup.spec.size) < self.min_side:
             raise InputError(
-                f"These networks need frames of at least {self.least_side} px a side; got "
+                f"These networks need frames of at least {self.min_side} px a side; got "
                 f"{setup.spec.size}. Raise --size, or use the preset small."
             )
         limit = min(self.episode_steps or math.inf, setup.episode_steps)
         cut = dataclasses.replace(setup, episode_steps=int(limit))
-        usual = vars(Schedule()) | self.published(cut)
+        defaults = vars(Schedule()) | self.published(cut)
         values: dict[str, Any] = {
-            k: usual.get(k) if v is None else v for k, v in vars(self).items()
+            k: defaults.get(k) if v is None else v for k, v in vars(self).items()
         }
         if self.first_updates is None:
             values["first_updates"] = values["warmup_steps"]
         values["episode_steps"] = cut.episode_steps
         return dataclasses.replace(self, **values)
+
+
+@dataclass(frozen=True)
+class StackSchedule(Schedule):
+    """An encoder of stacked frames.
+
+    Attributes:
+        stack: Frames that the agent looks at.
+        shift: The largest random shift of a stack, in pixels.
+        channels: Channels of each convolution.
+        kernels: The side of each convolution's kernel.
+        strides: The stride of each.
+        centre: Subtracts each frame's mean colour, and starts the convolutions orthogonal. It is
+            not published, and lets an encoder find small objects on a plain ground far sooner.
+    """
+
+    stack: Count = 3
+    shift: Natural = 4
+    channels: Count = 32
+    kernels: Sizes = (3, 3, 3, 3)
+    strides: Sizes = (2, 1, 1, 1)
+    centre: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.kernels) != len(self.strides):
+            raise InputError(
+                f"Give as many strides as kernels; got {self.strides} for {self.kernels}."
+            )
+
+    @property
+    def min_side(self) -> int:
+        side = 2  # with one cell left, oneDNN's gradients are wrong
+        for kernel, stride in zip(self.kernels[::-1], self.strides[::-1], strict=True):
+            side = (side - 1) * stride + kernel
+        return side
+
+    def make_encoder(self, size: Size, last_relu: bool = False) -> ConvStack:
+        """Builds the published encoder, or the aid."""
+        encoder = CentredConvStack if self.centre else ConvStack
+        shapes = zip(self.kernels, self.strides, strict=True)
+        return encoder(size, 3 * self.stack, self.channels, shapes, last_relu)
 
 
 @dataclass(frozen=True)
@@ -106,7 +152,7 @@ class ModelSchedule(Schedule):
     Attributes:
         model_only_updates: Updates at the start that train the world model alone.
         moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
-        least_repeat: The action repeat on a task whose own is lower, unless one is named.
+        least_repeat: The action repeat on a task that has a lower one, unless one is named.
     """
 
     model_only_updates: Natural = 0

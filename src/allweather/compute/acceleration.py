@@ -1,4 +1,4 @@
-"""The tuned path of the agents: bfloat16, compiled cells and CUDA graphs."""
+"""The agents' speed-ups: bfloat16, compiled cells and CUDA graphs."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

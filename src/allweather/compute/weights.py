@@ -1,7 +1,8 @@
-"""The one weight format: a safetensors file with a JSON header of our own."""
+"""The one weight format: a safetensors file with a JSON header."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from allweather.core.errors import InputError
 from allweather.core.files import check_format, replacing, to_json
+from allweather.core.formats import FORMAT, upgrade_settings, upgrade_tensor_name
 
-FORMAT = 1
 SHIPPED = Path(__file__).parent.parent / "weights"
 
 
@@ -53,8 +54,11 @@ class Weights:
             scratch.write_bytes(safetensors.torch.save(tensors, {"allweather": to_json(header)}))
 
     @classmethod
-    def load(cls, path: Path, kind: str) -> "Weights":
-        """Reads a file of the given kind onto the CPU. Nothing in the file is executed."""
+    def load(cls, path: Path, kind: str, agent: str | None = None) -> "Weights":
+        """Reads a file of the given kind onto the CPU, in today's keys. Nothing in it is executed.
+
+        `agent` says whose a checkpoint is, which its header does not.
+        """
         if not path.is_file():
             raise InputError(f"There is no {kind} file at {path}. Check the path.")
         try:
@@ -72,17 +76,30 @@ class Weights:
             header = json.loads(text)
             check_format(path, header["format"], FORMAT)
             weights = cls(header["kind"], tensors, header["config"], header["provenance"])
-        except (json.JSONDecodeError, KeyError, TypeError):
+            if header["format"] == 1:
+                weights = weights._upgraded(agent or weights.config.get("agent"))
+        except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
             raise InputError(f"The header of {path} is damaged. Copy the file again.") from None
+        # The first format 1 files have no checksum.
         if header.get("hash", weights.hash) != weights.hash:
             raise InputError(f"{path} is damaged: its tensors fail their checksum. Copy it again.")
         if weights.kind != kind:
             raise InputError(f"{path} is of kind {weights.kind!r}; give one of kind {kind!r}.")
         return weights
 
-    @property
+    def _upgraded(self, agent: str | None) -> "Weights":
+        """Renames the keys of format 1. The hash stays the file's, since results hold it."""
+        tensors = {upgrade_tensor_name(name, agent): t for name, t in self.tensors.items()}
+        config = dict(self.config)
+        if "settings" in config:
+            config["settings"] = upgrade_settings(config["settings"], agent)
+        upgraded = dataclasses.replace(self, tensors=tensors, config=config)
+        object.__setattr__(upgraded, "hash", self.hash)
+        return upgraded
+
+    @functools.cached_property
     def hash(self) -> str:
-        """12 hex digits of the tensors' SHA-256. The header has no part in it."""
+        """12 hex digits of the SHA-256 of the tensors and their stored names, not of the header."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             digest.update(name.encode() + tensor.numpy().tobytes())

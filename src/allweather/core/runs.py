@@ -8,12 +8,11 @@ from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import InputError
-
-FORMAT = 1
+from allweather.core.formats import FORMAT, upgrade_settings
 
 
 class RunFolder:
-    """The folder of one job. The same job may open it again, to carry on; no other may."""
+    """The folder of one run. The same command may open it again, to carry on; no other may."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,22 +34,22 @@ class RunFolder:
 @contextlib.contextmanager
 def open_run(
     path: files.StrPath,
-    job: str,
+    command: str,
     config: Mapping[str, Any],
     provenance: Mapping[str, Any],
     outputs: Sequence[str] = (),
     config_name: str = "config.json",
     resumable: bool = True,
 ) -> Iterator[RunFolder]:
-    """Makes and locks a run folder, or opens it again if it holds the same job and config.
+    """Makes and locks a run folder, or opens it again if it holds the same command and config.
 
     Args:
         path: The folder.
-        job: The command's name.
+        command: The name of the command that runs in it.
         config: The settings that a resumed run must share.
         provenance: What else to record when the run starts.
-        outputs: Files that the job writes. A new run is refused if one exists.
-        config_name: Lets a job keep its config beside that of a job which it runs.
+        outputs: Files that the command writes. A new run is refused if one exists.
+        config_name: Lets a command keep its config beside that of one which it runs.
         resumable: Whether to tell a user who interrupts it that the same command carries on.
     """
     folder = Path(path)
@@ -61,8 +60,9 @@ def open_run(
             f"{folder} holds {taken[0]} from other work. Choose another output folder."
         )
     files.make_folder(folder)
-    record = json.loads(files.to_json({"job": job, "config": config, "provenance": provenance}))
-    with files.locked(folder / f".{job}.lock"):
+    record = {"job": command, "config": config, "provenance": provenance}
+    record = json.loads(files.to_json(record))
+    with files.locked(folder / f".{command}.lock"):
         if config_path.exists():
             _check_same(config_path, record)
         else:
@@ -79,7 +79,7 @@ def open_run(
 def _check_same(path: Path, record: Mapping[str, Any]) -> None:
     saved = files.read_json(path)
     files.check_format(path, saved.get("format"), FORMAT)
-    old = {"job": saved.get("job"), **saved.get("config", {})}
+    old = {"job": saved.get("job"), **upgrade_settings(saved.get("config", {}))}
     new = {"job": record["job"], **record["config"]}
     # A setting that the saved run lacks was added by a later release, and is no change.
     changes = [

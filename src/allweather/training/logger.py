@@ -18,12 +18,14 @@ from allweather.rollout.runner import Episode
 class MetricsLogger:
     """Gathers what happens between two rows. Rows past the checkpoint are dropped at the start."""
 
-    def __init__(self, run: RunFolder, stage: str, done: Counters, tensorboard: bool) -> None:
-        self._run, self._stage, self._board = run, stage, None
+    def __init__(self, run: RunFolder, stage: str, counters: Counters, tensorboard: bool) -> None:
+        self._run = run
+        self._stage = stage
+        self._board = None
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
         self._episodes: list[tuple[float, int]] = []
-        kept = [r for r in run.logged() if r["stage"] != stage or r["rounds"] <= done.rounds]
+        kept = [r for r in run.logged() if r["stage"] != stage or r["rounds"] <= counters.rounds]
         files.write_rows(run.metrics, kept)
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -46,9 +48,9 @@ class MetricsLogger:
         """Notes a training episode that ran to its end."""
         self._episodes.append((episode.total_reward, episode.length * repeat))
 
-    def write(self, done: Counters, evaluated: Sequence[Episode]) -> dict[str, Any]:
+    def write(self, counters: Counters, evaluated: Sequence[Episode]) -> dict[str, Any]:
         """Logs a row of means and returns it. A loss that is not finite stops the run."""
-        row: dict[str, Any] = {"stage": self._stage, **vars(done)}
+        row: dict[str, Any] = {"stage": self._stage, **vars(counters)}
         if self._episodes:
             reward, env_steps = np.mean(self._episodes, axis=0).tolist()
             row |= {"return": reward, "reward_per_env_step": reward / env_steps}
@@ -59,11 +61,13 @@ class MetricsLogger:
         means = {name: total.item() / self._counts[name] for name, total in self._sums.items()}
         if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise AllweatherError(
-                f"Training diverged: {broken[0]} is {means[broken[0]]} by update {done.updates}. "
-                f"{self._run.path} keeps the last good checkpoint, if any. Start again with a "
-                "lower learning rate."
+                f"Training diverged: {broken[0]} is {means[broken[0]]} by update "
+                f"{counters.updates}. {self._run.path} keeps the last good checkpoint, if any. "
+                "Start again with a lower learning rate."
             )
-        self._sums, self._counts, self._episodes = {}, Counter(), []
+        self._sums = {}
+        self._counts = Counter()
+        self._episodes = []
         self._run.log(row | means)
         self._plot(row | means)
         return row

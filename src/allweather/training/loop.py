@@ -21,7 +21,8 @@ import torch
 from allweather.agents.base import Counters, Learner, Metrics, Stage
 from allweather.compute.optim import restore_checkpoint, save_checkpoint
 from allweather.compute.weights import Weights
-from allweather.core.progress import Progress, progress
+from allweather.core.progress import Progress
+from allweather.core.progress import progress as progress_bar
 from allweather.core.runs import RunFolder
 from allweather.core.seeds import derive_rng, derive_seed, episode_seed
 from allweather.rollout.runner import Columns, Episode, run_episodes
@@ -41,6 +42,7 @@ class StageConfig:
     """How a stage is run.
 
     Attributes:
+        agent: The name of the agent that it is a stage of.
         seed: Fixes the initial weights, the episodes and the batches.
         repeat: Env steps to an agent step.
         replay_device: Where the replay lives.
@@ -48,10 +50,11 @@ class StageConfig:
         seconds: A budget beside the one in env steps.
         tensorboard: Whether to write its files too.
         prepare: Is given the new learner, before any checkpoint is loaded.
-        config: What the result's config holds beside the learner's own.
-        provenance: Likewise, its provenance.
+        config: What the result's config holds beside the learner's.
+        provenance: What its provenance holds beside the budget.
     """
 
+    agent: str
     seed: int
     repeat: int
     replay_device: torch.device
@@ -75,21 +78,18 @@ def train_step(
     learner: Learner, replay: Replay, rng: np.random.Generator, batch_size: int, progress: float
 ) -> Metrics:
     """Makes one update on a batch from the replay."""
-    if learner.crosses_episodes:
-        batch = replay.sequences(rng, batch_size, sum(learner.window) + 1)
-    else:
-        batch = replay.sample(rng, batch_size, *learner.window, inside=learner.whole_windows)
+    batch = learner.sampler.sample(replay, rng, batch_size)
     device = next(learner.parameters()).device
-    metrics = dict(learner.update({k: column.to(device) for k, column in batch.items()}, progress))
-    if learner.latent_columns:
-        replay.renew({name: metrics.pop(name) for name in learner.latent_columns})
+    metrics = learner.update({name: column.to(device) for name, column in batch.items()}, progress)
+    if learner.sampler.latents:
+        replay.write_back(learner.new_latents)
     return metrics
 
 
 def run_stage(
     stage: Stage,
     run: RunFolder,
-    job: StageConfig,
+    cfg: StageConfig,
     make_trainer: Callable[[Stage, RunFolder, StageConfig], "Trainer"],
 ) -> None:
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
@@ -98,95 +98,106 @@ def run_stage(
         Weights.load(result, stage.name)  # names a damaged file
         log.info("%s is finished already.", result)
         return
-    trainer = make_trainer(stage, run, job)
+    trainer = make_trainer(stage, run, cfg)
     count = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
     with (
         contextlib.closing(trainer.logger),
-        open_envs(stage.make_env, count, job.workers) as envs,
-        progress(f"Training the {stage.name}", 1.0, trainer.spent()) as bar,
+        open_envs(stage.make_env, count, cfg.workers) as envs,
+        progress_bar(f"Training the {stage.name}", 1.0, trainer.progress()) as bar,
     ):
         trainer.train(envs, bar)
 
-    weights, done = trainer.learner.export(), trainer.done
-    facts = {**job.provenance, "budget": dataclasses.asdict(done), **weights.provenance}
-    config = {**job.config, **weights.config}
+    weights = trainer.learner.export()
+    counters = trainer.counters
+    facts = {**cfg.provenance, "budget": dataclasses.asdict(counters), **weights.provenance}
+    config = {**cfg.config, **weights.config}
     dataclasses.replace(weights, config=config, provenance=facts).save(result, half=True)
     if not stage.online:
         shutil.rmtree(run.path / stage.name / "replay")
-    if not done.updates:
+    if not counters.updates:
         log.warning("The budget ran out before the first update, so nothing was learnt.")
-    summary = f"{done.env_steps} env steps, {done.updates} updates{trainer.score}"
+    summary = f"{counters.env_steps} env steps, {counters.updates} updates{trainer.score}"
     log.info("Saved %s: %s.", result, summary)
 
 
 class Trainer:
     """A stage, from its last checkpoint on."""
 
-    def __init__(self, stage: Stage, run: RunFolder, job: StageConfig) -> None:
-        self.stage, self.job, self.score = stage, job, ""
-        torch.manual_seed(derive_seed(job.seed, "init"))
+    def __init__(self, stage: Stage, run: RunFolder, cfg: StageConfig) -> None:
+        self.stage = stage
+        self.cfg = cfg
+        self.score = ""
+        torch.manual_seed(derive_seed(cfg.seed, "init"))
         self.learner = learner = stage.make_learner()
-        if job.prepare:
-            job.prepare(learner)
+        if cfg.prepare:
+            cfg.prepare(learner)
         self.checkpoint = run.path / stage.name / "checkpoint.safetensors"
-        saved = Weights.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
-        done = Counters(**saved.config) if saved else Counters()
-        self.done = learner.counters = done
+        saved = None
+        if self.checkpoint.exists():
+            saved = Weights.load(self.checkpoint, "checkpoint", cfg.agent)
+        self.counters = learner.counters = Counters(**saved.config) if saved else Counters()
         self.replay = self._open_replay(run)
         if saved:
-            log.info("Carrying on from %d env steps, %d updates.", done.env_steps, done.updates)
+            log.info("Carrying on from %(env_steps)d env steps, %(updates)d updates.", saved.config)
             restore_checkpoint(saved, learner, learner.optimizers)
             self.replay.restore(saved.part("extra").tensors)
             self._prune()
-        self.logger = MetricsLogger(run, stage.name, self.done, job.tensorboard)
+        self.logger = MetricsLogger(run, stage.name, self.counters, cfg.tensorboard)
         self._unsaved: list[Columns] = []
         self._next_checkpoint = 0.0
 
-    def spent(self, env_steps: float | None = None) -> float:
+    def progress(self, env_steps: float | None = None) -> float:
         """The share that is gone of the budget in steps or of that in time, whichever is more."""
-        steps = (self.done.env_steps if env_steps is None else env_steps) / self.stage.env_steps
-        return min(max(steps, self.done.seconds / self.job.seconds), 1.0)
+        steps = (self.counters.env_steps if env_steps is None else env_steps) / self.stage.env_steps
+        return min(max(steps, self.counters.seconds / self.cfg.seconds), 1.0)
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
         """Spends the rest of the budget."""
-        stage, done = self.stage, self.done
-        self._begin(bar)
-        while self.spent() < 1:
-            before = done.env_steps
+        stage = self.stage
+        counters = self.counters
+        self._start_clock(bar)
+        while self.progress() < 1:
+            before = counters.env_steps
             self._round(envs[: stage.episodes_per_round])
-            over = self.spent() >= 1
+            is_last = self.progress() >= 1
             evaluates, logs = (
-                every and (over or done.env_steps // every > before // every)
+                every and (is_last or counters.env_steps // every > before // every)
                 for every in (stage.eval_every, stage.log_every)
             )
             if evaluates or logs:
                 self._log(self._evaluate(envs) if evaluates else [])
 
     def _open_replay(self, run: RunFolder) -> Replay:
-        replay = Replay(replay_rows(self.stage, self.job.repeat), self.job.replay_device)
+        replay = Replay(replay_rows(self.stage, self.cfg.repeat), self.cfg.replay_device)
         self.shards = Shards(
-            run.path / self.stage.name / "replay", replay.capacity, self.done.rounds
+            run.path / self.stage.name / "replay", replay.capacity, self.counters.rounds
         )
         for episode in self.shards.read():
             replay.add(episode)
         return replay
 
-    def _begin(self, bar: Progress) -> None:
-        self._bar, self._started = bar, time.monotonic() - self.done.seconds
+    def _start_clock(self, bar: Progress) -> None:
+        self._bar = bar
+        self._started = time.monotonic() - self.counters.seconds
 
     def _seed_round(self) -> None:
-        seed, name, number = self.job.seed, self.stage.name, self.done.rounds
+        seed = self.cfg.seed
+        name = self.stage.name
+        number = self.counters.rounds
         self._rng = derive_rng(seed, name, "replay", number)
         torch.manual_seed(derive_seed(seed, name, "updates", number))
 
     def _round(self, envs: Sequence[gym.Env]) -> None:
-        stage, learner, done, seed = self.stage, self.learner, self.done, self.job.seed
+        stage = self.stage
+        learner = self.learner
+        counters = self.counters
+        seed = self.cfg.seed
         self._seed_round()
-        first = done.rounds * len(envs)
+        first = counters.rounds * len(envs)
         for episode in run_episodes(
             envs,
             [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))],
-            learner.explorer(self.spent(), len(envs)),
+            learner.explorer(self.progress(), len(envs)),
             transforms=stage.transforms,
             preprocess=learner.preprocess,
             record=learner.record,
@@ -197,79 +208,83 @@ class Trainer:
             self._unsaved.append(episode.columns())
             self.replay.add(self._unsaved[-1] | learner.latents(episode))
             if not self._out_of_time():
-                self.logger.add_episode(episode, self.job.repeat)
+                self.logger.add_episode(episode, self.cfg.repeat)
         self._learn()
-        done.rounds += 1
+        counters.rounds += 1
 
     def _on_step(self, episodes: int) -> None:
-        self.done.agent_steps += episodes
-        self.done.env_steps += episodes * self.job.repeat
+        self.counters.agent_steps += episodes
+        self.counters.env_steps += episodes * self.cfg.repeat
         self._tick()
         if self.stage.online:
-            self._bar.update(self.spent())
+            self._bar.update(self.progress())
             self._learn()
 
     def _learn(self) -> None:
-        """Makes the updates that the steps so far have earned."""
-        stage, learner, done = self.stage, self.learner, self.done
-        needed = sum(learner.window) + 1 if learner.crosses_episodes else 1
-        if done.agent_steps < stage.warmup_steps or len(self.replay) < needed:
+        """Makes the updates that are due after the steps so far."""
+        stage = self.stage
+        counters = self.counters
+        if (
+            counters.agent_steps < stage.warmup_steps
+            or len(self.replay) < self.learner.sampler.min_rows
+        ):
             return
-        earned = round((done.agent_steps - stage.warmup_steps) * stage.updates_per_step)
-        while done.updates < stage.first_updates + earned and not self._out_of_time():
+        due = round((counters.agent_steps - stage.warmup_steps) * stage.updates_per_step)
+        while counters.updates < stage.first_updates + due and not self._out_of_time():
             # Updates that follow their round count as spread over it.
             self._update(
-                self.spent(None if stage.online else done.env_steps * done.updates / earned)
+                self.progress(None if stage.online else counters.env_steps * counters.updates / due)
             )
 
-    def _update(self, spent: float) -> None:
-        metrics = train_step(self.learner, self.replay, self._rng, self.stage.batch_size, spent)
+    def _update(self, progress: float) -> None:
+        metrics = train_step(self.learner, self.replay, self._rng, self.stage.batch_size, progress)
         self.logger.add_update(metrics)
-        self.done.updates += 1
+        self.counters.updates += 1
         self._tick()
-        self._bar.update(spent)
+        self._bar.update(progress)
 
     def _evaluate(self, envs: Sequence[gym.Env]) -> list[Episode]:
         """Plays the same episodes each time. `evaluate` never meets their seeds."""
         stage = self.stage
-        seeds = [episode_seed(self.job.seed, "train/check", i) for i in range(stage.eval_episodes)]
+        seeds = [episode_seed(self.cfg.seed, "train/check", i) for i in range(stage.eval_episodes)]
         episodes = run_episodes(
             envs,
             seeds,
             self.learner.policy(),
             transforms=stage.transforms,
             max_steps=stage.episode_steps,
-            on_step=lambda _: self._bar.update(self.spent(), "evaluating"),
+            on_step=lambda _: self._bar.update(self.progress(), "evaluating"),
         )
         return list(episodes)
 
     def _log(self, evaluated: Sequence[Episode]) -> None:
         self._tick()
-        row = self.logger.write(self.done, evaluated)
+        row = self.logger.write(self.counters, evaluated)
         self._store()
         if evaluated:
             self.score = f", last evaluation {row['eval_return']:.1f}"
         note = f"return {row['return']:.1f}{self.score}" if "return" in row else ""
-        self._bar.update(self.spent(), note)
-        if self.spent() >= 1 or time.monotonic() >= self._next_checkpoint:
+        self._bar.update(self.progress(), note)
+        if self.progress() >= 1 or time.monotonic() >= self._next_checkpoint:
             self._save()
 
     def _store(self) -> None:
-        self.shards.add(self.done.rounds - 1, self._unsaved)
+        self.shards.add(self.counters.rounds - 1, self._unsaved)
         self._unsaved = []
 
     def _prune(self) -> None:
         self.shards.prune()
 
     def _save(self) -> None:
-        started, learner = time.monotonic(), self.learner
-        extra = self.replay.state(learner.latent_columns)
-        save_checkpoint(self.checkpoint, learner, learner.optimizers, extra, **vars(self.done))
+        started = time.monotonic()
+        learner = self.learner
+        extra = self.replay.state(learner.sampler.latents)
+        save_checkpoint(self.checkpoint, learner, learner.optimizers, extra, **vars(self.counters))
         self._prune()
         self._next_checkpoint = started + (time.monotonic() - started) / CHECKPOINT_SHARE
 
     def _tick(self) -> None:
-        self.done.seconds = time.monotonic() - self._started
+        self.counters.seconds = time.monotonic() - self._started
 
     def _out_of_time(self) -> bool:
-        return self.done.seconds >= self.job.seconds
+        return self.counters.seconds >= self.cfg.seconds

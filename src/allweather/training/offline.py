@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from allweather.agents.base import Stage
 from allweather.agents.pixel import PixelLearner
-from allweather.core.errors import InputError, check_int
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.progress import Progress
 from allweather.core.runs import RunFolder
@@ -15,7 +15,8 @@ from allweather.data.stored import StoredEpisodes
 from allweather.training.loop import StageConfig, Trainer
 from allweather.training.replay import Replay
 
-USUAL_UPDATES, ROUND_UPDATES = 10_000, 100
+DEFAULT_UPDATES = 10_000
+ROUND_UPDATES = 100
 ONLINE_ONLY = {
     "env_steps",
     "envs",
@@ -46,7 +47,7 @@ class Offline:
         """Refuses an agent that cannot learn from these episodes."""
         if not all(stage.online for stage in stages):
             raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
-        if (needed := sum(stages[0].make_learner().window) + 1) > self.episodes.rows:
+        if (needed := stages[0].make_learner().sampler.length) > self.episodes.rows:
             raise InputError(
                 f"{agent} learns from {needed} steps in a row, and {self.episodes.path} has only "
                 f"{self.episodes.rows}. Collect more frames."
@@ -56,7 +57,7 @@ class Offline:
 def open_offline(data: StrPath | None, updates: int | None, task: str) -> Offline | None:
     """Reads the two options of `train`."""
     if data is not None:
-        budget = USUAL_UPDATES if updates is None else check_int("updates", updates, 1)
+        budget = DEFAULT_UPDATES if updates is None else updates
         return Offline(StoredEpisodes(data, task), budget)
     if updates is not None:
         raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
@@ -66,29 +67,31 @@ def open_offline(data: StrPath | None, updates: int | None, task: str) -> Offlin
 class OfflineTrainer(Trainer):
     """Its rounds are updates alone. It meets the environment once, to be evaluated at the end."""
 
-    def __init__(self, offline: Offline, stage: Stage, run: RunFolder, job: StageConfig) -> None:
+    def __init__(self, offline: Offline, stage: Stage, run: RunFolder, cfg: StageConfig) -> None:
         self.offline = offline
-        super().__init__(stage, run, job)
+        super().__init__(stage, run, cfg)
 
-    def spent(self, env_steps: float | None = None) -> float:
-        share = self.done.updates / self.offline.updates
-        return min(max(share, self.done.seconds / self.job.seconds), 1.0)
+    def progress(self, env_steps: float | None = None) -> float:
+        share = self.counters.updates / self.offline.updates
+        return min(max(share, self.counters.seconds / self.cfg.seconds), 1.0)
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
-        stage, done = self.stage, self.done
-        self._begin(bar)
-        while self.spent() < 1:
+        stage = self.stage
+        counters = self.counters
+        self._start_clock(bar)
+        while self.progress() < 1:
             self._seed_round()
             for _ in range(ROUND_UPDATES):
-                if self.spent() < 1:
-                    self._update(self.spent())
-            done.rounds += 1
-            self._log(self._evaluate(envs) if stage.eval_every and self.spent() >= 1 else [])
+                if self.progress() < 1:
+                    self._update(self.progress())
+            counters.rounds += 1
+            self._log(self._evaluate(envs) if stage.eval_every and self.progress() >= 1 else [])
 
     def _open_replay(self, run: RunFolder) -> Replay:
-        learner, episodes = self.learner, self.offline.episodes
+        learner = self.learner
+        episodes = self.offline.episodes
         assert isinstance(learner, PixelLearner)
-        replay = Replay(episodes.rows, self.job.replay_device)
+        replay = Replay(episodes.rows, self.cfg.replay_device)
         for episode in episodes.read(learner.net.size):
             replay.add(learner.stored(episode))
         return replay
@@ -97,4 +100,4 @@ class OfflineTrainer(Trainer):
         """The episodes are in their file already."""
 
     def _prune(self) -> None:
-        """Likewise."""
+        """It has no shards."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Columns = dict[str, Tensor]
+from allweather.agents.samplers import Columns
 
 
 class Replay:
@@ -17,7 +17,8 @@ class Replay:
     """
 
     def __init__(self, capacity: int, device: torch.device | str = "cpu") -> None:
-        self.capacity, self.device = capacity, torch.device(device)
+        self.capacity = capacity
+        self.device = torch.device(device)
         self._columns: Columns = {}
         # Rows are numbered from the start of the run. Row n lies at n % capacity.
         self._bounds = np.zeros((capacity, 2), np.int64)
@@ -30,7 +31,8 @@ class Replay:
 
     def add(self, episode: Mapping[str, np.ndarray | Tensor]) -> None:
         """Stores an episode, and drops whole the old ones that it overwrites."""
-        start, self._end = self._end, self._end + len(episode["rewards"])
+        start = self._end
+        self._end = self._end + len(episode["rewards"])
         assert self._end - start <= self.capacity
         rows = np.arange(start, self._end)
         self._write(rows, {name: torch.as_tensor(column) for name, column in episode.items()})
@@ -39,16 +41,21 @@ class Replay:
         while len(self) > self.capacity:
             self._starts.popleft()
 
-    def sample(
-        self, rng: np.random.Generator, batch: int, before: int, after: int, inside: bool = False
+    def windows(
+        self,
+        rng: np.random.Generator,
+        batch_size: int,
+        before: int,
+        after: int,
+        inside: bool = False,
     ) -> Columns:
-        """Returns (batch, before + 1 + after, ...) windows around rows drawn uniformly.
+        """Returns (batch_size, before + 1 + after, ...) windows around rows drawn uniformly.
 
         A window repeats its episode's first or last row rather than leave the episode, and the
         column `valid` is False there. If `after` is not 0, at least one valid row follows. With
         `inside`, it runs past the end only of an episode that is too short for it.
         """
-        rows = rng.integers(self._starts[0], self._end, batch)
+        rows = rng.integers(self._starts[0], self._end, batch_size)
         while after and (stuck := rows == self._bounds[rows % self.capacity, 1]).any():
             rows[stuck] = rng.integers(self._starts[0], self._end, stuck.sum())
         first, last = self._bounds[rows % self.capacity].T
@@ -58,22 +65,22 @@ class Replay:
         held = wanted.clip(first[:, None], last[:, None])
         return self._read(held) | {"valid": self._send(held == wanted)}
 
-    def sequences(self, rng: np.random.Generator, batch: int, length: int) -> Columns:
-        """Returns (batch, length, ...) runs of rows, with the columns `first` and `last`.
+    def sequences(self, rng: np.random.Generator, batch_size: int, length: int) -> Columns:
+        """Returns (batch_size, length, ...) runs of rows, with the columns `first` and `last`.
 
         They may cross episodes. Runs that have never been served come first, each starting on the
         last row of the one before; the rest are drawn uniformly.
         """
-        starts = rng.integers(self._starts[0], self._end - length + 1, batch)
+        starts = rng.integers(self._starts[0], self._end - length + 1, batch_size)
         self._served = max(self._served, self._starts[0])
-        fresh = np.arange(self._served, self._end - length + 1, length - 1)[:batch]
+        fresh = np.arange(self._served, self._end - length + 1, length - 1)[:batch_size]
         starts[: len(fresh)] = fresh
         self._served += len(fresh) * (length - 1)
         rows = self._last_sequences = starts[:, None] + np.arange(length)
         ends = self._send(self._bounds[rows % self.capacity] == rows[..., None])
         return self._read(rows) | {"first": ends[..., 0], "last": ends[..., 1]}
 
-    def renew(self, columns: Columns) -> None:
+    def write_back(self, columns: Columns) -> None:
         """Overwrites all rows but the first of the last `sequences`."""
         # Where sequences overlap, which value is written would otherwise be a race.
         rows, places = np.unique(self._last_sequences[:, 1:], return_index=True)
@@ -81,10 +88,10 @@ class Replay:
         flat = {name: column.flatten(0, 1).to(self.device) for name, column in columns.items()}
         self._write(rows, {name: column[chosen] for name, column in flat.items()})
 
-    def state(self, renewed: Sequence[str]) -> Columns:
-        """Returns what the stored episodes do not tell: the renewed columns, and what is fresh."""
+    def state(self, latents: Sequence[str]) -> Columns:
+        """Returns what the stored episodes lack: the `latents` columns, and what is fresh."""
         slots = self._send(np.arange(self._end - len(self), self._end) % self.capacity)
-        columns = {name: self._columns[name][slots] for name in renewed}
+        columns = {name: self._columns[name][slots] for name in latents}
         return columns | {"unserved": torch.tensor(min(self._end - self._served, len(self)))}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

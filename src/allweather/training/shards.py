@@ -21,7 +21,8 @@ class Shards:
     """
 
     def __init__(self, folder: Path, capacity: int, rounds: int) -> None:
-        self._folder, self._capacity = folder, capacity
+        self._folder = folder
+        self._capacity = capacity
         self._manifest = folder / "manifest.json"
         self._rows: dict[int, int] = {}
         if rounds:

@@ -9,7 +9,6 @@ import torch
 from allweather.agents.base import Learner
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.rollout.policy import PolicySpec
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +30,11 @@ class Start:
                 f"{path} was trained by {policy.config.get('agent')}, not {agent}. Start from a "
                 "run of the same agent."
             )
-        whole = path / "policy" / "checkpoint.safetensors"
-        if not whole.exists():
-            log.info("%s holds only the policy, so all else that is learnt starts afresh.", path)
-        return cls(path, policy, Weights.load(whole, "checkpoint") if whole.exists() else None)
-
-    @property
-    def spec(self) -> PolicySpec:
-        """What the policy was made for."""
-        with self.policy.trusting_config():
-            saved = self.policy.config["spec"]
-            return PolicySpec(**saved | {"size": tuple(saved["size"])})
+        checkpoint = path / "policy" / "checkpoint.safetensors"
+        if checkpoint.exists():
+            return cls(path, policy, Weights.load(checkpoint, "checkpoint", agent))
+        log.info("%s holds only the policy, so all else that is learnt starts afresh.", path)
+        return cls(path, policy, None)
 
     def __call__(self, learner: Learner) -> None:
         """Gives a new learner the weights."""

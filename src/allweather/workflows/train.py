@@ -12,7 +12,7 @@ import torch
 from annotated_types import Interval
 
 from allweather.adapter.runtime import Adapter, Output, open_adapter, output_for
-from allweather.agents.base import Stage
+from allweather.agents.base import PresetFrames, Stage, stored_spec
 from allweather.agents.registry import get_agent
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
@@ -97,8 +97,8 @@ def resolve(
     """Trains an agent. The same call resumes it from its last checkpoint.
 
     Args:
-        agent: dreamerv3, tdmpc2, drqv2, svea, belief, denoised-mdp, tia or ifactor, which learn
-            from pixels, or distill, which learns from the simulator's true state.
+        agent: One that learns from pixels, such as dreamerv3, tdmpc2, drqv2, svea or belief, or
+            distill, which learns from the simulator's true state.
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
         out: The run folder. It serves as a policy once training is over.
         suite: What corrupts the frames in training.
@@ -136,7 +136,7 @@ def resolve(
     if tensorboard:
         require("tensorboard", "Writing for TensorBoard")
     start = None if init is None else Start.load(Path(init), agent)
-    earlier = start.spec if start else PolicySpec()
+    earlier = stored_spec(start.policy) if start else PolicySpec()
     if offline := open_offline(data, updates, task.name):
         stored = offline.episodes
         given = {
@@ -146,25 +146,25 @@ def resolve(
             "adapter": adapter is not None,
         }
         offline.refuse([*filter(given.get, given), *(ONLINE_ONLY & settings.keys())])
-        suite, action_repeat = stored.suite, stored.repeat
+        suite = stored.suite
+        action_repeat = stored.repeat
 
     adapter = open_adapter(adapter, adapter_output, device, task.name)
     if adapter and start and not adapter.output_was_chosen:
         adapter = adapter.with_output(output_for(earlier.scene))
+    frames = entry.frames.get(preset, PresetFrames())
     env = EnvConfig(
         suite=get_suite(suite),
         scene=scene,
         action_repeat=action_repeat,
         clips=task_clips(task.name, [suite], backgrounds, "train"),
-        fixed_pixels=fixed_pixels or chosen.fixed_pixels,
+        fixed_pixels=fixed_pixels or frames.fixed_pixels,
     )
-    side = (
-        (earlier.size or env.suite.size or chosen.frame_size(task.size)) if size is None else size
-    )
+    default_size = earlier.size or env.suite.size or chosen.frame_size(task.size, frames.side)
     setup = Setup.of(
         task,
         env,
-        check_size(side),
+        check_size(default_size if size is None else size),
         earlier.action_repeat or chosen.repeat(task),
         adapter,
         device=where,
@@ -197,7 +197,10 @@ def resolve(
 
 
 def run(plan: Plan) -> Path:
-    setup, stages, config, start = plan.setup, plan.stages, plan.config, plan.start
+    setup = plan.setup
+    stages = plan.stages
+    config = plan.config
+    start = plan.start
     adapted = setup.adapter.warnings(setup.task.name, setup.config.scene) if setup.adapter else []
     for warning in (*setup.task.warnings, *adapted):
         log.warning("%s", warning)
@@ -230,7 +233,9 @@ train = command(resolve, run)
 
 
 def _configure(plan: Plan, stage: Stage, facts: dict[str, Any]) -> StageConfig:
-    setup, config, is_last = plan.setup, plan.config, stage.name == "policy"
+    setup = plan.setup
+    config = plan.config
+    is_last = stage.name == "policy"
     repeat = config["action_repeat"]
     rows = plan.offline.episodes.rows if plan.offline else replay_rows(stage, repeat)
     share = stage.env_steps / sum(other.env_steps for other in plan.stages)
@@ -243,10 +248,11 @@ def _configure(plan: Plan, stage: Stage, facts: dict[str, Any]) -> StageConfig:
         "trained": trained,
     }
     return StageConfig(
+        agent=config["agent"],
         seed=config["seed"],
         repeat=repeat,
         replay_device=_place_replay(stage, rows, setup.device),
-        workers=_usual_workers(stage, setup.device) if plan.workers is None else plan.workers,
+        workers=_default_workers(stage, setup.device) if plan.workers is None else plan.workers,
         seconds=60 * (config["minutes"] or math.inf) * share,
         tensorboard=plan.tensorboard,
         prepare=plan.start if is_last else None,
@@ -267,7 +273,7 @@ def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device
     return device
 
 
-def _usual_workers(stage: Stage, device: torch.device) -> int:
+def _default_workers(stage: Stage, device: torch.device) -> int:
     """On a CPU the updates use every core already."""
     wanted = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
     return min(wanted, cpu_cores() - 1) if device.type == "cuda" else 0

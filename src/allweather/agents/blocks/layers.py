@@ -2,11 +2,13 @@
 
 import copy
 import math
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from allweather.media.frames import Size
 
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -19,10 +21,65 @@ class Output(nn.Linear):
             return super().forward(x.float())
 
 
-def relu_mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
-    """Two hidden layers."""
-    hidden = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-    return nn.Sequential(*hidden, Output(width, outputs))
+def relu_layer(inputs: int, width: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, width), nn.ReLU()]
+
+
+def elu_layer(inputs: int, width: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, width), nn.ELU()]
+
+
+class Mlp(nn.Module):
+    """`layers` hidden layers of `width` units, then an output layer. Its inputs are joined.
+
+    `hidden` and `output` each make a layer from the sizes of its input and its output.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        width: int,
+        layers: int,
+        outputs: int,
+        hidden: Callable[[int, int], list[nn.Module]] = elu_layer,
+        output: Callable[[int, int], nn.Module] = Output,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for size in [inputs] + [width] * (layers - 1):
+            self.layers.extend(hidden(size, width))
+        self.layers.append(output(width, outputs))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layers(torch.cat(inputs, dim=-1))
+
+
+class ConvStack(nn.Module):
+    """Unpadded convolutions with ReLU between them, from (B, `inputs`, H, W) to (B, `features`).
+
+    `shapes` has the kernel and the stride of each.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        inputs: int,
+        channels: int,
+        shapes: Iterable[tuple[int, int]],
+        last_relu: bool,
+    ) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        height, width = size
+        for kernel, stride in shapes:
+            layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU(inplace=True)]
+            inputs = channels
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        self.layers = nn.Sequential(*layers if last_relu else layers[:-1])
+        self.features = channels * height * width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x).movedim(1, -1).flatten(1)
 
 
 def trunk(inputs: int, width: int) -> nn.Sequential:
@@ -36,7 +93,8 @@ class TwinQ(nn.Module):
     def __init__(self, features: int, trunk_width: int, action_size: int, width: int) -> None:
         super().__init__()
         self.trunk = trunk(features, trunk_width)
-        self.heads = nn.ModuleList(relu_mlp(trunk_width + action_size, width, 1) for _ in range(2))
+        inputs = trunk_width + action_size
+        self.heads = nn.ModuleList(Mlp(inputs, width, 2, 1, relu_layer) for _ in range(2))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         x = torch.cat([self.trunk(features), action], dim=-1)
@@ -57,20 +115,6 @@ def frozen_copy(net: Net) -> Net:
 
 
 @torch.no_grad()
-def follow(target: nn.Module, source: nn.Module, rate: float) -> None:
-    """Moves a target network towards its source."""
-    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)
-
-
-def gaussian_sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns reparameterised samples, (..., A), and their log densities, (...)."""
-    noise = torch.randn_like(mean)
-    log_density = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
-    return mean + log_std.exp() * noise, log_density.sum(-1)
-
-
-def squashed_sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """Likewise, after a tanh."""
-    u, log_density = gaussian_sample(mean, log_std)
-    log_tanh_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))
-    return u.tanh(), log_density - log_tanh_slope.sum(-1)
+def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Moves a target network the share `tau` of the way to its source."""
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), tau)

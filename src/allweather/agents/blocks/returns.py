@@ -8,7 +8,7 @@ from torch import Tensor
 from allweather.agents.base import Batch
 
 
-def n_step(
+def n_step_return(
     rewards: Tensor, valid: Tensor, terminated: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the discounted sum of (B, n) rewards, and the weight of the value that follows it.
@@ -22,29 +22,31 @@ def n_step(
 class Transition(NamedTuple):
     """A stack of frames, the action taken on it, and what came of that up to n steps later."""
 
-    frames: Tensor
+    obs: Tensor
     action: Tensor
     reward: Tensor
     discount: Tensor
-    later: Tensor
+    next_obs: Tensor
 
 
-def transition(batch: Batch, stack: int, gamma: float) -> Transition:
-    """Reads windows of `stack` + n rows."""
+def n_step_transition(batch: Batch, stack: int, gamma: float) -> Transition:
+    """Reads windows of `stack` + n rows, which `self.window = (stack - 1, n)` asks for."""
     frames = batch["frames"]
     rewards, valid, terminated = (batch[k][:, stack:] for k in ("rewards", "valid", "terminated"))
-    reward, discount = n_step(rewards, valid, terminated, gamma)
+    reward, discount = n_step_return(rewards, valid, terminated, gamma)
     rows = valid.sum(1, keepdim=True) + torch.arange(stack, device=frames.device)
-    later = frames[torch.arange(len(frames), device=frames.device)[:, None], rows]
-    return Transition(frames[:, :stack], batch["actions"][:, stack], reward, discount, later)
+    next_obs = frames[torch.arange(len(frames), device=frames.device)[:, None], rows]
+    return Transition(frames[:, :stack], batch["actions"][:, stack], reward, discount, next_obs)
 
 
-def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: Tensor | float) -> Tensor:
+def lambda_returns(
+    reward: Tensor, discount: Tensor, value: Tensor, return_lambda: Tensor | float
+) -> Tensor:
     """Returns R_t = r_{t+1} + d_{t+1}·[(1 − λ_{t+1})·v_{t+1} + λ_{t+1}·R_{t+1}], with R_T = v_T.
 
     The inputs are (B, T + 1), and the result is (B, T).
     """
-    carried = discount * lam
+    carried = discount * return_lambda
     immediate = reward + (discount - carried) * value
     returns = [value[:, -1]]
     for t in range(value.shape[1] - 1, 0, -1):

@@ -34,13 +34,15 @@ class TwoHot(nn.Module):
         """Returns the cross-entropy of (..., bins) logits against (...) values."""
         y = (target if self.raw else symlog(target)).detach().float().contiguous()
         above = torch.bucketize(y, self.bins).clamp(1, len(self.bins) - 1)
-        low, high = self.bins[above - 1], self.bins[above]
+        low = self.bins[above - 1]
+        high = self.bins[above]
         share = ((y - low) / (high - low)).clamp(0, 1)
         log_p = logits.float().log_softmax(-1).gather(-1, torch.stack([above - 1, above], -1))
         return -torch.lerp(log_p[..., 0], log_p[..., 1], share)
 
     def mean(self, logits: Tensor) -> Tensor:
         """Returns the predicted values. Mirrored bins cancel first, so a uniform p gives 0."""
-        p, middle = logits.float().softmax(-1), len(self.bins) // 2
+        p = logits.float().softmax(-1)
+        middle = len(self.bins) // 2
         mean = ((p[..., middle + 1 :] - p[..., :middle].flip(-1)) * self.bins[middle + 1 :]).sum(-1)
         return mean if self.raw else symexp(mean)

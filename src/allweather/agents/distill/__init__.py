@@ -1,10 +1,9 @@
 """`distill`: the quick way to a competent pixel policy. It trains on privileged state."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
-from allweather.agents.base import Agent, Stage
+from allweather.agents.base import Agent, Stage, stored_spec
 from allweather.agents.distill.settings import PRESETS, Settings
 from allweather.agents.distill.student import Rehearsal, Student, StudentPolicy
 from allweather.agents.distill.teacher import Teacher
@@ -12,12 +11,12 @@ from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError, check_int
 from allweather.envs.script import Script
-from allweather.rollout.policy import PolicySpec
 
 
 def stages(settings: Settings, setup: Setup) -> list[Stage]:
     """Lists the teacher's stage, unless one is reused, and then the student's."""
-    spec, task, size = setup.spec, setup.spec.task, setup.spec.size
+    task = setup.spec.task
+    size = setup.spec.size
     if not setup.task.has_state:
         raise InputError(
             "distill needs the simulator's true state, which only registered tasks give. "
@@ -34,16 +33,10 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     check_int(
         f"The length of teacher_bonus, on {task},", len(settings.teacher_bonus), 0, len(state)
     )
-    teacher_folder = Path(settings.teacher or setup.folder)
-    load: Callable[[Path, PolicySpec], Weights | Script]
-    load, learner = (load_student, Rehearsal) if settings.rehearse else (load_teacher, Student)
-    if settings.teacher == "script" and not teacher_folder.exists():
-        load, learner = lambda *_: setup.task.require_script(), Student
     if settings.teacher:
-        load(teacher_folder, spec)
-    teacher_steps = (
-        0 if settings.teacher else math.ceil(settings.teacher_share * settings.env_steps)
-    )
+        load_teacher(settings, setup)  # refuses one that does not suit
+    share = 0 if settings.teacher else settings.teacher_share
+    teacher_steps = math.ceil(share * settings.env_steps)
     teacher = Stage(
         "teacher",
         lambda: Teacher(settings, setup, len(state), setup.actions.size),
@@ -59,7 +52,7 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     )
     student = Stage(
         "policy",
-        lambda: learner(settings, setup, load(teacher_folder, spec)),
+        lambda: make_student(settings, setup),
         setup.env_factory(state=True),
         settings.env_steps - teacher_steps,
         episodes_per_round=8,
@@ -74,25 +67,33 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
     return [stage for stage in (teacher, student) if stage.env_steps]
 
 
-def load_teacher(path: Path, spec: PolicySpec) -> Weights:
-    """Reads a teacher from its file or its run folder, and checks that it suits `spec`."""
-    weights = Weights.load(path / "teacher.safetensors" if path.is_dir() else path, "teacher")
-    task, repeat = weights.config["task"], weights.config["action_repeat"]
+def make_student(settings: Settings, setup: Setup) -> Student:
+    teacher = load_teacher(settings, setup)
+    rehearses = settings.rehearse and isinstance(teacher, Weights)
+    return (Rehearsal if rehearses else Student)(settings, setup, teacher)
+
+
+def load_teacher(settings: Settings, setup: Setup) -> Weights | Script:
+    """Reads what the student copies, from a file or a run folder, and checks that it suits."""
+    path = Path(settings.teacher or setup.folder)
+    spec = setup.spec
+    if settings.teacher == "script" and not path.exists():
+        return setup.task.require_script()
+    kind = "policy" if settings.rehearse else "teacher"
+    weights = Weights.load(path / f"{kind}.safetensors" if path.is_dir() else path, kind)
+    if settings.rehearse:
+        made_for = stored_spec(weights)
+        for key in ("task", "scene", "size", "action_repeat"):
+            if (value := getattr(made_for, key)) != getattr(spec, key):
+                raise InputError(f"The policy in {path} has the {key} {value}. Use the same.")
+        return weights
+    task = weights.config["task"]
+    repeat = weights.config["action_repeat"]
     if (task, repeat) != (spec.task, spec.action_repeat):
         raise InputError(
             f"The teacher in {path} is for {task} with action repeat {repeat}, not {spec.task} "
             f"with {spec.action_repeat}. Name another, or leave it out to train one."
         )
-    return weights
-
-
-def load_student(path: Path, spec: PolicySpec) -> Weights:
-    """Reads a student from its file or its run folder, and checks that it was made for `spec`."""
-    weights = Weights.load(path / "policy.safetensors" if path.is_dir() else path, "policy")
-    own = weights.config["spec"] | {"size": tuple(weights.config["spec"]["size"])}
-    for key in ("task", "scene", "size", "action_repeat"):
-        if own[key] != getattr(spec, key):
-            raise InputError(f"The policy in {path} has the {key} {own[key]}. Use the same.")
     return weights
 
 

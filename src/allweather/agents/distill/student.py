@@ -1,7 +1,7 @@
 """The student: a small pixel policy that copies the teacher by DAgger (Ross et al. 2011)."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.base import Learner
+from allweather.agents.base import Batch, Learner, Metrics, stored_spec
+from allweather.agents.controller import check_frame_size
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
 from allweather.agents.setup import Setup
 from allweather.compute.devices import autocast, channels_last
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.compute.weights import Weights
-from allweather.core.errors import InputError
 from allweather.envs.script import Script
-from allweather.media.frames import Size, channels_first, check_frames
+from allweather.media.frames import Size, channels_first
 from allweather.rollout.exploration import NoisyPolicy
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 from allweather.rollout.runner import Info
@@ -71,7 +71,9 @@ def jitter(frames: Tensor, strength: float) -> Tensor:
     black. Returns floats, 0 to 255.
     """
     # A row's colours lie side by side, since broadcasting over an axis of three is slow.
-    x, width, device = frames.float().flatten(3), frames.shape[3], frames.device
+    x = frames.float().flatten(3)
+    width = frames.shape[3]
+    device = frames.device
     each = (*x.shape[:2], 1, 1)
     amount = strength * torch.rand(each, device=device)
     for axis, pixel in ((2, 1), (3, 3)):  # a shift by a fraction of a pixel
@@ -94,15 +96,13 @@ class StudentPolicy(Policy):
     """
 
     def __init__(self, net: StudentNet, spec: PolicySpec, singly: bool = False) -> None:
-        self.net, self.spec, self._singly = net, spec, singly
+        self.net = net
+        self.spec = spec
+        self._singly = singly
 
     @torch.no_grad()
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        if check_frames(obs).shape[1:-1] != self.spec.size:
-            raise InputError(
-                f"This policy takes one frame of size {self.spec.size} a step; got shape "
-                f"{obs.shape[1:]}. Make the environment with that size."
-            )
+        check_frame_size(obs, self.spec)
         frame = torch.from_numpy(obs.copy()).to(self.net.action.weight.device)
         stack = [*state[1:], frame] if state else [frame] * self.spec.stack
         parts = torch.stack(stack, dim=1).split(1 if self._singly else len(obs))
@@ -111,10 +111,10 @@ class StudentPolicy(Policy):
     @classmethod
     def load(cls, weights: Weights, device: torch.device) -> "StudentPolicy":
         """Rebuilds the policy from what `Student.export` returned."""
-        saved = weights.config["spec"]
-        spec = PolicySpec(**{**saved, "size": tuple(saved["size"])})
+        spec = stored_spec(weights)
+        assert spec.size
         with torch.random.fork_rng(devices=[]):
-            net = StudentNet(saved["size"], spec.stack, **weights.config["net"])
+            net = StudentNet(spec.size, spec.stack, **weights.config["net"])
         weights.fill(net)
         return cls(channels_last(net, device).eval(), spec, singly=device.type == "cpu")
 
@@ -124,34 +124,35 @@ class Student(Learner):
 
     teacher_drives_until = 0.1
 
-    def __init__(self, settings: Settings, setup: Setup, taught: Weights | Script) -> None:
+    def __init__(self, settings: Settings, setup: Setup, source: Weights | Script) -> None:
         super().__init__()
         self._provenance = {
-            "teacher": taught.provenance if isinstance(taught, Weights) else "script"
+            "teacher": source.provenance if isinstance(source, Weights) else "script"
         }
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
         self.device = setup.device
         self._action_space = setup.actions.space
-        net, teacher = self._begin(taught)
-        self.net, self.window = channels_last(net, self.device), (self.spec.stack - 1, 0)
-        self.teacher = teacher
+        net, self.teacher = self._build(source)
+        self.net = channels_last(net, self.device)
+        self.window = (self.spec.stack - 1, 0)
         self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
         self.optimizers = self.optimizer.parts
-        self._teacher_drives, self._jitter = True, settings.jitter
+        self._teacher_drives = True
+        self._jitter = settings.jitter
 
-    def _begin(self, taught: Any) -> tuple[StudentNet, Any]:
+    def _build(self, source: Any) -> tuple[StudentNet, Any]:
         """Returns the network to train, and the teacher."""
         assert self.spec.size is not None
-        if isinstance(taught, Script):
-            sizes = taught.action_size, taught.feature_size
-            return StudentNet(self.spec.size, self.spec.stack, *sizes), taught
-        teacher = Actor(**taught.config["actor"])
-        taught.fill(teacher)
+        if isinstance(source, Script):
+            sizes = source.action_size, source.feature_size
+            return StudentNet(self.spec.size, self.spec.stack, *sizes), source
+        teacher = Actor(**source.config["actor"])
+        source.fill(teacher)
         sizes = teacher.shape["action_size"], teacher.shape["state_size"]
         net = StudentNet(self.spec.size, self.spec.stack, *sizes)
         return net, teacher.to(self.device).requires_grad_(False)
 
-    def _targets(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the actions to copy, and the features of the state to predict."""
         state = batch["states"][:, -1]
         return self.teacher.mode(state), self.teacher.features(state)
@@ -178,7 +179,7 @@ class Student(Learner):
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"frames": obs, "states": info["state"]}
 
-    def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
+    def update(self, batch: Batch, progress: float) -> Metrics:
         label, features = self._targets(batch)
         frames = jitter(batch["frames"], self._jitter) if self._jitter else batch["frames"]
         with autocast(self.device):
@@ -200,13 +201,13 @@ class Rehearsal(Student):
 
     teacher_drives_until = 0.0
 
-    def _begin(self, taught: Any) -> tuple[StudentNet, Any]:
-        earlier = StudentPolicy.load(taught, self.device)
+    def _build(self, source: Any) -> tuple[StudentNet, Any]:
+        earlier = StudentPolicy.load(source, self.device)
         self.spec = earlier.spec
-        return StudentPolicy.load(taught, self.device).net, earlier.net.requires_grad_(False)
+        return StudentPolicy.load(source, self.device).net, earlier.net.requires_grad_(False)
 
-    def _targets(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         action, predicted = self.teacher(batch["frames"])
         state = batch["states"][:, -1]
-        # A script's pupil predicts the script's features, which only it now knows.
+        # A script's student predicts the script's features, which only it now knows.
         return action, Actor.features(state) if state.shape == predicted.shape else predicted

@@ -7,16 +7,17 @@ cannot see in pixels.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.base import Learner
-from allweather.agents.blocks.layers import follow, frozen_copy, squashed_sample
-from allweather.agents.blocks.returns import n_step
+from allweather.agents.base import Batch, Learner, Metrics
+from allweather.agents.blocks import frozen_copy, n_step_return, soft_update
+from allweather.agents.blocks.distributions import squashed_sample
+from allweather.agents.blocks.twohot import symlog
 from allweather.agents.distill.settings import Settings
 from allweather.agents.setup import Setup
 from allweather.compute.devices import autocast
@@ -24,9 +25,9 @@ from allweather.compute.weights import Weights
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Info
 
-TARGET_RATE = 0.02
-WATCH_RATE = 0.001
-MIN_DEVIATION = 0.01
+TAU = 0.02
+MIN_STANDARDISE_TAU = 0.001
+MIN_STD = 0.01
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
@@ -41,7 +42,7 @@ def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
 
 
 class Standardise(nn.Module):
-    """Scales states by the running mean and deviation of those that it has watched."""
+    """Scales states by the running mean and deviation of those that `update` was given."""
 
     mean: Tensor
     deviation: Tensor
@@ -51,9 +52,9 @@ class Standardise(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("deviation", torch.ones(size))
 
-    def watch(self, states: Tensor, rate: float) -> None:
-        self.mean.lerp_(states.mean(0), rate)
-        self.deviation.lerp_(states.std(0) + MIN_DEVIATION, rate)
+    def update(self, states: Tensor, tau: float) -> None:
+        self.mean.lerp_(states.mean(0), tau)
+        self.deviation.lerp_(states.std(0) + MIN_STD, tau)
 
     def forward(self, state: Tensor) -> Tensor:
         return (state - self.mean) / self.deviation
@@ -62,7 +63,7 @@ class Standardise(nn.Module):
 class Actor(nn.Module):
     """A Gaussian squashed by tanh. It does not see the parts of the state numbered in `blind`."""
 
-    seen: Tensor
+    visible: Tensor
 
     def __init__(
         self,
@@ -75,14 +76,14 @@ class Actor(nn.Module):
         super().__init__()
         self.shape: dict[str, Any] = {"state_size": state_size, "action_size": action_size}
         self.shape |= {"width": width, "standardise": standardise, "blind": list(blind)}
-        seen = torch.tensor([float(part not in blind) for part in range(state_size)])
-        self.register_buffer("seen", seen, persistent=False)
+        visible = torch.tensor([float(part not in blind) for part in range(state_size)])
+        self.register_buffer("visible", visible, persistent=False)
         self.scale = Standardise(state_size) if standardise else nn.Identity()
         self.net = mlp(state_size, width, 2 * action_size)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the log deviation before the tanh, (B, A) each."""
-        mean, raw = self.net(self.seen * self.scale(state)).float().chunk(2, dim=-1)
+        mean, raw = self.net(self.visible * self.scale(state)).float().chunk(2, dim=-1)
         return mean, -5 + 6 * torch.sigmoid(raw + 1)
 
     def mode(self, state: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class Actor(nn.Module):
     @staticmethod
     def features(state: Tensor) -> Tensor:
         """What a student predicts of the state. Symlog brings velocities to the scale of angles."""
-        return state.sign() * state.abs().log1p()
+        return symlog(state)
 
     def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns actions, (B, A), and their log densities, (B,)."""
@@ -122,7 +123,8 @@ class TeacherPolicy(Policy):
     """Acts from (B, D) states: by the actor's mode, or by a sample if `explore`."""
 
     def __init__(self, actor: Actor, explore: bool) -> None:
-        self._actor, self._explore = actor, explore
+        self._actor = actor
+        self._explore = explore
 
     @torch.no_grad()
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
@@ -136,7 +138,8 @@ class TeacherPolicy(Policy):
 class Teacher(Learner):
     def __init__(self, settings: Settings, setup: Setup, state_size: int, action_size: int) -> None:
         super().__init__()
-        self.settings, self.setup = settings, setup
+        self.settings = settings
+        self.setup = setup
         self.window = (0, settings.teacher_n_step)
         self.actor = Actor(
             state_size,
@@ -146,7 +149,7 @@ class Teacher(Learner):
             settings.teacher_blind,
         )
         self.critic = Critic(state_size, action_size, settings.teacher_width)
-        self.target = frozen_copy(self.critic)
+        self.critic_target = frozen_copy(self.critic)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
         self.target_entropy = -action_size / 2
         self.to(setup.device)
@@ -165,7 +168,7 @@ class Teacher(Learner):
     def explorer(self, progress: float, episodes: int) -> Policy:
         if until := self.settings.teacher_sees_until:
             sight = min(max(2 * (1 - progress / until), 0), 1)
-            self.actor.seen[list(self.settings.teacher_blind)] = sight
+            self.actor.visible[list(self.settings.teacher_blind)] = sight
         return TeacherPolicy(self.actor, explore=True)
 
     def policy(self) -> Policy:
@@ -174,14 +177,14 @@ class Teacher(Learner):
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"states": obs}
 
-    def update(self, batch: Mapping[str, Tensor], progress: float) -> dict[str, Tensor]:
-        # The rate falls over the last half, so that the final actor is a settled one.
+    def update(self, batch: Batch, progress: float) -> Metrics:
+        # The learning rate falls over the last half, so that the final actor is a settled one.
+        lr = self.settings.teacher_rate * min(1, 2.1 - 2 * progress)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = self.settings.teacher_rate * min(
-                1, 2.1 - 2 * progress
-            )
+            optimizer.param_groups[0]["lr"] = lr
         if isinstance(self.actor.scale, Standardise):
-            self.actor.scale.watch(batch["states"][:, 0], max(1 / (1 + self.updates), WATCH_RATE))
+            tau = max(1 / (1 + self.updates), MIN_STANDARDISE_TAU)
+            self.actor.scale.update(batch["states"][:, 0], tau)
         if weights := self.settings.teacher_bonus:
             bonus = batch["states"][..., : len(weights)] @ batch["states"].new_tensor(weights)
             batch = {**batch, "rewards": batch["rewards"] + (1 - progress) * bonus}
@@ -189,42 +192,37 @@ class Teacher(Learner):
         self.updates += 1
         if self.updates % 2 == 0:
             metrics |= self._update_actor(batch["states"][:, 0])
-            follow(self.target, self.critic, TARGET_RATE)
+            soft_update(self.critic_target, self.critic, TAU)
         return metrics
 
-    def _update_critic(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        state, action, later = batch["states"][:, 0], batch["actions"][:, 1], batch["states"][:, -1]
-        ahead = (batch[key][:, 1:] for key in ("rewards", "valid", "terminated"))
-        rewards, valid, terminated = ahead
-        reward, discount = n_step(rewards, valid, terminated, self.settings.teacher_discount)
+    def _update_critic(self, batch: Batch) -> Metrics:
+        state = batch["states"][:, 0]
+        action = batch["actions"][:, 1]
+        next_state = batch["states"][:, -1]
+        rewards, valid, terminated = (batch[k][:, 1:] for k in ("rewards", "valid", "terminated"))
+        reward, discount = n_step_return(rewards, valid, terminated, self.settings.teacher_discount)
         with autocast(self.setup.device):
             with torch.no_grad():
-                later_action, log_prob = self.actor.sample(later)
-                values = self.target(self.actor.scale(later), later_action)
+                next_action, log_prob = self.actor.sample(next_state)
+                values = self.critic_target(self.actor.scale(next_state), next_action)
                 value = values.amin(0) if self.settings.teacher_pessimistic else values.mean(0)
                 value -= self.log_alpha.exp() * log_prob
             q = self.critic(self.actor.scale(state), action)
         loss = (q - (reward + discount * value)).square().mean()
-        self._descend(self.optimizers[0], loss)
+        self.descend(self.optimizers[0], loss)
         return {"critic_loss": loss.detach(), "value": value.mean()}
 
-    def _update_actor(self, state: Tensor) -> dict[str, Tensor]:
-        seen = state + self.settings.teacher_state_noise * state.std(0) * torch.randn_like(state)
+    def _update_actor(self, state: Tensor) -> Metrics:
+        noisy = state + self.settings.teacher_state_noise * state.std(0) * torch.randn_like(state)
         alpha = self.log_alpha.detach().exp()
         with autocast(self.setup.device):
-            action, log_prob = self.actor.sample(seen)
+            action, log_prob = self.actor.sample(noisy)
             value = self.critic(self.actor.scale(state), action).mean(0)
             actor_loss = (alpha * log_prob - value).mean()
         entropy = -log_prob.detach().mean()
         alpha_loss = self.log_alpha * (entropy - self.target_entropy)
-        self._descend(self.optimizers[1], actor_loss + alpha_loss)
+        self.descend(self.optimizers[1], actor_loss + alpha_loss)
         return {"entropy": entropy, "alpha": alpha}
-
-    @staticmethod
-    def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-        optimizer.zero_grad()
-        loss.backward(inputs=optimizer.param_groups[0]["params"])
-        optimizer.step()
 
     def export(self) -> Weights:
         spec = self.setup.spec

@@ -9,80 +9,85 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Batch, Metrics
-from allweather.agents.blocks.layers import follow, frozen_copy
+from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.blocks.returns import lambda_returns, percentile_range
 from allweather.agents.dreamerv3.laprop import LaProp
-from allweather.agents.dreamerv3.layers import Mlp
+from allweather.agents.dreamerv3.layers import Head
 from allweather.agents.dreamerv3.model import BINS, Net
 from allweather.agents.dreamerv3.rssm import free_kl, one_hot
-from allweather.agents.dreamerv3.settings import PRESETS, Settings
+from allweather.agents.dreamerv3.settings import FRAMES, PRESETS, Settings
 from allweather.agents.pixel import WorldModelLearner, pixel_agent
+from allweather.agents.samplers import SequenceSampler
 from allweather.agents.setup import Setup
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Columns, Episode
 
 WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
-SLOW_RATE, SPREAD_RATE = 0.02, 0.01
+SLOW_CRITIC_TAU = 0.02
+RETURN_SCALE_TAU = 0.01
 
 
 class DreamerV3(WorldModelLearner):
     Net = Net
     takes_discrete = True
     starts_random = False
-    crosses_episodes = True
-    latent_columns = ("h", "z")
     percentiles: Tensor
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         # The leading row supplies the state that a sequence starts from.
-        self.window = (1, settings.length - 1)
-        self.critic = Mlp(sum(self.net.sizes), settings.width, settings.layers, BINS, scale=0)
+        self.sampler = SequenceSampler(1, settings.length - 1, latents=("h", "z"))
+        self.critic = Head(sum(self.net.sizes), settings.width, settings.layers, BINS, scale=0)
         self.slow_critic = frozen_copy(self.critic)
         self.register_buffer("percentiles", torch.zeros(2))
-        model = self.model_weights()
-        rates = settings.rate, settings.rate, settings.rate * settings.actor_share
+        actor_lr = settings.rate * settings.actor_share
         self.optimizers = [
-            LaProp(weights, rate, settings.rate_warmup)
-            for weights, rate in zip(
-                (model, self.critic.parameters(), self.net.actor.parameters()), rates, strict=True
-            )
+            LaProp(self.model_weights(), settings.rate, settings.rate_warmup),
+            LaProp(self.critic.parameters(), settings.rate, settings.rate_warmup),
+            LaProp(self.net.actor.parameters(), actor_lr, settings.rate_warmup),
         ]
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
         net = self.net
-        h, z = batch["h"][:, 0].float(), one_hot(batch["z"][:, 0], net.settings.classes).flatten(1)
+        h = batch["h"][:, 0].float()
+        z = one_hot(batch["z"][:, 0], net.settings.classes).flatten(1)
         rows = {name: column[:, 1:] for name, column in batch.items()}
         actions = net.vectors(rows["actions"])
         h, z, posterior = net.observe(h, z, rows["frames"], actions, rows["first"])
         s = torch.cat([h, z], dim=-1)
-
+        self.new_latents = self._pack(h.detach(), z.detach())
         losses = self.model_losses(rows, s, posterior, net.prior(h))
         metrics: Metrics = {}
         if phase:
             imagined, returns, metrics = self.imagination_losses(s.detach().flatten(0, 1))
             replayed = self.replay_critic_loss(rows, s, returns.view(s.shape[:2]))
             losses |= imagined | {"replay_critic_loss": replayed}
+        means = self.update_networks(losses, self.optimizers if phase else self.optimizers[:1])
+        soft_update(self.slow_critic, self.critic, SLOW_CRITIC_TAU)
+        return {name: value.detach() for name, value in (means | metrics).items()}
+
+    def update_networks(self, losses: Metrics, optimizers: Iterable[Any]) -> Metrics:
+        """Descends the weighted sum of all terms in one backward pass. Returns their means."""
         means = {name: loss.mean() for name, loss in losses.items()}
         weights = WEIGHTS | {"reward_loss": self.settings.reward_weight}
         total = torch.stack([weights.get(name, 1) * mean for name, mean in means.items()]).sum()
         with torch.autocast(total.device.type, enabled=False):
             self.zero_grad()
             total.backward()
-            for optimizer in self.optimizers[: 3 if phase else 1]:
+            for optimizer in optimizers:
                 optimizer.step()
-        follow(self.slow_critic, self.critic, SLOW_RATE)
-        return {name: x.detach() for name, x in (means | metrics | self._pack(h, z)).items()}
+        return means
 
     def model_losses(self, rows: Batch, s: Tensor, posterior: Tensor, prior: Tensor) -> Metrics:
         """Returns each term for each step, (B, T)."""
-        net, free = self.net, self.settings.free_nats
-        goes_on = self.settings.discount * ~rows["terminated"]
+        net = self.net
+        free = self.settings.free_nats
+        cont = self.settings.discount * ~rows["terminated"]
         return {
             "image_loss": (net.decode(s) - rows["frames"] / 255).square().sum((2, 3, 4)),
             "reward_loss": net.twohot.loss(net.reward(s), rows["rewards"]),
             "continue_loss": F.binary_cross_entropy_with_logits(
-                net.proceed(s)[..., 0], goes_on, reduction="none"
+                net.continue_head(s)[..., 0], cont, reduction="none"
             ),
             "dynamics_loss": free_kl(posterior.detach(), prior, free),
             "representation_loss": free_kl(posterior, prior.detach(), free),
@@ -90,27 +95,31 @@ class DreamerV3(WorldModelLearner):
 
     def imagination_losses(self, start: Tensor) -> tuple[Metrics, Tensor, Metrics]:
         """Returns the actor's and the critic's losses, each start's return, and metrics."""
-        net, settings = self.net, self.settings
+        net = self.net
+        settings = self.settings
         with torch.no_grad():
-            states, actions = [start], []
+            states = [start]
+            actions = []
             for _ in range(settings.horizon):
                 actions.append(net.policy(states[-1]).sample())
                 states.append(net.predict(states[-1], actions[-1]))
-            s, action = torch.stack(states, dim=1), torch.stack(actions, dim=1)
+            s = torch.stack(states, dim=1)
+            action = torch.stack(actions, dim=1)
             reward = net.twohot.mean(net.reward(s))
-            goes_on = net.proceed(s)[..., 0].sigmoid()  # it has learnt the discount too
-            weight = goes_on.cumprod(1)[:, :-1]
+            cont = net.continue_head(s)[..., 0].sigmoid()  # it has learnt the discount too
+            weight = cont.cumprod(1)[:, :-1]
         logits = self.critic(s)
         value = net.twohot.mean(logits.detach())
-        returns = lambda_returns(reward, goes_on, value, settings.trace_decay)
+        returns = lambda_returns(reward, cont, value, settings.return_lambda)
 
-        self.percentiles.lerp_(torch.stack(percentile_range(returns)), SPREAD_RATE)
-        spread = (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+        self.percentiles.lerp_(torch.stack(percentile_range(returns)), RETURN_SCALE_TAU)
+        return_scale = (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
         policy = net.policy(s[:, :-1])
-        advantage, entropy = (returns - value[:, :-1]) / spread, policy.entropy()
-        gain = policy.log_prob(action) * advantage + settings.entropy_weight * entropy
+        advantage = (returns - value[:, :-1]) / return_scale
+        entropy = policy.entropy()
+        objective = policy.log_prob(action) * advantage + settings.entropy_weight * entropy
         losses = {
-            "actor_loss": -weight * gain,
+            "actor_loss": -weight * objective,
             "critic_loss": weight * self._critic_loss(logits[:, :-1], s[:, :-1], returns),
         }
         return losses, returns[:, 0], {"entropy": entropy.mean(), "value": value.mean()}
@@ -118,8 +127,8 @@ class DreamerV3(WorldModelLearner):
     def replay_critic_loss(self, rows: Batch, s: Tensor, imagined: Tensor) -> Tensor:
         """The critic's loss on real rewards, which bootstrap from the imagined returns."""
         discount = self.settings.discount * ~rows["terminated"]
-        decay = self.settings.trace_decay * ~rows["last"]
-        returns = lambda_returns(rows["rewards"], discount, imagined, decay)
+        return_lambda = self.settings.return_lambda * ~rows["last"]
+        returns = lambda_returns(rows["rewards"], discount, imagined, return_lambda)
         return ~rows["last"][:, :-1] * self._critic_loss(self.critic(s[:, :-1]), s[:, :-1], returns)
 
     def _critic_loss(self, logits: Tensor, s: Tensor, returns: Tensor) -> Tensor:
@@ -133,11 +142,11 @@ class DreamerV3(WorldModelLearner):
         return {"h": h.half(), "z": classes.short()}
 
     def explorer(self, progress: float, episodes: int) -> Policy:
-        self._trace = _Tracing(super().explorer(progress, episodes))
-        return self._trace
+        self._recorder = _StateRecorder(super().explorer(progress, episodes))
+        return self._recorder
 
     def latents(self, episode: Episode) -> dict[str, Tensor]:
-        states = self._trace.states[: episode.length]
+        states = self._recorder.states[: episode.length]
         # The last row was never acted on. What follows it starts afresh, so any state will do.
         h, z = (torch.stack([s[i][episode.index] for s in (*states, states[-1])]) for i in (0, 1))
         return self._pack(h, z)
@@ -154,7 +163,7 @@ class DreamerV3(WorldModelLearner):
         return super().row_bytes(settings, setup) + 2 * (settings.deter + settings.latents)
 
 
-class _Tracing(Policy):
+class _StateRecorder(Policy):
     """Keeps the states that a policy goes through."""
 
     def __init__(self, policy: Policy) -> None:
@@ -167,4 +176,4 @@ class _Tracing(Policy):
         return actions, state
 
 
-DREAMERV3 = pixel_agent(DreamerV3, PRESETS)
+DREAMERV3 = pixel_agent(DreamerV3, PRESETS, FRAMES)

@@ -5,19 +5,22 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-CLIP, LEAST_NORM = 0.3, 1e-3
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-20
+CLIP = 0.3
+MIN_NORM = 1e-3
+BETA1 = 0.9
+BETA2 = 0.999
+EPSILON = 1e-20
 
 
 class LaProp(torch.optim.Optimizer):
     """Adaptive gradient clipping, then LaProp, which normalises a gradient before its momentum.
 
-    The rate rises linearly from 0 over `warmup` steps. Nothing in a step is read on the host.
+    `lr` is reached linearly from 0 over `warmup` steps. Nothing in a step is read on the host.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], rate: float, warmup: int) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float, warmup: int) -> None:
         # `capturable` has a loaded step count go to its parameter's device.
-        super().__init__(parameters, {"lr": rate, "warmup": warmup, "capturable": True})
+        super().__init__(parameters, {"lr": lr, "warmup": warmup, "capturable": True})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -31,13 +34,17 @@ class LaProp(torch.optim.Optimizer):
         m, v = ([self.state[weight][key] for weight in weights] for key in "mv")
         step = self.state[weights[0]]["step"].add_(1)
 
-        most = CLIP * torch.stack(torch._foreach_norm(weights)).clamp(min=LEAST_NORM)
-        torch._foreach_div_(g, (torch.stack(torch._foreach_norm(g)) / most).clamp(min=1).unbind())
+        max_norm = CLIP * torch.stack(torch._foreach_norm(weights)).clamp(min=MIN_NORM)
+        torch._foreach_div_(
+            g, (torch.stack(torch._foreach_norm(g)) / max_norm).clamp(min=1).unbind()
+        )
         torch._foreach_mul_(v, BETA2)
         torch._foreach_addcmul_(v, g, g, 1 - BETA2)
-        deviation = torch._foreach_div(v, 1 - BETA2**step)
-        torch._foreach_sqrt_(deviation)
-        torch._foreach_add_(deviation, EPSILON)
-        torch._foreach_lerp_(m, torch._foreach_div(g, deviation), 1 - BETA1)
-        rise = ((step - 1) / group["warmup"]).clamp(max=1) if group["warmup"] else 1
-        torch._foreach_sub_(weights, torch._foreach_mul(m, group["lr"] * rise / (1 - BETA1**step)))
+        rms = torch._foreach_div(v, 1 - BETA2**step)
+        torch._foreach_sqrt_(rms)
+        torch._foreach_add_(rms, EPSILON)
+        torch._foreach_lerp_(m, torch._foreach_div(g, rms), 1 - BETA1)
+        warmup = ((step - 1) / group["warmup"]).clamp(max=1) if group["warmup"] else 1
+        torch._foreach_sub_(
+            weights, torch._foreach_mul(m, group["lr"] * warmup / (1 - BETA1**step))
+        )

@@ -1,14 +1,18 @@
 """DreamerV3's layers. Images are (..., H, W, C) throughout."""
 
+import functools
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.dreamerv3.settings import BLOCKS, Settings
+from allweather.agents.blocks.layers import Mlp
 from allweather.media.frames import Size
+
+BLOCKS = 8
 
 
 def initialise(weight: Tensor, bias: Tensor | None, fan_in: int, scale: float = 1.0) -> None:
@@ -39,15 +43,14 @@ def layer(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(linear(inputs, width), NormAct(width))
 
 
-class Mlp(nn.Module):
-    """Hidden layers, then an output layer whose first weights are times `scale`. Gives float32."""
+class Head(Mlp):
+    """An MLP of those layers, whose output weights start times `scale`. It gives float32."""
 
     def __init__(self, inputs: int, width: int, layers: int, outputs: int, scale: float) -> None:
-        super().__init__()
-        hidden = [layer(n, width) for n in [inputs] + [width] * (layers - 1)]
-        self.layers = nn.Sequential(*hidden, linear(width, outputs, scale))
+        output = functools.partial(linear, scale=scale)
+        super().__init__(inputs, width, layers, outputs, lambda *sizes: [layer(*sizes)], output)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return self.layers(x).float()
 
 
@@ -83,7 +86,7 @@ class Rescale(nn.Module):
         return self.layers(x.movedim(-1, 1)).movedim(1, -1)
 
 
-def _cells(settings: Settings, size: Size) -> Size:
+def _cells(settings: Any, size: Size) -> Size:
     stride = 2 ** len(settings.channels)
     return -(-size[0] // stride), -(-size[1] // stride)
 
@@ -91,7 +94,7 @@ def _cells(settings: Settings, size: Size) -> Size:
 class Encoder(nn.Module):
     """From (B, H, W, 3) uint8 to (B, `features`). A frame is padded to a size that halves well."""
 
-    def __init__(self, settings: Settings, size: Size) -> None:
+    def __init__(self, settings: Any, size: Size) -> None:
         super().__init__()
         stride = 2 ** len(settings.channels)
         self.padding = 0, 0, 0, -size[1] % stride, 0, -size[0] % stride
@@ -108,10 +111,13 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """From (B, D) h and (B, latents·classes) z to (B, H, W, 3) in [0, 1]."""
 
-    def __init__(self, settings: Settings, size: Size) -> None:
+    def __init__(self, settings: Any, size: Size) -> None:
         super().__init__()
-        self.size, self.cells, channels = size, _cells(settings, size), settings.channels[::-1]
-        features, wide = math.prod(self.cells) * channels[0], 2 * settings.width
+        self.size = size
+        self.cells = _cells(settings, size)
+        channels = settings.channels[::-1]
+        features = math.prod(self.cells) * channels[0]
+        wide = 2 * settings.width
         self.from_h = BlockLinear(settings.deter, features)
         stoch = settings.latents * settings.classes
         self.from_z = nn.Sequential(layer(stoch, wide), linear(wide, features))

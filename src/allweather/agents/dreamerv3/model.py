@@ -1,17 +1,23 @@
 """DreamerV3's world model and actor."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.blocks.moments import MomentEncoder
+from allweather.agents.blocks.distributions import Gaussian
 from allweather.agents.blocks.twohot import TwoHot
 from allweather.agents.controller import State, WorldModel
-from allweather.agents.dreamerv3.layers import Decoder, Encoder, Mlp
-from allweather.agents.dreamerv3.rssm import Categoricals, Observe, draw, one_hot, sample, unimix
+from allweather.agents.dreamerv3.layers import Decoder, Head
+from allweather.agents.dreamerv3.rssm import (
+    RSSM,
+    Categoricals,
+    one_hot,
+    sample,
+    sample_index,
+    unimix,
+)
 from allweather.agents.dreamerv3.settings import Settings
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
@@ -19,33 +25,13 @@ from allweather.rollout.interface import Actions
 BINS = 255
 
 
-class Gaussian(NamedTuple):
-    """The actor's distribution over continuous actions. Samples are not squashed."""
-
-    mean: Tensor
-    std: Tensor
-
-    def sample(self) -> Tensor:
-        return self.mean + self.std * torch.randn_like(self.mean)
-
-    def mode(self) -> Tensor:
-        return self.mean
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        deviations = (action - self.mean) / self.std
-        return (-0.5 * deviations**2 - self.std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return (self.std.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-class Choice(NamedTuple):
+class OneHotCategorical(NamedTuple):
     """The actor's distribution over discrete actions, which are one-hot here."""
 
     p: Tensor
 
     def sample(self) -> Tensor:
-        return one_hot(draw(self.p), self.p.shape[-1])
+        return one_hot(sample_index(self.p), self.p.shape[-1])
 
     def mode(self) -> Tensor:
         return one_hot(self.p.argmax(-1), self.p.shape[-1])
@@ -63,26 +49,27 @@ class Net(WorldModel):
     def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
         super().__init__(settings, size, actions)
         self.sizes = settings.deter, settings.latents * settings.classes
-        features, width = sum(self.sizes), settings.width
-        order = settings.moments
-        self.encoder = MomentEncoder(size, order) if order else Encoder(settings, size)
+        features = sum(self.sizes)
+        width = settings.width
+        self.encoder = settings.make_encoder(size)
         self.decoder = Decoder(settings, size)
-        self.filter = Observe(settings, actions.size, self.encoder.features)
+        self.rssm = RSSM(settings, actions.size, self.encoder.features)
         self.prior = Categoricals(settings, settings.deter, layers=2)
-        self.reward = Mlp(features, width, 1, BINS, scale=0)
-        self.proceed = Mlp(features, width, 1, 1, scale=1)
+        self.reward = Head(features, width, 1, BINS, scale=0)
+        self.continue_head = Head(features, width, 1, 1, scale=1)
         outputs = actions.size * (1 if actions.discrete else 2)
-        self.actor = Mlp(features, width, settings.layers, outputs, scale=0.01)
+        self.actor = Head(features, width, settings.layers, outputs, scale=0.01)
         self.twohot = TwoHot(BINS, 20, raw=True)
 
-    def policy(self, s: Tensor) -> Gaussian | Choice:
+    def policy(self, s: Tensor) -> Gaussian | OneHotCategorical:
+        """The actor's distribution. Continuous samples are not squashed."""
         if self.actions.discrete:
-            return Choice(unimix(self.actor(s)))
+            return OneHotCategorical(unimix(self.actor(s)))
         mean, raw = self.actor(s).chunk(2, dim=-1)
         return Gaussian(mean.tanh(), 0.1 + 0.9 * (raw + 2).sigmoid())
 
     def vectors(self, actions: Tensor) -> Tensor:
-        """Turns stored actions into the filter's input."""
+        """Turns stored actions into the RSSM's input."""
         return one_hot(actions, self.actions.size) if self.actions.discrete else actions
 
     def observe(
@@ -95,47 +82,48 @@ class Net(WorldModel):
         embeddings = self.encoder(frames.flatten(0, 1)).unflatten(0, first.shape)
         steps = []
         for row in zip(*(x.unbind(1) for x in (actions, embeddings, first)), strict=True):
-            h, z, posterior = self.filter(h, z, *row)
+            h, z, posterior = self.rssm(h, z, *row)
             steps.append((h, z, posterior))
         h, z, posterior = (torch.stack(column, dim=1) for column in zip(*steps, strict=True))
         return h, z, posterior
 
     def predict(self, s: Tensor, action: Tensor) -> Tensor:
         """Samples the next state without seeing its frame."""
-        h = self.filter.gru(*s.split(self.sizes, dim=-1), action)
+        h = self.rssm.gru(*s.split(self.sizes, dim=-1), action)
         return torch.cat([h, sample(self.prior(h))], dim=-1)
 
     def decode(self, s: Tensor) -> Tensor:
         """Maps (B, T, D) states to (B, T, H, W, 3) in [0, 1]."""
         return self.decoder(*s.flatten(0, 1).split(self.sizes, dim=-1)).unflatten(0, s.shape[:2])
 
-    def begin(self, frame: Tensor) -> State:
+    def initial_state(self, frame: Tensor) -> State:
         sizes = *self.sizes, self.actions.size
         return tuple(torch.zeros(len(frame), size, device=frame.device) for size in sizes)
 
     def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
         never = torch.zeros(len(frame), dtype=torch.bool, device=frame.device)
-        h, z, _ = self.filter(*state, self.encoder(frame), never)
+        h, z, _ = self.rssm(*state, self.encoder(frame), never)
         policy = self.policy(torch.cat([h, z], dim=-1))
         action = policy.sample() if explore else policy.mode()
         return action.argmax(-1) if self.actions.discrete else action, (h, z, action)
 
     def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
-        seen, actions = frames.shape[1], self.vectors(actions)
-        h, z, _ = self._watch(frames, actions[:, :seen])
+        context = frames.shape[1]
+        actions = self.vectors(actions)
+        h, z, _ = self._observe_from_start(frames, actions[:, :context])
         states = list(torch.cat([h, z], dim=-1).unbind(1))
-        for action in actions[:, seen:].unbind(1):
+        for action in actions[:, context:].unbind(1):
             states.append(self.predict(states[-1], action))
         return self.decode(torch.stack(states, dim=1))
 
     def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
-        h, _, posterior = self._watch(frames, self.vectors(actions))
+        h, _, posterior = self._observe_from_start(frames, self.vectors(actions))
         return {"state": torch.cat([h, posterior.flatten(2)], dim=-1)}
 
-    def _watch(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _observe_from_start(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         first = (torch.arange(frames.shape[1], device=frames.device) == 0).expand(len(frames), -1)
-        h, z, _ = self.begin(frames)
+        h, z, _ = self.initial_state(frames)
         return self.observe(h, z, frames, actions, first)
 
     def cells(self) -> Iterable[nn.Module]:
-        return [self.encoder, self.decoder, self.filter, self.filter.gru, self.prior, self.actor]
+        return [self.encoder, self.decoder, self.rssm, self.rssm.gru, self.prior, self.actor]

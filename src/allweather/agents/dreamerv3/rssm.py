@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from allweather.agents.dreamerv3.layers import BlockLinear, Mlp, NormAct, layer
-from allweather.agents.dreamerv3.settings import BLOCKS, Settings
+from allweather.agents.dreamerv3.layers import BLOCKS, BlockLinear, Head, NormAct, layer
+from allweather.agents.dreamerv3.settings import Settings
 
 UNIMIX = 0.01
 
@@ -18,7 +18,7 @@ def one_hot(index: Tensor, classes: int) -> Tensor:
     return (index[..., None] == torch.arange(classes, device=index.device)).float()
 
 
-def draw(p: Tensor) -> Tensor:
+def sample_index(p: Tensor) -> Tensor:
     """Samples indices over the last axis."""
     threshold = torch.rand_like(p[..., :1])
     return (p.detach().cumsum(-1)[..., :-1] < threshold).sum(-1)
@@ -26,7 +26,7 @@ def draw(p: Tensor) -> Tensor:
 
 def sample(p: Tensor) -> Tensor:
     """Samples (..., latents, classes) into a flat z, with a straight-through gradient."""
-    return (one_hot(draw(p), p.shape[-1]) + (p - p.detach())).flatten(-2)
+    return (one_hot(sample_index(p), p.shape[-1]) + (p - p.detach())).flatten(-2)
 
 
 def free_kl(q: Tensor, p: Tensor, free_nats: float) -> Tensor:
@@ -39,10 +39,12 @@ class BlockGru(nn.Module):
 
     def __init__(self, settings: Settings, action_size: int) -> None:
         super().__init__()
-        deter, width = settings.deter, settings.width
+        deter = settings.deter
+        width = settings.width
         inputs = deter, settings.latents * settings.classes, action_size
         self.inputs = nn.ModuleList(layer(size, width) for size in inputs)
-        self.hidden, self.norm = BlockLinear(deter + BLOCKS * 3 * width, deter), NormAct(deter)
+        self.hidden = BlockLinear(deter + BLOCKS * 3 * width, deter)
+        self.norm = NormAct(deter)
         self.gates = BlockLinear(deter, 3 * deter)
 
     def forward(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
@@ -52,9 +54,8 @@ class BlockGru(nn.Module):
         h = h.unflatten(1, (BLOCKS, -1))
         x = self.norm(self.hidden(torch.cat([h.to(shared.dtype), shared], dim=-1)).flatten(1))
         reset, candidate, update = self.gates(x.unflatten(1, (BLOCKS, -1))).float().chunk(3, -1)
-        return torch.lerp(h, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(
-            1
-        )
+        candidate = (reset.sigmoid() * candidate).tanh()
+        return torch.lerp(h, candidate, (update - 1).sigmoid()).flatten(1)
 
 
 class Categoricals(nn.Module):
@@ -63,14 +64,14 @@ class Categoricals(nn.Module):
     def __init__(self, settings: Settings, inputs: int, layers: int) -> None:
         super().__init__()
         self.shape = settings.latents, settings.classes
-        self.logits = Mlp(inputs, settings.width, layers, settings.latents * settings.classes, 1)
+        self.logits = Head(inputs, settings.width, layers, settings.latents * settings.classes, 1)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return unimix(self.logits(torch.cat(inputs, dim=-1)).unflatten(-1, self.shape))
 
 
-class Observe(nn.Module):
-    """One step of the filter. Returns h, z and the posterior's probabilities."""
+class RSSM(nn.Module):
+    """One step with a frame's embedding. Returns h, z and the posterior's probabilities."""
 
     def __init__(self, settings: Settings, action_size: int, embedding: int) -> None:
         super().__init__()

@@ -5,12 +5,14 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Interval
 
+from allweather.agents.base import PresetFrames
+from allweather.agents.blocks.aids import MomentEncoder
+from allweather.agents.dreamerv3.layers import BLOCKS, Encoder
 from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule, Sizes
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError, check_int
-
-BLOCKS = 8
+from allweather.media.frames import Size
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Settings(ModelSchedule):
         actor_share: The actor's learning rate, as a share of that.
         rate_warmup: Updates over which they rise from 0.
         discount: For each agent step.
-        trace_decay: The λ of the returns.
+        return_lambda: The λ of the returns.
         entropy_weight: The actor's bonus.
         reward_weight: How much the reward's loss counts.
         free_nats: The KL of a step that costs nothing.
@@ -58,7 +60,7 @@ class Settings(ModelSchedule):
     actor_share: Magnitude = 1.0
     rate_warmup: Natural = 1000
     discount: Share = 1 - 1 / 333
-    trace_decay: Share = 0.95
+    return_lambda: Share = 0.95
     entropy_weight: Magnitude = 3e-4
     reward_weight: Magnitude = 1.0
     free_nats: Magnitude = 1.0
@@ -74,21 +76,15 @@ class Settings(ModelSchedule):
             )
 
     @property
-    def least_side(self) -> int:
+    def min_side(self) -> int:
         return 2 ** len(self.channels) + 1
+
+    def make_encoder(self, size: Size) -> Encoder | MomentEncoder:
+        """Builds the published encoder, or the aid."""
+        return MomentEncoder(size, self.moments) if self.moments else Encoder(self, size)
 
     def published(self, setup: Setup) -> dict[str, Any]:
         return {"batch_size": 16, "warmup_steps": (self.batch_size or 16) * self.length}
-
-
-@dataclass(frozen=True)
-class _At84(Settings):
-    side = 84
-
-
-@dataclass(frozen=True)
-class _At96(Settings):
-    side = 96
 
 
 def _sized(depth: int, deter: int) -> Settings:
@@ -96,6 +92,7 @@ def _sized(depth: int, deter: int) -> Settings:
     return Settings(deter=deter, classes=depth, width=16 * depth, channels=channels)
 
 
+FRAMES = {"aco-moe": PresetFrames(84), "robodesk": PresetFrames(96)}
 PRESETS = {
     "default": Settings(),
     "1m": _sized(4, 512),
@@ -105,8 +102,8 @@ PRESETS = {
     "100m": _sized(48, 6144),
     "200m": _sized(64, 8192),
     "400m": _sized(96, 12288),
-    "aco-moe": replace(_At84(**vars(_sized(32, 1024))), env_steps=1_000_000),
-    "robodesk": _At96(env_steps=1_000_000, eval_every=5000),
+    "aco-moe": replace(_sized(32, 1024), env_steps=1_000_000),
+    "robodesk": Settings(env_steps=1_000_000, eval_every=5000),
     "small": Settings(
         env_steps=120_000,
         envs=16,

@@ -8,21 +8,28 @@ import torch
 from torch import Tensor
 
 from allweather.agents.base import Batch, Metrics
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, detached, features
 from allweather.agents.factored.guide import Guide
-from allweather.agents.factored.layers import MaskMixer, Mlp, centred
-from allweather.agents.factored.learner import FactoredLearner, average
+from allweather.agents.factored.layers import MaskMixer, centred
+from allweather.agents.factored.learner import FactoredLearner, masked_mean
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural
 from allweather.core.errors import InputError
-from allweather.envs.registry import base_name
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
+
+# The published β of each suite, and the exceptions. RoboDesk has one setting under every suite.
+SUITE_BETAS = {"clean": 1.0, "video-uniform": 0.125, "video-diverse": 0.25}
+TASK_BETAS = {("ball-in-cup-catch", "video-uniform"): 0.25, ("cheetah-run", "video-diverse"): 0.125}
+SIMULATOR_WEIGHTS: dict[tuple[str, ...], dict[str, Any]] = {
+    ("robodesk",): {"alpha": 2.0, "beta": 0.125, "symmetric": False}
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Settings(shared.Settings):
 
     Attributes:
         deter: The size of h, in the state and in the noise.
-        stoch: Likewise, of s.
+        stoch: The size of s in each.
         alpha: The weight of the state's KL.
         beta: The weight of the noise's KL.
         free_nats: The state's KL of a step that costs nothing.
@@ -69,21 +76,23 @@ class Settings(shared.Settings):
                 raise InputError("A guide gives the mask itself. Leave `composition` out.")
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        task, noiseless = setup.spec.task, setup.config.suite.name == "clean"
-        if base_name(task or "") == "robodesk-tv":
-            return super().published(setup) | {"alpha": 2.0, "beta": 0.125, "symmetric": False}
-        if "video-uniform" in setup.config.suite.name:
-            beta = 0.25 if task == "ball-in-cup-catch" else 0.125
-        else:
-            beta = 1.0 if noiseless else 0.125 if task == "cheetah-run" else 0.25
-        return super().published(setup) | {"alpha": 1.0, "beta": beta, "symmetric": noiseless}
+        suite = setup.config.suite.name
+        if "video-uniform" in suite:
+            suite = "video-uniform"
+        elif suite != "clean":
+            suite = "video-diverse"
+        beta = TASK_BETAS.get((setup.task.name, suite), SUITE_BETAS[suite])
+        weights = {"alpha": 1.0, "beta": beta, "symmetric": suite == "clean"}
+        return super().published(setup) | SIMULATOR_WEIGHTS.get(setup.task.requires, weights)
 
 
 class Net(FactoredModel):
     signal = ("state",)
 
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
-        h, s, e = settings.deter, settings.stoch, settings.embedding
+        h = settings.deter
+        s = settings.stoch
+        e = settings.embedding
         state = Cell(h, s, s + actions.size)
         noise = Cell(h, s, s, context=(h + s) * settings.exact_noise_prior)
         super().__init__(settings, size, actions, state=state, noise=noise)
@@ -91,14 +100,16 @@ class Net(FactoredModel):
         self.state_posterior = Mlp(2 * h + s + e, h, 1, 2 * s)
         self.reward_head = self.new_head(2 * (h + s) + actions.size)
         self.mixer = MaskMixer() if settings.composition == "mask" else None
-        channels, deep = 6 if self.mixer else 3, settings.refinements
+        channels = 6 if self.mixer else 3
+        deep = settings.refinements
         # Under a guide, a fourth channel draws the mask.
         self.state_decoder = self.new_decoder(h + s, 4 if settings.guide else channels, deep)
         self.noise_decoder = self.new_decoder(h + s, channels, deep * settings.symmetric)
 
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        own = last[name]
-        return self.blocks[name](own.h, own.s, *[action] * (name == "state"))
+        if name == "state":
+            return self.blocks[name](last[name].h, last[name].s, action)
+        return self.blocks[name](last[name].h, last[name].s)
 
     def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:
         if name == "noise" and self.settings.exact_noise_prior:
@@ -107,8 +118,8 @@ class Net(FactoredModel):
 
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         h_state, h_noise = (self.advance(name, last, action, {}) for name in ("state", "noise"))
-        noise = Latent.drawn(h_noise, self.noise_posterior(h_noise, h_state, embedding))
-        state = Latent.drawn(h_state, self.state_posterior(h_state, h_noise, noise.s, embedding))
+        noise = Latent.sample(h_noise, self.noise_posterior(h_noise, h_state, embedding))
+        state = Latent.sample(h_state, self.state_posterior(h_state, h_noise, noise.s, embedding))
         return {"state": state, "noise": noise}
 
     def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
@@ -124,7 +135,8 @@ class Net(FactoredModel):
         state, noise = self.decode(latents)
         if not self.settings.guide:
             return Pictures(state + noise, state, noise)
-        on_black, mask = state[..., :3] - 0.5, state[..., 3:].clamp(0, 1)
+        on_black = state[..., :3] - 0.5
+        mask = state[..., 3:].clamp(0, 1)
         return Pictures(on_black + (1 - mask) * (noise + 0.5), on_black, noise)
 
 
@@ -136,7 +148,8 @@ class Belief(FactoredLearner):
         self.guide = Guide(settings.guide, setup) if settings.guide else None
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
-        settings, valid = self.settings, batch["valid"]
+        settings = self.settings
+        valid = batch["valid"]
         state, noise = self.net.decode(latents)
         if self.guide:
             image = self.guided_loss(state, noise, batch)
@@ -147,17 +160,18 @@ class Belief(FactoredLearner):
         bound = latents if settings.kl_shapes else detached(latents)
         state_kl, noise_kl = (self.divergence(name, bound) for name in ("state", "noise"))
         loss = settings.image_weight * image + settings.reward_weight * reward
-        loss = loss + settings.alpha * average(state_kl.clamp(min=settings.free_nats), valid)
-        loss = loss + settings.beta * average(noise_kl, valid)
-        kls = {"state_kl": average(state_kl, valid), "noise_kl": average(noise_kl, valid)}
+        loss = loss + settings.alpha * masked_mean(state_kl.clamp(min=settings.free_nats), valid)
+        loss = loss + settings.beta * masked_mean(noise_kl, valid)
+        kls = {"state_kl": masked_mean(state_kl, valid), "noise_kl": masked_mean(noise_kl, valid)}
         return loss, {"image_loss": image, "reward_loss": reward, **kls}
 
     def guided_loss(self, state: Tensor, noise: Tensor, batch: Batch) -> Tensor:
         """The state draws the foreground on black, and its mask. The noise draws what is left."""
-        mask, frames = batch["masks"][..., None].float(), batch["frames"]
+        mask = batch["masks"][..., None].float()
+        frames = batch["frames"]
         front = (state - torch.cat([mask * frames / 255, mask], dim=-1)).square().sum((2, 3, 4))
         back = ((1 - mask) * (noise - centred(frames)).square()).sum((2, 3, 4))
-        return 0.5 * average(front + back, batch["valid"])
+        return 0.5 * masked_mean(front + back, batch["valid"])
 
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"frames": obs} | ({"masks": self.guide.of_step(obs, info)} if self.guide else {})

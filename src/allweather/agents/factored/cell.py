@@ -7,34 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.factored.layers import Mlp
+from allweather.agents.blocks.distributions import Gaussian
+from allweather.agents.blocks.layers import Mlp, elu_layer
 
-LEAST_DEVIATION = 0.1
-
-
-class Gaussian(NamedTuple):
-    """A diagonal Gaussian."""
-
-    mean: Tensor
-    std: Tensor
-
-    @classmethod
-    def of(cls, outputs: Tensor) -> "Gaussian":
-        """Reads a head's (..., 2·S) outputs."""
-        mean, raw = outputs.chunk(2, dim=-1)
-        return cls(mean, F.softplus(raw) + LEAST_DEVIATION)
-
-    def sample(self) -> Tensor:
-        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
-
-    def detach(self) -> "Gaussian":
-        return Gaussian(self.mean.detach(), self.std.detach())
+MIN_STD = 0.1
 
 
-def kl(q: Gaussian, p: Gaussian) -> Tensor:
-    """Returns KL(q ‖ p), summed over the last axis."""
-    ratio = (q.std / p.std).square()
-    return 0.5 * (ratio + ((q.mean - p.mean) / p.std).square() - 1 - ratio.log()).sum(-1)
+def to_gaussian(outputs: Tensor) -> Gaussian:
+    """Reads a head's (..., 2·S) outputs."""
+    mean, raw = outputs.chunk(2, dim=-1)
+    return Gaussian(mean, F.softplus(raw) + MIN_STD)
 
 
 class Latent(NamedTuple):
@@ -46,10 +28,10 @@ class Latent(NamedTuple):
     std: Tensor
 
     @classmethod
-    def drawn(cls, h: Tensor, outputs: Tensor) -> "Latent":
+    def sample(cls, h: Tensor, outputs: Tensor) -> "Latent":
         """Samples s from a head's outputs."""
-        gaussian = Gaussian.of(outputs)
-        return cls(h, gaussian.sample(), *gaussian)
+        mean, std = to_gaussian(outputs)
+        return cls(h, torch.addcmul(mean, std, torch.randn_like(mean)), mean, std)
 
     @property
     def gaussian(self) -> Gaussian:
@@ -108,7 +90,7 @@ class Cell(nn.Module):
         self.sizes = deter, stoch
         self.drive = nn.Sequential()
         for size in [inputs] + [deter] * (input_layers - 1):
-            self.drive.extend([nn.Linear(size, deter), nn.ELU()])
+            self.drive.extend(elu_layer(size, deter))
         self.gru = nn.GRUCell(deter, deter)
         self.prior = Mlp(deter + context, width or deter, 1, 2 * stoch)
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from allweather.agents.base import Batch, Metrics
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, between, features
-from allweather.agents.factored.layers import Mlp
-from allweather.agents.factored.learner import FactoredLearner, average
+from allweather.agents.factored.learner import FactoredLearner, masked_mean
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
@@ -25,7 +25,7 @@ class Settings(shared.Settings):
 
     Attributes:
         deter: The size of h in x and in y. A third number adds z.
-        stoch: Likewise, of s.
+        stoch: The size of s in each.
         z_reads_y: Whether y drives z, as x does.
         alpha: The weight of all KLs. None means 1, or 2 at 96 px.
         beta: A further weight on those of y and z. A smaller one strips more from x.
@@ -65,10 +65,11 @@ class Net(OneDecoderModel):
         e = settings.embedding
         self.posterior = Mlp(hx + hy + e + hz + sz, 2 * hx, 1, 2 * (sx + sy))
         self.z_posterior = Mlp(hx + sx + hy + sy + hz + e, hz, 1, 2 * sz) if third else None
-        self.x_reward, self.y_reward = self.new_head(hx + sx), self.new_head(hy + sy)
+        self.x_reward = self.new_head(hx + sx)
+        self.y_reward = self.new_head(hy + sy)
 
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        drive = [last[name].s] + [action] * (name != "y")
+        drive = [last[name].s] if name == "y" else [last[name].s, action]
         if name == "z":
             drive.append(features(now, "xy" if self.settings.z_reads_y else "x"))
         return self.blocks[name](last[name].h, *drive)
@@ -78,10 +79,10 @@ class Net(OneDecoderModel):
         earlier_z = [features(last, "z")] if self.z_posterior else []
         outputs = self.posterior(hx, hy, embedding, *earlier_z)
         qx, qy = outputs.split([2 * size for size in self.settings.stoch[:2]], dim=-1)
-        now = {"x": Latent.drawn(hx, qx), "y": Latent.drawn(hy, qy)}
+        now = {"x": Latent.sample(hx, qx), "y": Latent.sample(hy, qy)}
         if self.z_posterior:
             hz = self.advance("z", last, action, now)
-            now["z"] = Latent.drawn(hz, self.z_posterior(features(now, "xy"), hz, embedding))
+            now["z"] = Latent.sample(hz, self.z_posterior(features(now, "xy"), hz, embedding))
         return now
 
     def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
@@ -92,15 +93,19 @@ class DenoisedMdp(FactoredLearner):
     Net = Net
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
-        net, settings, valid = self.net, self.settings, batch["valid"]
+        net = self.net
+        settings = self.settings
+        valid = batch["valid"]
         image = self.image_loss(net.decode(latents), batch)
         from_y = net.y_reward(features(between(latents, 1, None), "y"))[..., 0]
         reward = self.reward_loss(self.predict_rewards(latents, batch) + from_y, batch)
         state_kl, *others = (self.divergence(name, latents) for name in net.blocks)
-        noise_kl = average(sum(others[1:], others[0]), valid)
-        bound = average(state_kl.clamp(min=settings.free_nats), valid) + settings.beta * noise_kl
+        noise_kl = masked_mean(sum(others[1:], others[0]), valid)
+        bound = (
+            masked_mean(state_kl.clamp(min=settings.free_nats), valid) + settings.beta * noise_kl
+        )
         loss = settings.image_weight * image + settings.reward_weight * reward
-        kls = {"state_kl": average(state_kl, valid), "noise_kl": noise_kl}
+        kls = {"state_kl": masked_mean(state_kl, valid), "noise_kl": noise_kl}
         return loss + settings.alpha * bound, {"image_loss": image, "reward_loss": reward, **kls}
 
 

@@ -19,7 +19,8 @@ class Guide:
     """
 
     def __init__(self, source: str, setup: Setup) -> None:
-        self._adapter, self.env_options = None, {"masks": True} if source == SIMULATOR else {}
+        self._adapter = None
+        self.env_options = {"masks": True} if source == SIMULATOR else {}
         if source == SIMULATOR and not setup.task.has_masks(setup.config):
             raise InputError(
                 "This environment has no masks to guide with. Pass --masks module:function, or "

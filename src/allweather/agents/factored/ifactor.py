@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
+from allweather.agents.blocks.distributions import kl
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents, kl
-from allweather.agents.factored.layers import Mlp, glorot
-from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
+from allweather.agents.factored.cell import Cell, Latent, Latents
+from allweather.agents.factored.layers import glorot
+from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, masked_mean
 from allweather.agents.factored.model import OneDecoderModel
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
@@ -20,7 +22,9 @@ from allweather.core.errors import InputError
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
-BLOCKS, RELEVANT, CONTROLLED = "1234", "12", "13"
+BLOCKS = "1234"
+RELEVANT = "12"
+CONTROLLED = "13"
 PARENTS = {"1": "12", "2": "12", "3": "3", "4": "4"}
 PRIOR_SHARE = 0.8
 
@@ -31,7 +35,7 @@ class Settings(shared.Settings):
 
     Attributes:
         deter: The size of h in each block.
-        stoch: Likewise, of s.
+        stoch: The size of s in each.
         alpha: The weight of the KLs of blocks 1 and 2.
         beta: That of blocks 3 and 4.
         information_weight: The weight of the mutual-information terms.
@@ -62,24 +66,27 @@ class Net(OneDecoderModel):
 
     def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
         h, s = (dict(zip(BLOCKS, sizes, strict=True)) for sizes in (settings.deter, settings.stoch))
-        cells, posteriors = {}, {}
+        cells = {}
+        posteriors = {}
         for name, parents in PARENTS.items():
             drive = sum(s[parent] for parent in parents) + actions.size * (name in CONTROLLED)
             cells[name] = Cell(h[name], s[name], drive, width=settings.width)
-            seen = sum(h[parent] for parent in parents) + settings.embedding
-            posteriors[name] = Mlp(seen, settings.width, 1, 2 * s[name])
+            inputs = sum(h[parent] for parent in parents) + settings.embedding
+            posteriors[name] = Mlp(inputs, settings.width, 1, 2 * s[name])
         super().__init__(settings, size, actions, **cells)
         self.posteriors = nn.ModuleDict(posteriors)
         self.reward_head = self.new_head(self.state_size)
 
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        drive = [last[parent].s for parent in PARENTS[name]] + [action] * (name in CONTROLLED)
+        drive = [last[parent].s for parent in PARENTS[name]]
+        if name in CONTROLLED:
+            drive.append(action)
         return self.blocks[name](last[name].h, *drive)
 
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         h = {name: self.advance(name, last, action, {}) for name in BLOCKS}
         return {
-            name: Latent.drawn(h[name], self.posteriors[name](*map(h.get, parents), embedding))
+            name: Latent.sample(h[name], self.posteriors[name](*map(h.get, parents), embedding))
             for name, parents in PARENTS.items()
         }
 
@@ -90,11 +97,12 @@ class Net(OneDecoderModel):
 def mine(critic: nn.Module, x: Tensor, y: Tensor, valid: Tensor) -> Tensor:
     """Returns MINE's lower bound on I(x; y), from (N, ...) pairs of which only some are valid."""
     order = torch.rand(len(y), device=y.device).argsort()
-    paired, shuffled = critic(x, y)[:, 0], critic(x, y[order])[:, 0]
+    paired = critic(x, y)[:, 0]
+    shuffled = critic(x, y[order])[:, 0]
     both = valid & valid[order]
     both = both | ~both.any()  # a tiny batch may have no such pair
     log_mean = shuffled.masked_fill(~both, -math.inf).logsumexp(0) - both.sum().log()
-    return average(paired, valid) - log_mean
+    return masked_mean(paired, valid) - log_mean
 
 
 class IFactor(FactoredLearner):
@@ -103,12 +111,13 @@ class IFactor(FactoredLearner):
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
-        (s1, s2, s3, s4), a = settings.stoch, setup.actions.size
+        (s1, s2, s3, s4) = settings.stoch
+        a = setup.actions.size
         rest = [a + s1 + s2 + 1] * 2 + [sum(settings.stoch) + a] * 2
         sizes = map(sum, zip([s1 + s2, s3 + s4, s1 + s3, s2 + s4], rest, strict=True))
         self.estimators = nn.ModuleList(map(self.net.new_head, sizes)).apply(glorot)
         parameters = self.estimators.parameters()
-        self.estimator_adam = self.adam(parameters, settings.information_rate, eps=EPSILON)
+        self.estimator_optimizer = self.adam(parameters, settings.information_rate, eps=EPSILON)
         self.register_buffer("updates", torch.zeros(()))
 
     def pairs(self, batch: Batch, latents: Latents) -> list[tuple[Tensor, Tensor]]:
@@ -120,7 +129,8 @@ class IFactor(FactoredLearner):
         def last(names: str) -> Tensor:
             return torch.cat([latents[name].s[:, :-1].detach() for name in names], dim=-1)
 
-        action, reward = batch["actions"][:, 1:], batch["rewards"][:, 1:, None]
+        action = batch["actions"][:, 1:]
+        reward = batch["rewards"][:, 1:, None]
         sides = [([now(names), action, last(RELEVANT)], reward) for names in ("12", "34")]
         sides += [([now(names), last(BLOCKS)], action) for names in ("13", "24")]
         return [(torch.cat(x, dim=-1).flatten(0, 1), y.flatten(0, 1)) for x, y in sides]
@@ -128,32 +138,29 @@ class IFactor(FactoredLearner):
     def information(self, batch: Batch, latents: Latents) -> Tensor:
         """Improves the four estimators, and returns their estimates."""
         valid = batch["valid"][:, 1:].flatten()
-        jobs = list(zip(self.estimators, self.pairs(batch, latents), strict=True))
-        bounds = torch.stack([mine(critic, x.detach(), y, valid) for critic, (x, y) in jobs])
-        self.descend(self.estimator_adam, -bounds.sum(), CLIP)
-        return torch.stack([mine(critic, x, y, valid) for critic, (x, y) in jobs]).clamp(min=0)
+        terms = list(zip(self.estimators, self.pairs(batch, latents), strict=True))
+        bounds = torch.stack([mine(critic, x.detach(), y, valid) for critic, (x, y) in terms])
+        self.descend(self.estimator_optimizer, -bounds.sum(), CLIP)
+        return torch.stack([mine(critic, x, y, valid) for critic, (x, y) in terms]).clamp(min=0)
 
     def divergence(self, name: str, latents: Latents) -> Tensor:
-        q, p = latents[name].gaussian, self.prior(name, latents)
+        q = latents[name].gaussian
+        p = self.prior(name, latents)
         return PRIOR_SHARE * kl(q.detach(), p) + (1 - PRIOR_SHARE) * kl(q, p.detach())
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
         settings = self.settings
         image = self.image_loss(self.net.decode(latents), batch)
         reward = self.reward_loss(self.predict_rewards(latents, batch), batch)
-        k1, k2, k3, k4 = (average(self.divergence(n, latents), batch["valid"]) for n in BLOCKS)
+        k1, k2, k3, k4 = (masked_mean(self.divergence(n, latents), batch["valid"]) for n in BLOCKS)
         i1, i2, i3, i4 = self.information(batch, latents)
-        counts = self.updates.add_(1) > settings.information_delay
+        is_active = self.updates.add_(1) > settings.information_delay
         loss = settings.image_weight * image + settings.reward_weight * reward
         loss = loss + settings.alpha * (k1 + k2) + settings.beta * (k3 + k4)
-        loss = loss - counts * settings.information_weight * (i1 - i2 + i3 - i4)
-        terms = {
-            "image_loss": image,
-            "reward_loss": reward,
-            "state_kl": k1 + k2,
-            "noise_kl": k3 + k4,
-        }
-        return loss, terms | {"reward_information": i1 - i2, "action_information": i3 - i4}
+        loss = loss - is_active * settings.information_weight * (i1 - i2 + i3 - i4)
+        kls = {"state_kl": k1 + k2, "noise_kl": k3 + k4}
+        information = {"reward_information": i1 - i2, "action_information": i3 - i4}
+        return loss, {"image_loss": image, "reward_loss": reward, **kls, **information}
 
 
 PRESETS = {

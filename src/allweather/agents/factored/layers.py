@@ -1,12 +1,12 @@
-"""The encoder, the decoder and the heads. Images are (..., H, W, C), from −0.5 to 0.5."""
+"""The encoder and the decoder. Images are (..., H, W, C), from −0.5 to 0.5."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from allweather.agents.blocks.layers import Output
-from allweather.agents.blocks.moments import CentroidEncoder
 
 # For each side of a frame: channels in units of the depth, kernel and stride. None is padded.
 _DOWN = {
@@ -34,38 +34,25 @@ def glorot(module: nn.Module) -> None:
         nn.init.zeros_(module.bias)
 
 
-class Mlp(nn.Module):
-    """Hidden layers with ELU, then a float32 output. Its inputs are joined."""
-
-    def __init__(self, inputs: int, width: int, layers: int, outputs: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        for size in [inputs] + [width] * (layers - 1):
-            self.layers.extend([nn.Linear(size, width), nn.ELU()])
-        self.layers.append(Output(width, outputs))
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.layers(torch.cat(inputs, dim=-1))
-
-
 class Encoder(nn.Module):
-    """From (..., side, side, 3) uint8 to (..., embedding)."""
+    """From (..., side, side, 3) uint8 to (..., embedding), through the `features` of a body."""
 
-    def __init__(self, side: int, depth: int, embedding: int, moments: int = 0) -> None:
+    def __init__(self, body: Any, embedding: int) -> None:
         super().__init__()
-        self.body = (
-            CentroidEncoder((side, side), moments) if moments else _Convolutions(side, depth)
-        )
+        self.body = body
         self.project = nn.Linear(self.body.features, embedding)
 
     def forward(self, frames: Tensor) -> Tensor:
         return self.project(self.body(frames))
 
 
-class _Convolutions(nn.Module):
+class Convolutions(nn.Module):
+    """The published body of an encoder."""
+
     def __init__(self, side: int, depth: int) -> None:
         super().__init__()
-        self.layers, inputs = nn.Sequential(), 3
+        self.layers = nn.Sequential()
+        inputs = 3
         for units, kernel, stride in _DOWN[side]:
             self.layers.extend([nn.Conv2d(inputs, units * depth, kernel, stride), nn.ReLU()])
             inputs = units * depth
@@ -87,7 +74,8 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         stages = [(units * depth, *shape) for units, *shape in _UP[side]] + [(channels, 6, 2)]
-        (width, kernel, _), seed = stages[0], 8 * stages[0][0]
+        (width, kernel, _) = stages[0]
+        seed = 8 * stages[0][0]
         # On a single cell a convolution is a linear layer, and is far quicker as one.
         self.seed = nn.Sequential(nn.Linear(inputs, seed), nn.ReLU())
         self.first_shape = kernel, kernel, width

@@ -9,39 +9,46 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Batch, Metrics
+from allweather.agents.blocks.distributions import Gaussian, kl
 from allweather.agents.blocks.returns import lambda_returns
-from allweather.agents.factored.cell import Gaussian, Latent, Latents, between, kl
+from allweather.agents.factored.cell import Latent, Latents, between, to_gaussian
 from allweather.agents.factored.layers import centred, glorot
 from allweather.agents.pixel import WorldModelLearner
+from allweather.agents.samplers import Sampler
 from allweather.agents.setup import Setup
 
-CLIP, EPSILON = 100.0, 1e-7
+CLIP = 100.0
+EPSILON = 1e-7
 
 
-def average(x: Tensor, valid: Tensor) -> Tensor:
+def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """The mean of (B, T) values over the rows that lie inside their episode."""
     return (x * valid).sum() / valid.sum()
 
 
-def own_reward_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: float) -> Tensor:
+def state_reward_returns(
+    reward: Tensor, discount: Tensor, value: Tensor, return_lambda: float
+) -> Tensor:
     """Returns R_t = r_t + d_t·[(1 − λ)·v_{t+1} + λ·R_{t+1}], with R_T = v_T, for t < T."""
-    return lambda_returns(reward.roll(1, 1), discount.roll(1, 1), value, lam)
+    return lambda_returns(reward.roll(1, 1), discount.roll(1, 1), value, return_lambda)
 
 
 class FactoredLearner(WorldModelLearner):
     """A subclass writes `model_loss`. Its sequences lie in one episode, and start from zeros."""
 
-    whole_windows = True
-
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__(settings, setup)
-        self.window = (0, settings.length - 1)
+        self.sampler = Sampler(0, settings.length - 1, inside=True)
         self.critic = self.net.new_head(self.net.state_size, settings.critic_layers)
         self.apply(glorot)
         groups = [{"params": params, "clip": clip} for params, clip in self.model_groups()]
-        self.model_adam = self.adam(groups, settings.model_rate, eps=EPSILON)
-        self.actor_adam = self.adam(self.net.actor.parameters(), settings.actor_rate, eps=EPSILON)
-        self.critic_adam = self.adam(self.critic.parameters(), settings.critic_rate, eps=EPSILON)
+        self.model_optimizer = self.adam(groups, settings.model_rate, eps=EPSILON)
+        self.actor_optimizer = self.adam(
+            self.net.actor.parameters(), settings.actor_rate, eps=EPSILON
+        )
+        self.critic_optimizer = self.adam(
+            self.critic.parameters(), settings.critic_rate, eps=EPSILON
+        )
 
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         """Yields the world model's weights, in groups whose gradients are clipped apart."""
@@ -51,62 +58,69 @@ class FactoredLearner(WorldModelLearner):
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
         """Returns the world model's loss on a filtered batch, and its terms for the log."""
 
-    def image_loss(self, drawn: Tensor, batch: Batch) -> Tensor:
+    def image_loss(self, decoded: Tensor, batch: Batch) -> Tensor:
         """A unit Gaussian's negative log-likelihood, summed over the pixels."""
-        error = (drawn - centred(batch["frames"])).square().sum((2, 3, 4))
-        return 0.5 * average(error, batch["valid"])
+        error = (decoded - centred(batch["frames"])).square().sum((2, 3, 4))
+        return 0.5 * masked_mean(error, batch["valid"])
 
     def reward_loss(self, predicted: Tensor, batch: Batch) -> Tensor:
-        """Likewise, for all rows but the first, which has no step before it."""
+        """A unit Gaussian's negative log-likelihood, on the rows that have a step before them."""
         error = (predicted - batch["rewards"][:, 1:]).square()
-        return 0.5 * average(error, batch["valid"][:, 1:])
+        return 0.5 * masked_mean(error, batch["valid"][:, 1:])
 
     def predict_rewards(self, latents: Latents, batch: Batch) -> Tensor:
         """Returns the state's rewards for all rows but the first."""
-        now, last = between(latents, 1, None), between(latents, None, -1)
+        now = between(latents, 1, None)
+        last = between(latents, None, -1)
         return self.net.reward(now, batch["actions"][:, 1:], last)
 
     def prior(self, name: str, latents: Latents) -> Gaussian:
-        return Gaussian.of(self.net.prior(name, latents[name].h, latents))
+        return to_gaussian(self.net.prior(name, latents[name].h, latents))
 
     def divergence(self, name: str, latents: Latents) -> Tensor:
         """Returns a block's KL(posterior ‖ prior) at each step."""
         return kl(latents[name].gaussian, self.prior(name, latents))
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
-        net, valid = self.net, batch["valid"]
-        latents = net.observe(batch["frames"], batch["actions"])
-        loss, metrics = self.model_loss(batch, latents)
-        goes_on = ~batch["terminated"]
-        if net.proceed:
-            logit = net.proceed(net.state(latents))[..., 0]
-            error = F.binary_cross_entropy_with_logits(logit, goes_on.float(), reduction="none")
-            metrics["continue_loss"] = average(error, valid)
-            loss = loss + metrics["continue_loss"]
-        self.descend(self.model_adam, loss)
+        latents = self.net.observe(batch["frames"], batch["actions"])
+        metrics = self.update_model(batch, latents)
         if phase:
             start = {n: Latent(*(x.detach().flatten(0, 1) for x in b)) for n, b in latents.items()}
-            metrics |= self.learn_behaviour(start, (valid & goes_on).flatten())
+            alive = batch["valid"] & ~batch["terminated"]
+            metrics |= self.update_actor_critic(start, alive.flatten())
         return {name: value.detach() for name, value in metrics.items()}
 
-    def learn_behaviour(self, start: Latents, alive: Tensor) -> Metrics:
+    def update_model(self, batch: Batch, latents: Latents) -> Metrics:
+        loss, metrics = self.model_loss(batch, latents)
+        if self.net.continue_head:
+            logit = self.net.continue_head(self.net.state(latents))[..., 0]
+            cont = (~batch["terminated"]).float()
+            error = F.binary_cross_entropy_with_logits(logit, cont, reduction="none")
+            metrics["continue_loss"] = masked_mean(error, batch["valid"])
+            loss = loss + metrics["continue_loss"]
+        self.descend(self.model_optimizer, loss)
+        return metrics
+
+    def update_actor_critic(self, start: Latents, alive: Tensor) -> Metrics:
         """Improves the actor through the dynamics, and the critic on the same imagined steps."""
-        net, settings = self.net, self.settings
-        path, actions, log_densities = net.imagine(start)
+        net = self.net
+        settings = self.settings
+        path, actions, log_probs = net.imagine(start)
         now = between(path, 1, None)
-        states, reward = net.state(now), net.reward(now, actions, between(path, None, -1))
+        states = net.state(now)
+        reward = net.reward(now, actions, between(path, None, -1))
         discount = torch.full_like(reward, settings.discount)
-        if net.proceed:
-            discount = discount * net.proceed(states)[..., 0].sigmoid()
+        if net.continue_head:
+            discount = discount * net.continue_head(states)[..., 0].sigmoid()
         value = self.critic(states)[..., 0]
-        returns = own_reward_returns(reward, discount, value, settings.trace_decay)
+        returns = state_reward_returns(reward, discount, value, settings.return_lambda)
         weight = F.pad(discount[:, :-2].detach(), (1, 0), value=1.0).cumprod(1)
         weight = weight * (alive / alive.float().mean())[:, None]
 
-        entropy = -log_densities[:, :-1]
+        entropy = -log_probs[:, :-1]
         actor_loss = -(weight * (returns + settings.entropy_weight * entropy)).mean()
-        self.descend(self.actor_adam, actor_loss, CLIP)
+        self.descend(self.actor_optimizer, actor_loss, CLIP)
         error = self.critic(states[:, :-1].detach())[..., 0] - returns.detach()
         critic_loss = 0.5 * (weight * error.square()).mean()
-        self.descend(self.critic_adam, critic_loss, CLIP)
+        self.descend(self.critic_optimizer, critic_loss, CLIP)
         return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy.mean()}

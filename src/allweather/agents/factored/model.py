@@ -1,4 +1,4 @@
-"""What every factored world model does with its blocks: filter, imagine, draw and act."""
+"""What every factored world model does with its blocks: observe, imagine, draw and act."""
 
 import abc
 import math
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.blocks.layers import squashed_sample
+from allweather.agents.blocks.distributions import squashed_sample
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.controller import Controller, State, WorldModel
 from allweather.agents.factored.cell import Cell, Latent, Latents, between, features, stack_steps
-from allweather.agents.factored.layers import Decoder, Encoder, Mlp, glorot
+from allweather.agents.factored.layers import Decoder, Encoder, glorot
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -42,9 +43,9 @@ class FactoredModel(WorldModel):
         super().__init__(settings, size, actions)
         self.blocks: Any = nn.ModuleDict(blocks)
         self.state_size = sum(sum(blocks[name].sizes) for name in self.signal)
-        self.encoder = self.new_encoder()
+        self.encoder = settings.make_encoder(size)
         self.actor = self.new_head(self.state_size, settings.actor_layers, 2 * actions.size)
-        self.proceed = self.new_head(self.state_size) if settings.termination else None
+        self.continue_head = self.new_head(self.state_size) if settings.termination else None
 
     @abc.abstractmethod
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
@@ -66,10 +67,6 @@ class FactoredModel(WorldModel):
     def pictures(self, latents: Latents) -> Pictures:
         """Draws (B, T, ...) latents."""
 
-    def new_encoder(self) -> Encoder:
-        settings = self.settings
-        return Encoder(self.size[0], settings.depth, settings.embedding, settings.moments)
-
     def new_decoder(self, inputs: int, channels: int = 3, refinements: int = 0) -> Decoder:
         return Decoder(self.size[0], self.settings.depth, inputs, channels, refinements)
 
@@ -85,7 +82,7 @@ class FactoredModel(WorldModel):
 
     def observe(self, frames: Tensor, actions: Tensor) -> Latents:
         """Filters (B, T, ...) sequences from the zero state. Each action led to its row's frame."""
-        steps = [self._unpack(self.begin(frames))]
+        steps = [self._unpack(self.initial_state(frames))]
         for action, embedding in zip(actions.unbind(1), self.embed(frames).unbind(1), strict=True):
             steps.append(self.infer(steps[-1], action, embedding))
         return stack_steps(steps[1:])
@@ -93,13 +90,13 @@ class FactoredModel(WorldModel):
     def predict(self, last: Latents, action: Tensor) -> Latents:
         """Samples the next step of the blocks in `last`, without seeing its frame."""
         now: dict[str, Latent] = {}
-        for name in filter(last.__contains__, self.blocks):
+        for name in [name for name in self.blocks if name in last]:
             h = self.advance(name, last, action, now)
-            now[name] = Latent.drawn(h, self.prior(name, h, now))
+            now[name] = Latent.sample(h, self.prior(name, h, now))
         return now
 
     def imagine(self, start: Latents) -> tuple[Latents, Tensor, Tensor]:
-        """Follows the actor in the state alone, with gradients through the dynamics.
+        """Rolls the actor out in the state alone, with gradients through the dynamics.
 
         Returns (B, 1 + horizon, ...) latents, and (B, horizon, ...) actions and log densities.
         """
@@ -108,16 +105,16 @@ class FactoredModel(WorldModel):
         for _ in range(self.settings.horizon):
             choices.append(squashed_sample(*self.policy(self.state(steps[-1]).detach())))
             steps.append(self.predict(steps[-1], choices[-1][0]))
-        actions, log_densities = (torch.stack(c, dim=1) for c in zip(*choices, strict=True))
-        return stack_steps(steps), actions, log_densities
+        actions, log_probs = (torch.stack(c, dim=1) for c in zip(*choices, strict=True))
+        return stack_steps(steps), actions, log_probs
 
     def policy(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the log deviation of an action, before its tanh."""
         mean, raw = self.actor(state).chunk(2, dim=-1)
-        std = F.softplus(raw + math.log(math.expm1(self.settings.first_deviation))) + 1e-4
+        std = F.softplus(raw + math.log(math.expm1(self.settings.init_std))) + 1e-4
         return 5 * (mean / 5).tanh(), std.log()
 
-    def begin(self, frame: Tensor) -> State:
+    def initial_state(self, frame: Tensor) -> State:
         zeros = [cell.zeros(len(frame), frame.device) for cell in self.blocks.values()]
         action = torch.zeros(len(frame), self.actions.size, device=frame.device)
         return *(part for block in zeros for part in block), action
@@ -129,8 +126,8 @@ class FactoredModel(WorldModel):
             noise = self.settings.action_noise * torch.randn_like(mean)
             action = (squashed_sample(mean, log_std)[0] + noise).clamp(-1, 1)
         else:
-            samples, log_density = squashed_sample(mean.expand(MODE_SAMPLES, -1, -1), log_std)
-            action = samples.take_along_dim(log_density.argmax(0)[None, :, None], dim=0)[0]
+            samples, log_prob = squashed_sample(mean.expand(MODE_SAMPLES, -1, -1), log_std)
+            action = samples.take_along_dim(log_prob.argmax(0)[None, :, None], dim=0)[0]
         return action, (*(part for name in self.blocks for part in now[name]), action)
 
     def _unpack(self, state: State) -> Latents:
@@ -138,9 +135,9 @@ class FactoredModel(WorldModel):
         return {n: Latent(*state[size * i : size * (i + 1)]) for i, n in enumerate(self.blocks)}
 
     def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
-        seen = self.observe(frames, actions[:, : frames.shape[1]])
+        context = self.observe(frames, actions[:, : frames.shape[1]])
         steps: list[Latents] = [
-            {name: Latent(*(x[:, t] for x in block)) for name, block in seen.items()}
+            {name: Latent(*(x[:, t] for x in block)) for name, block in context.items()}
             for t in range(frames.shape[1])
         ]
         for action in actions[:, frames.shape[1] :].unbind(1):
@@ -154,8 +151,8 @@ class FactoredModel(WorldModel):
 
     def redraw(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
         whole, state, noise = self.pictures(self.observe(frames, actions))
-        drawn = {"rebuilt": whole, "state image": state, "noise image": noise}
-        return {name: (picture + 0.5).clamp(0, 1) for name, picture in drawn.items()}
+        decoded = {"rebuilt": whole, "state image": state, "noise image": noise}
+        return {name: (picture + 0.5).clamp(0, 1) for name, picture in decoded.items()}
 
     def fresh(self) -> Controller:
         return super().fresh().apply(glorot)

@@ -5,10 +5,13 @@ from typing import Annotated, Any, Self
 
 from annotated_types import Ge, Interval
 
+from allweather.agents.blocks.aids import CentroidEncoder
+from allweather.agents.factored.layers import Convolutions, Encoder
 from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError
+from allweather.media.frames import Size
 
 SIDES = (32, 64, 96)
 
@@ -25,16 +28,16 @@ class Settings(ModelSchedule):
         actor_layers: Hidden layers of the actor.
         critic_layers: Hidden layers of the critic.
         image_weight: How much the image's likelihood counts.
-        reward_weight: Likewise, the reward's.
+        reward_weight: How much the reward's counts.
         termination: Whether to learn where episodes end. None means only in your own environment.
         horizon: Steps that are imagined.
         model_rate: The world model's learning rate.
         actor_rate: The actor's.
         critic_rate: The critic's.
         discount: For each agent step.
-        trace_decay: The λ of the returns.
+        return_lambda: The λ of the returns.
         entropy_weight: The actor's bonus.
-        first_deviation: The actor's deviation at the start, before its tanh.
+        init_std: The actor's deviation at the start, before its tanh.
         action_noise: The deviation of the noise that is added to actions in training.
     """
 
@@ -55,13 +58,19 @@ class Settings(ModelSchedule):
     actor_rate: Share = 8e-5
     critic_rate: Share = 8e-5
     discount: Share = 0.99
-    trace_decay: Share = 0.95
+    return_lambda: Share = 0.95
     entropy_weight: Magnitude = 0.0
-    first_deviation: Annotated[float, Interval(ge=0.01, le=100)] = 5.0
+    init_std: Annotated[float, Interval(ge=0.01, le=100)] = 5.0
     action_noise: Magnitude = 0.3
 
-    def frame_size(self, usual: tuple[int, int]) -> tuple[int, int]:
-        return usual if usual[0] == usual[1] in SIDES else (self.side, self.side)
+    def frame_size(self, task_size: Size, side: int | None = None) -> Size:
+        return task_size if task_size[0] == task_size[1] in SIDES else (self.side, self.side)
+
+    def make_encoder(self, size: Size) -> Encoder:
+        """Builds the published encoder, or the aid."""
+        if self.moments:
+            return Encoder(CentroidEncoder(size, self.moments), self.embedding)
+        return Encoder(Convolutions(size[0], self.depth), self.embedding)
 
     def published(self, setup: Setup) -> dict[str, Any]:
         return {
@@ -80,7 +89,7 @@ class Settings(ModelSchedule):
 
 
 ROBODESK: dict[str, Any] = {"eval_every": 5000}
-"""What the `robodesk` presets share. The frames are the task's own, of 96 px."""
+"""What the `robodesk` presets share. The frames are the task's, of 96 px."""
 
 SMALL: dict[str, Any] = {
     "env_steps": 44_000,
@@ -107,7 +116,7 @@ SMALL: dict[str, Any] = {
     "critic_rate": 1e-3,
     "discount": 0.85,
     "entropy_weight": 0.05,
-    "first_deviation": 1.0,
+    "init_std": 1.0,
 }
 """What the `small` presets share."""
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
 from allweather.agents.factored.cell import Cell, Latent, Latents, features
-from allweather.agents.factored.layers import MaskMixer, Mlp, glorot
-from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, average
+from allweather.agents.factored.layers import MaskMixer, glorot
+from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, masked_mean
 from allweather.agents.factored.model import FactoredModel, Pictures
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
@@ -29,7 +30,7 @@ class Settings(shared.Settings):
 
     Attributes:
         deter: The size of h, in each of the two models.
-        stoch: Likewise, of s.
+        stoch: The size of s in each.
         free_nats: The mean KL of each that costs nothing.
         alone_weight: How much it counts that the distractor model draws the whole frame alone.
         adversary_weight: How much it counts that the reward cannot be read from that model.
@@ -50,14 +51,16 @@ class Net(FactoredModel):
     signal = ("task",)
 
     def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
-        h, s = settings.deter, settings.stoch
+        h = settings.deter
+        s = settings.stoch
         cells = {name: Cell(h, s, s + actions.size) for name in MODELS}
         super().__init__(settings, size, actions, **cells)
-        self.distractor_encoder = self.new_encoder()
+        self.distractor_encoder = settings.make_encoder(size)
         posteriors = {name: Mlp(h + settings.embedding, h, 1, 2 * s) for name in MODELS}
         self.posteriors = nn.ModuleDict(posteriors)
         self.decoders = nn.ModuleDict({name: self.new_decoder(h + s, 6) for name in MODELS})
-        self.mixer, self.lone_decoder = MaskMixer(), self.new_decoder(h + s)
+        self.mixer = MaskMixer()
+        self.lone_decoder = self.new_decoder(h + s)
         self.reward_head = self.new_head(h + s)
 
     def embed(self, frames: Tensor) -> Tensor:
@@ -68,9 +71,9 @@ class Net(FactoredModel):
 
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         now = {}
-        for name, own in zip(MODELS, embedding.chunk(2, dim=-1), strict=True):
+        for name, part in zip(MODELS, embedding.chunk(2, dim=-1), strict=True):
             h = self.advance(name, last, action, {})
-            now[name] = Latent.drawn(h, self.posteriors[name](h, own))
+            now[name] = Latent.sample(h, self.posteriors[name](h, part))
         return now
 
     def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
@@ -88,7 +91,7 @@ class Tia(FactoredLearner):
         super().__init__(settings, setup)
         self.adversary = self.net.new_head(settings.deter + settings.stoch).apply(glorot)
         parameters = self.adversary.parameters()
-        self.adversary_adam = self.adam(parameters, settings.model_rate, eps=EPSILON)
+        self.adversary_optimizer = self.adam(parameters, settings.model_rate, eps=EPSILON)
 
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         def weights(*modules: Any) -> list[nn.Parameter]:
@@ -96,19 +99,22 @@ class Tia(FactoredLearner):
 
         net = self.net
         task, distractor = ((net.blocks[name], net.posteriors[name]) for name in MODELS)
-        yield weights(net.encoder, *task, net.reward_head, net.proceed), CLIP
+        yield weights(net.encoder, *task, net.reward_head, net.continue_head), CLIP
         yield weights(net.distractor_encoder, *distractor, net.lone_decoder), CLIP
         # The paper's two losses each hold the mixed image, and their sum trains these. Here it
         # counts once, which to Adam is the same at half the limit.
         yield weights(net.decoders, net.mixer), CLIP / 2
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
-        net, settings = self.net, self.settings
+        net = self.net
+        settings = self.settings
         distractor = features(latents, ["distractor"])
         for _ in range(settings.adversary_steps):
-            guess = self.adversary(distractor[:, 1:].detach())[..., 0]
-            self.descend(self.adversary_adam, self.reward_loss(guess, batch), CLIP)
-        state_kl, noise_kl = (average(self.divergence(n, latents), batch["valid"]) for n in MODELS)
+            predicted = self.adversary(distractor[:, 1:].detach())[..., 0]
+            self.descend(self.adversary_optimizer, self.reward_loss(predicted, batch), CLIP)
+        state_kl, noise_kl = (
+            masked_mean(self.divergence(n, latents), batch["valid"]) for n in MODELS
+        )
         terms = {
             "image_loss": self.image_loss(net.pictures(latents).whole, batch),
             "alone_loss": self.image_loss(net.lone_decoder(distractor), batch),
@@ -117,9 +123,8 @@ class Tia(FactoredLearner):
         }
         images = terms["image_loss"] + settings.alone_weight * terms["alone_loss"]
         loss = settings.image_weight * images + settings.reward_weight * terms["reward_loss"]
-        loss = (
-            loss + state_kl.clamp(min=settings.free_nats) + noise_kl.clamp(min=settings.free_nats)
-        )
+        loss = loss + state_kl.clamp(min=settings.free_nats)
+        loss = loss + noise_kl.clamp(min=settings.free_nats)
         loss = loss - settings.adversary_weight * terms["adversary_loss"]
         return loss, terms | {"state_kl": state_kl, "noise_kl": noise_kl}
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.blocks.layers import Output, gaussian_sample
-from allweather.agents.blocks.pixels import ConvStack, to_channels
+from allweather.agents.blocks.augmentations import random_shift
+from allweather.agents.blocks.distributions import gaussian_sample, mean_and_log_std
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.blocks.twohot import TwoHot
-from allweather.agents.controller import Controller, State, push
+from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.tdmpc2.planner import mppi
 from allweather.agents.tdmpc2.settings import GROUP
 from allweather.media.frames import Size
@@ -27,27 +28,20 @@ def simnorm(x: Tensor) -> Tensor:
     return x.float().unflatten(-1, (-1, GROUP)).softmax(-1).flatten(-2)
 
 
-class Mlp(nn.Module):
-    """Two hidden layers of Linear, LayerNorm and Mish. Its inputs are joined."""
-
-    def __init__(self, inputs: int, width: int, *last: nn.Module) -> None:
-        super().__init__()
-        hidden = [(nn.Linear(n, width), nn.LayerNorm(width), nn.Mish()) for n in (inputs, width)]
-        self.layers = nn.Sequential(*hidden[0], *hidden[1], *last)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.layers(torch.cat(inputs, dim=-1))
+def normed_layer(inputs: int, width: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, width), nn.LayerNorm(width), nn.Mish()]
 
 
 class Critics(nn.Module):
-    """An ensemble of Q networks like `Mlp`, computed together."""
+    """An ensemble of Q networks with two `normed_layer`s, computed together."""
 
     def __init__(self, count: int, inputs: int, width: int) -> None:
         super().__init__()
         shapes = (inputs, width), (width, width), (width, BINS)
         weights = [nn.init.trunc_normal_(torch.empty(count, *s), std=INIT_STD) for s in shapes]
         weights[-1].zero_()
-        self.count, self.weights = count, nn.ParameterList(weights)
+        self.count = count
+        self.weights = nn.ParameterList(weights)
         self.biases = nn.ParameterList(torch.zeros(count, 1, s[1]) for s in shapes)
         self.gains = nn.ParameterList(torch.ones(count, 1, width) for _ in range(2))
         self.shifts = nn.ParameterList(torch.zeros(count, 1, width) for _ in range(2))
@@ -77,30 +71,32 @@ class Net(Controller):
 
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         super().__init__(settings, size, actions)
-        self.stack, latent, width = settings.stack, settings.latent, settings.width
+        self.stack = settings.stack
+        latent = settings.latent
+        width = settings.width
         both = latent + actions.size
-        self.convs = ConvStack(settings, size, last_relu=False)
+        self.convs = settings.make_encoder(size)
         # At the published 64 px the convolutions give z as it is.
         self.projection: nn.Module = nn.Identity()
         if self.convs.features != latent:
             linear = nn.Linear(self.convs.features, latent)
             self.projection = nn.Sequential(linear, nn.LayerNorm(latent))
-        self.dynamics = Mlp(both, width, nn.Linear(width, latent), nn.LayerNorm(latent))
-        last = Output(width, BINS)
-        self.reward = Mlp(both, width, last)
-        self.termination = Mlp(latent, width, Output(width, 1)) if settings.termination else None
-        self.policy = Mlp(latent, width, Output(width, 2 * actions.size))
+        self.dynamics = Mlp(both, width, 2, latent, normed_layer, output=nn.Linear)
+        self.dynamics.layers.append(nn.LayerNorm(latent))
+        self.reward = Mlp(both, width, 2, BINS, normed_layer)
+        self.termination = Mlp(latent, width, 2, 1, normed_layer) if settings.termination else None
+        self.policy = Mlp(latent, width, 2, 2 * actions.size, normed_layer)
         self.critics = Critics(settings.critics, both, width)
         self.twohot = TwoHot(BINS, 10, raw=False)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=INIT_STD)
                 nn.init.zeros_(module.bias)
-        nn.init.zeros_(last.weight)
+        nn.init.zeros_(self.reward.layers[-1].get_parameter("weight"))
 
     def encode(self, frames: Tensor) -> Tensor:
         """Maps (B, stack, H, W, 3) frames to z. They are shifted at random, in acting too."""
-        x = to_channels(frames, self.settings.shift) - 0.5
+        x = random_shift(frames, self.settings.shift) - 0.5
         return simnorm(self.projection(self.convs(x)))
 
     def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
@@ -113,9 +109,8 @@ class Net(Controller):
 
     def sample(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the policy's actions, and their log densities before the tanh."""
-        mean, raw = self.policy(z).chunk(2, dim=-1)
-        u, log_density = gaussian_sample(mean, -10 + 6 * (raw.tanh() + 1))
-        return u.tanh(), log_density
+        u, log_prob = gaussian_sample(*mean_and_log_std(self.policy(z)))
+        return u.tanh(), log_prob
 
     def two_values(
         self, critics: Critics, z: Tensor, action: Tensor, dropout: bool = False
@@ -127,20 +122,23 @@ class Net(Controller):
     def score(self, z: Tensor, actions: Tensor) -> Tensor:
         """Returns the (B, N) returns of (B, N, horizon, A) sequences from (B, D) latents."""
         z = z[:, None].expand(-1, actions.shape[1], -1)
-        total, weight = torch.zeros_like(z[..., 0]), torch.ones_like(z[..., 0])
+        total = torch.zeros_like(z[..., 0])
+        weight = torch.ones_like(z[..., 0])
         for action in actions.unbind(2):
             total = total + weight * self.twohot.mean(self.reward(z, action))
-            z, weight = self.next(z, action), weight * self.settings.discount
+            z = self.next(z, action)
+            weight = weight * self.settings.discount
             if self.termination:
                 weight = weight * (self.termination(z)[..., 0] <= 0)
         return total + weight * self.two_values(self.critics, z, self.sample(z)[0]).mean(0)
 
-    def begin(self, frame: Tensor) -> State:
+    def initial_state(self, frame: Tensor) -> State:
         shape = len(frame), self.settings.horizon, self.actions.size
-        return *super().begin(frame), torch.zeros(shape, device=frame.device)
+        return *super().initial_state(frame), torch.zeros(shape, device=frame.device)
 
     def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
-        settings, frames = self.settings, push(state[0], frame)
+        settings = self.settings
+        frames = push_frame(state[0], frame)
         z = self.encode(frames)
         imagined = z[:, None].expand(-1, settings.policy_samples, -1)
         proposals = [self.sample(imagined)[0]]

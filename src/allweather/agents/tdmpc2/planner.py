@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 TEMPERATURE = 0.5
-MIN_STD, MAX_STD = 0.05, 2.0
+MIN_STD = 0.05
+MAX_STD = 2.0
 
 
 class Plan(NamedTuple):
@@ -43,7 +44,8 @@ def mppi(
         drawn = mean[:, None] + std[:, None] * torch.randn(shape, device=mean.device)
         candidates = torch.cat([proposals, drawn.clamp(-1, 1)], dim=1)
         returns, best = score(candidates).nan_to_num(0).topk(elites, dim=1)
-        elite, weight = candidates[member[:, None], best], (TEMPERATURE * returns).softmax(1)
+        elite = candidates[member[:, None], best]
+        weight = (TEMPERATURE * returns).softmax(1)
         mean = (weight[..., None, None] * elite).sum(1)
         variance = (weight[..., None, None] * (elite - mean[:, None]).square()).sum(1)
         std = variance.sqrt().clamp(MIN_STD, MAX_STD)

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from annotated_types import Ge
 
-from allweather.agents.blocks.pixels import StackSettings
-from allweather.agents.schedule import DEBUG, Magnitude, Sizes
+from allweather.agents.base import PresetFrames
+from allweather.agents.schedule import DEBUG, Magnitude, Sizes, StackSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError, check_int
@@ -15,7 +15,7 @@ GROUP = 8
 
 
 @dataclass(frozen=True)
-class Settings(StackSettings):
+class Settings(StackSchedule):
     """TD-MPC2. None means the published value for the task.
 
     Attributes:
@@ -27,7 +27,7 @@ class Settings(StackSettings):
         rate: The learning rate.
         encoder_rate: The encoder's.
         discount: For each agent step.
-        target_rate: How far the target critics follow in each update.
+        tau: How far the target critics move in each update.
         termination: Whether to learn where episodes end, and plan for it. None means only in
             your own environment.
         iterations: Rounds of MPPI.
@@ -49,7 +49,7 @@ class Settings(StackSettings):
     rate: Share = 3e-4
     encoder_rate: Share = 9e-5
     discount: Share | None = None
-    target_rate: Share = 0.01
+    tau: Share = 0.01
     termination: bool | None = None
     iterations: Count | None = None
     samples: Count = 512
@@ -72,15 +72,10 @@ class Settings(StackSettings):
         }
 
 
-@dataclass(frozen=True)
-class _At168(Settings):
-    side = 168
-    fixed_pixels = True
-
-
+FRAMES = {"robosuite": PresetFrames(168, fixed_pixels=True)}
 PRESETS = {
     "default": Settings(),
-    "robosuite": _At168(env_steps=200_000),
+    "robosuite": Settings(env_steps=200_000),
     "small": Settings(
         env_steps=22_000,
         envs=4,
@@ -103,7 +98,7 @@ PRESETS = {
         rate=1e-3,
         encoder_rate=1e-3,
         discount=0.9,
-        target_rate=0.02,
+        tau=0.02,
         iterations=3,
         samples=64,
         policy_samples=8,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from allweather.agents.registry import get_agent
+from allweather.agents.registry import SHIPPED, get_agent
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.core.memory import peak_memory
@@ -18,7 +18,7 @@ from allweather.training.loop import train_step
 from allweather.training.replay import Replay
 from allweather.workflows.train import train
 
-AGENTS = ("drqv2", "svea", "tdmpc2", "dreamerv3", "belief", "denoised-mdp", "tia", "ifactor")
+AGENTS = tuple(name for name in SHIPPED if "small" in get_agent(name).presets)
 WARM_UP = 10
 REPLAY_ROWS = 1000
 
@@ -44,7 +44,8 @@ def agent_calls(
         acceleration=acceleration,
     )
     (stage,) = entry.stages(settings.for_task(setup), setup)
-    learner, replay = stage.make_learner(), Replay(REPLAY_ROWS, device)
+    learner = stage.make_learner()
+    replay = Replay(REPLAY_ROWS, device)
     with stage.make_env() as env:
         (episode,) = run_episodes([env], [0], learner.explorer(0, 1), record=learner.record)
     replay.add(episode.columns() | learner.latents(episode))
@@ -55,7 +56,8 @@ def agent_calls(
         train_step(learner, replay, rng, stage.batch_size, 0.0)
         learner.counters.updates += 1
 
-    policy, frame = learner.policy(), episode.rows[0]["frames"]
+    policy = learner.policy()
+    frame = episode.rows[0]["frames"]
     for name, call in (("update", update), ("act", functools.partial(policy.act, frame))):
         for _ in range(WARM_UP):
             call()

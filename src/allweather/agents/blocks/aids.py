@@ -1,16 +1,35 @@
-"""Shallow encoders that tell where things are, for the `small` presets of the world models."""
+"""The encoders of the `small` presets, which learn on a CPU. No paper has them.
+
+An agent meets them only through its settings' `make_encoder`.
+"""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.blocks.layers import orthogonal
+from allweather.agents.blocks.layers import ConvStack, orthogonal
 from allweather.media.frames import Size
 
-CHANNELS, KERNEL, STRIDE = 32, 4, 2
-_USUAL_CELLS, _LEAST_MASS, _GAIN = 15 * 15, 0.05, 4
+CHANNELS = 32
+KERNEL = 4
+STRIDE = 2
+_USUAL_CELLS = 15 * 15
+_MIN_MASS = 0.05
+_GAIN = 4
+
+
+class CentredConvStack(ConvStack):
+    """Subtracts each frame's mean colour, and starts orthogonal."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.apply(orthogonal)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x - x.mean((2, 3), keepdim=True))
 
 
 class MomentEncoder(nn.Module):
@@ -56,5 +75,5 @@ class CentroidEncoder(MomentEncoder):
     def forward(self, frames: Tensor) -> Tensor:
         x = F.avg_pool2d(frames.flatten(0, -4).movedim(-1, 1) / 255, KERNEL, STRIDE)
         maps = self.conv(x).relu().flatten(2)
-        mass = _USUAL_CELLS * maps.mean(-1, keepdim=True) + _LEAST_MASS
+        mass = _USUAL_CELLS * maps.mean(-1, keepdim=True) + _MIN_MASS
         return (_GAIN * (maps @ self.basis) / mass).flatten(1).unflatten(0, frames.shape[:-3])

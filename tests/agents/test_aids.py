@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from allweather.agents.blocks.moments import CentroidEncoder, MomentEncoder
+from allweather.agents.blocks.aids import CentroidEncoder, MomentEncoder
 
 
 def square(top, left, side=4):
