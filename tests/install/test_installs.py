@@ -50,10 +50,13 @@ class Environment:
         listed = json.loads(self.run("pip list --format json").stdout)
         return {package["name"].lower(): package["version"] for package in listed}
 
-    def install_and_use(self, extras=""):
-        """Adds allweather, which must replace no package. Returns the versions."""
+    def install_and_use(self, extras):
+        """Adds allweather and then its extras, which must replace nothing. Returns the versions."""
         before = self.versions()
-        self.run(f"pip install '{ROOT}{extras}'")
+        self.run(f"pip install '{ROOT}'")
+        self.run("pip check")
+        # pip heeds only the packages that it is given, and one that onnx needs prefers NumPy 2.
+        self.run(f"pip install '{ROOT}{extras}' --requirement packages.txt")
         after = self.versions()
         print(*(f"{name}=={version}" for name, version in after.items()))
         assert before.items() <= after.items()

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import time
 from collections.abc import Iterator
 
@@ -16,40 +17,26 @@ SECONDS_BETWEEN_LINES = 15.0
 class Progress:
     """The handle that `progress` yields."""
 
-    def __init__(self, bar: bars.Progress, title: str, total: float, completed: float) -> None:
+    def __init__(self, bar: bars.Progress) -> None:
         self._bar = bar
-        self._title = title
-        self._total = total
-        self._completed = completed
-        self._note = ""
-        self._task = bar.add_task(title, total=total, note="")
-        bar.update(self._task, completed=completed)
+        (self._task,) = bar.tasks
         self._last_line = time.monotonic()
-        self._start = self._last_line, completed
 
     def update(self, completed: float, note: str | None = None) -> None:
         """Sets how much is completed and, if given, the text beside the bar."""
-        self._completed = completed
-        if note is not None:
-            self._note = note
-        if console.is_terminal:
-            self._bar.update(self._task, completed=completed, note=self._note)
-        elif time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+        task = self._task
+        note = task.fields["note"] if note is None else note
+        self._bar.update(task.id, completed=completed, note=note)
+        if not console.is_terminal and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            line = f"{self._title}: {min(completed / self._total, 1):.0%} {self._note}".rstrip()
-            console.print(line + self._time_left(), soft_wrap=True)
-
-    def _time_left(self) -> str:
-        started, before = self._start
-        if not before < self._completed < self._total:
-            return ""
-        pace = (self._last_line - started) / (self._completed - before)
-        seconds = round(pace * (self._total - self._completed))
-        return f" ({datetime.timedelta(seconds=seconds)} left)"
+            line = f"{task.description}: {task.percentage:.0f}% {note}".rstrip()
+            if task.time_remaining:
+                line += f" ({datetime.timedelta(seconds=task.time_remaining)} left)"
+            console.print(line, soft_wrap=True)
 
     def advance(self, amount: float = 1) -> None:
         """Adds to how much is completed."""
-        self.update(self._completed + amount)
+        self.update(self._task.completed + amount)
 
 
 @contextlib.contextmanager
@@ -64,6 +51,8 @@ def progress(title: str, total: float, completed: float = 0) -> Iterator[Progres
         console=console,
         transient=True,
         refresh_per_second=2,
+        speed_estimate_period=math.inf,
     )
+    bar.add_task(title, total=total, completed=completed, note="")  # type: ignore[arg-type]
     with bar if console.is_terminal else contextlib.nullcontext():
-        yield Progress(bar, title, total, completed)
+        yield Progress(bar)

@@ -115,9 +115,3 @@ def clips_for(
             "does, such as video-hard."
         )
     return None
-
-
-def make_backdrop(suite: Suite, backgrounds: StrPath | Clips | None, split: str) -> Backdrop | None:
-    """Returns what plays the suite's backgrounds, if it has any."""
-    clips = clips_for([suite], backgrounds, split)
-    return Backdrop(suite.scene, clips) if clips and isinstance(suite.scene, Video) else None

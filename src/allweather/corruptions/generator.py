@@ -74,11 +74,9 @@ class Scene:
         with torch.inference_mode():
             grid = self._pixels.flatten(0, 1) @ torch.from_numpy(views)
             grid = grid.unflatten(1, self._pixels.shape[:2])
-            sampled = F.grid_sample(
-                self._layers, grid, padding_mode="reflection", align_corners=False
-            )
-            picture = sampled[0, :3]
-            for layer in sampled[1:]:
+            rgba = F.grid_sample(self._layers, grid, padding_mode="reflection", align_corners=False)
+            picture = rgba[0, :3]
+            for layer in rgba[1:]:
                 picture = torch.addcmul(layer[:3], picture, layer[3])
             return to_frames(picture[None])[0]
 

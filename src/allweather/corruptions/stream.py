@@ -8,9 +8,9 @@ from allweather.compute.devices import make_fork_safe
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
 from allweather.core.seeds import EpisodeSeeds, derive_seed
-from allweather.corruptions.backgrounds import Backdrop, make_backdrop
+from allweather.corruptions.backgrounds import Backdrop, clips_for
 from allweather.corruptions.draws import SegmentDraws
-from allweather.corruptions.scenes import Colours
+from allweather.corruptions.scenes import Colours, Video
 from allweather.corruptions.schedule import Chain, Mode, Walk
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.media.frames import check_frames, to_tensor
@@ -61,7 +61,9 @@ class Stream:
             )
         if mean_stay is not None:
             check_range("The mean stay", mean_stay, 1e-6, math.inf)
-        self._backdrop: Backdrop | None = make_backdrop(self.suite, backgrounds, split)
+        scene = self.suite.scene
+        clips = clips_for([self.suite], backgrounds, split)
+        self._backdrop = Backdrop(scene, clips) if clips and isinstance(scene, Video) else None
         self._mean_stay = mean_stay
         self._episodes = EpisodeSeeds("corruption", camera)
         self._episode_offset = derive_seed(0, camera) if camera else 0

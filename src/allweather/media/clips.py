@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from allweather.core.extras import require
 from allweather.core.files import replacing
 from allweather.media.encoding import write_video
 from allweather.media.footage import at_rate
@@ -14,11 +13,6 @@ from allweather.media.footage import at_rate
 PICTURES = (".png", ".jpg", ".jpeg")
 ANIMATIONS = (".webp", ".gif")
 VIDEOS = (".mp4", ".mkv")
-
-
-def check_video_support(fix: str) -> None:
-    """Raises, naming `fix`, if PyAV is not installed."""
-    require("av", "Video", fix)
 
 
 def write_picture(path: Path, picture: np.ndarray) -> None:

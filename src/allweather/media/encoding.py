@@ -10,8 +10,15 @@ from allweather.core.errors import AllweatherError
 from allweather.core.extras import require
 from allweather.media import matroska
 from allweather.media.audio import Audio
-from allweather.media.footage import FULL_RANGE, RGB_MATRIX, Footage, Frame
-from allweather.media.video import BILINEAR, PRECISE, file_url, open_container, video_stream
+from allweather.media.footage import Footage, Frame
+from allweather.media.video import (
+    FULL_RANGE,
+    PRECISE,
+    RGB_MATRIX,
+    file_url,
+    open_container,
+    video_stream,
+)
 
 
 class _Codec(NamedTuple):
@@ -171,7 +178,7 @@ class _Encoder:
         picture = self._scaler.reformat(
             picture,
             format=self._stream.pix_fmt,
-            interpolation=BILINEAR | PRECISE,
+            interpolation=PRECISE,
             src_colorspace=RGB_MATRIX,
             dst_color_range=self._colors.color_range,
         )

@@ -11,11 +11,6 @@ import numpy as np
 from allweather.core.errors import InputError
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
 
-# Values of `Colors`. PyAV before 17 converts as BT.601 in limited range unless it is told of a
-# difference between the two sides, so each conversion names the matrix of its RGB side.
-RGB_MATRIX = 0
-FULL_RANGE = 2
-
 
 class Frame(NamedTuple):
     """An upright (H, W, 3) uint8 RGB picture, shown at `time` for `duration`, in seconds."""

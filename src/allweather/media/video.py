@@ -14,16 +14,7 @@ import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.core.extras import require
-from allweather.media.footage import (
-    FULL_RANGE,
-    RGB_MATRIX,
-    Clock,
-    Colors,
-    Footage,
-    Frame,
-    check_sides,
-    too_large,
-)
+from allweather.media.footage import Clock, Colors, Footage, Frame, check_sides, too_large
 from allweather.media.frames import MAX_SIDE, Size
 
 VIDEO_SUFFIXES = (
@@ -38,8 +29,11 @@ _FORMATS = (
 _LIMIT = {"max_pixels": str(MAX_SIDE**2)}
 _YUV_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # those that FFmpeg converts; 2 is untagged
 _MAX_B_FRAMES = 16
-# Flags of FFmpeg's scaler. The second is ACCURATE_RND with FULL_CHR_H_INT and FULL_CHR_H_INP.
-BILINEAR, PRECISE = 0x2, 0x46000
+# Flags of FFmpeg's scaler. The second adds ACCURATE_RND, FULL_CHR_H_INT and FULL_CHR_H_INP.
+BILINEAR, PRECISE = 0x2, 0x46002
+# Values of `Colors`. PyAV before 17 converts as BT.601 in limited range unless it is told of a
+# difference between the two sides, so each conversion names the matrix of its RGB side.
+RGB_MATRIX, FULL_RANGE = 0, 2
 
 
 def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
@@ -116,7 +110,7 @@ class _Reader:
         self._container = container
         self._scaler = VideoReformatter()
         self._is_avi = container.format.name == "avi"
-        self._flags = BILINEAR | PRECISE if precise else BILINEAR
+        self._flags = PRECISE if precise else BILINEAR
         self._stream = stream = video_stream(path, container)
         stream.codec_context.options = dict(_LIMIT)
         fps = Fraction(stream.guessed_rate or stream.average_rate or 25)
