@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -41,8 +42,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs `make sims`")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Spares the garbage collector the imported packages, which take it 0.4 s each time."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
-def _own_cache_and_registries(tmp_path_factory, monkeypatch):
+def _fresh_cache_and_registries(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     with contextlib.ExitStack() as stack:
         for registry in (OPERATORS, SUITES, SIMULATORS, AGENTS):
@@ -114,6 +122,12 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(owner, name, interrupted)
 
     return install
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """Has `evaluate` write no report.html, for tests that do not read it."""
+    monkeypatch.setattr("allweather.workflows.evaluate.write_evaluation_page", lambda folder: None)
 
 
 _short_task = functools.cache(_simulator_task)

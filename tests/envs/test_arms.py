@@ -1,8 +1,9 @@
 """What holds for all three manipulation tasks."""
 
 import copy
-import functools
+import os
 import pickle
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -38,20 +39,26 @@ def test_it_passes_gymnasiums_checks(task):
     check_env(env.unwrapped, skip_close_check=True)
 
 
+def rollout(env):
+    policy, record = RandomPolicy(env.action_space), lambda obs, info: {"frames": obs}
+    [episode] = run_episodes([env], [0], policy, record=record, max_steps=3)
+    return episode.columns()["frames"]
+
+
+@pytest.fixture(scope="module")
+def worker_frames():
+    """Each task's first episode, played in a worker process."""
+    tasks = iter(SIDES)
+    with open_envs(lambda: aw.make(next(tasks), "video-hard+vdcs", size=48), 3, workers=1) as envs:
+        return dict(zip(SIDES, map(rollout, envs), strict=True))
+
+
 @each_task
-def test_a_seed_repeats_whatever_came_before_and_in_a_worker(task):
-    build = functools.partial(aw.make, task, "video-hard+vdcs", size=48)
-    used = build()
+def test_a_seed_repeats_whatever_came_before_and_in_a_worker(task, worker_frames):
+    used = aw.make(task, "video-hard+vdcs", size=48)
     other = play(used, 1, steps=6)
-
-    def frames(envs):
-        policy, record = RandomPolicy(used.action_space), lambda obs, info: {"frames": obs}
-        [episode] = run_episodes(envs, [0], policy, record=record, max_steps=3)
-        return episode.columns()["frames"]
-
-    with open_envs(build, 1, workers=1) as envs:
-        assert np.array_equal(frames(envs), frames([used]))
-    assert not np.array_equal(frames([used])[0], other[0])
+    assert np.array_equal(worker_frames[task], rollout(used))
+    assert not np.array_equal(rollout(used)[0], other[0])
 
 
 @each_task
@@ -66,23 +73,48 @@ def test_a_copy_carries_on_alike(task):
 
 
 @pytest.mark.sims
-def test_simulators_that_take_turns_give_the_frames_that_they_give_alone(python):
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_interleaved_simulators_give_the_frames_that_they_give_alone(python):
     script = """
-import sys, hashlib, numpy as np, allweather as aw
-envs = {task: aw.make(task, size=48) for task in sys.argv[1:] or "TASKS".split()}
-digests = {task: hashlib.sha256(env.reset(seed=0)[0].tobytes()) for task, env in envs.items()}
-for _ in range(3):
-    for task, env in envs.items():
-        frame = env.step(np.full(env.action_space.shape, 0.5))[0]
-        assert frame.std() > 10
-        digests[task].update(frame.tobytes())
-for digest in digests.values():
-    print(digest.hexdigest())
+import hashlib, os, sys, numpy as np
+from allweather import make
+
+def play(*tasks):
+    envs = [make(task, size=48) for task in tasks]
+    digests = [hashlib.sha256(env.reset(seed=0)[0].tobytes()) for env in envs]
+    for _ in range(3):
+        for env, digest in zip(envs, digests):
+            frame = env.step(np.full(env.action_space.shape, 0.5))[0]
+            assert frame.std() > 10
+            digest.update(frame.tobytes())
+    for task, digest in zip(tasks, digests):
+        print(task, digest.hexdigest())
+
+for task in ("walker-walk", "robodesk-tv"):
+    assert "mujoco" not in sys.modules
+    if not os.fork():
+        sys.exit(play(task))
+    assert os.wait()[1] == 0
+play("robosuite-lift")
+from allweather.envs.mujoco import renderer
+renderer._shared.clear()
+play("robosuite-lift", "walker-walk", "robodesk-tv")
 """
-    tasks = ["robosuite-lift", "walker-walk", "robodesk-tv"]
-    runs = [python(script.replace("TASKS", names)) for names in (" ".join(tasks), *tasks)]
-    assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 4
-    assert runs[0].stdout == "".join(run.stdout for run in runs[1:])
+    run = python(script, PYTHONWARNINGS="ignore:This process")  # of forking beside BLAS threads
+    assert (run.returncode, run.stderr) == (0, "")
+    lines = run.stdout.splitlines()
+    assert len(lines) == 6
+    assert sorted(lines[:3]) == sorted(lines[3:])
+
+
+@pytest.mark.sims
+@pytest.mark.parametrize("task", ["robosuite-lift", "robodesk-tv"])
+def test_dropped_environments_do_not_pile_up(task):
+    with aw.make(task, size=32) as env:
+        physics = weakref.ref(env.unwrapped.physics)
+    del env
+    aw.make(task, size=32)
+    assert physics() is None
 
 
 @each_task

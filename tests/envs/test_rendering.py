@@ -7,7 +7,7 @@ import pytest
 from scipy import ndimage
 
 import allweather as aw
-from allweather.envs.mujoco import gl
+from allweather.envs.mujoco import gl, renderer
 from allweather.envs.registry import SIMULATORS
 
 TASKS = [name for name, entry in SIMULATORS.items() if entry.family == "dm_control"]
@@ -84,9 +84,32 @@ def test_other_environments_and_renderers_leave_frames_alone():
     foreign.close()
     others[0].close()
     del others, other
+    renderer._newest.clear()
     gc.collect()
     aw.make("hopper-hop").reset()
     assert np.array_equal(env.reset(seed=0)[0], expected)
+
+
+def test_environments_of_one_task_share_no_physics():
+    first = aw.make("reacher-easy")
+    expected = first.reset(seed=0)[0]
+    first.unwrapped.physics.model.geom_rgba[:] = 1
+    assert np.array_equal(aw.make("reacher-easy").reset(seed=0)[0], expected)
+    assert not np.array_equal(first.unwrapped.render(), expected)
+
+
+@pytest.mark.parametrize("render", ["fast", "exact"])
+def test_buffers_outlive_their_environment_and_serve_any_size(render, monkeypatch):
+    def frame(size):
+        return aw.make("cheetah-run", size=size, render=render).reset(seed=0)[0]
+
+    expected = {}
+    for size in (32, (96, 48)):
+        renderer._shared.clear()
+        expected[size] = frame(size)
+    monkeypatch.delattr(renderer.Renderer, "_new_buffers")
+    for size, pixels in expected.items():
+        assert np.array_equal(frame(size), pixels)
 
 
 def test_two_terrains_stay_apart():

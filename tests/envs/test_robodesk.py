@@ -56,7 +56,7 @@ def test_the_video_scrolls_a_pixel_a_step():
             frame = np.random.default_rng(number).integers(256, size=(*size, 3), dtype=np.uint8)
             return lambda step: frame
 
-    video = noise.Video(np.random.default_rng(0), Still())
+    video = noise.Television(np.random.default_rng(0), Still())
     first = video.picture()
     video.advance()
     assert first.shape == (60, 120, 3)
@@ -74,7 +74,7 @@ def test_each_half_of_the_tv_has_a_pool_of_its_own():
             return lambda step: played.add((number, step)) or np.zeros((2, 2, 3))
 
     for seed in range(2):
-        video = noise.Video(np.random.default_rng(seed), Watched())
+        video = noise.Television(np.random.default_rng(seed), Watched())
         for _ in range(1000):
             video.advance(), video.picture()
     assert played == {(number, step) for number in range(8) for step in range(250)}
@@ -177,14 +177,14 @@ def test_training_and_evaluation_show_different_clips(tmp_path, monkeypatch):
         for step in range(2):
             picture = Image.new("RGB", (16, 16), (20 * number, 9 * step, 0))
             picture.save(tmp_path / "clips" / f"c{number}" / f"{step}.png")
-    folder, shown, start = tmp_path / "clips", set(), noise.Video.__init__
+    folder, shown, start = tmp_path / "clips", set(), noise.Television.__init__
     splits = {s: {open_clips(folder, s).name(n) for n in range(12)} for s in ("train", "test")}
 
     def watched(video, rng, clips):
         start(video, rng, clips)
         shown.update(video.name.split("|") if clips.source != "built-in" else ())
 
-    monkeypatch.setattr(noise.Video, "__init__", watched)
+    monkeypatch.setattr(noise.Television, "__init__", watched)
     options = {"size": 24, "backgrounds": folder}
     aw.train("drqv2", "robodesk-tv", tmp_path / "run", preset="debug", env_steps=48, **options)
     assert shown

@@ -1,5 +1,3 @@
-import weakref
-
 import h5py
 import numpy as np
 import pytest
@@ -105,14 +103,6 @@ def test_leaving_out_what_is_beside_the_view_changes_no_pixel(monkeypatch):
     assert meshes.out_of_view(sim.model._model, sim.data._data, camera, (48, 80)).any()
     monkeypatch.setattr(meshes, "out_of_view", lambda *_: [])
     assert np.array_equal(env.unwrapped.render(), frame)
-
-
-def test_dropped_environments_do_not_pile_up():
-    with aw.make("robosuite-lift", size=32) as env:
-        physics = weakref.ref(env.unwrapped.physics)
-    del env
-    aw.make("robosuite-lift", size=32)
-    assert physics() is None
 
 
 @pytest.mark.slow

@@ -93,17 +93,12 @@ def mine(tmp_path, monkeypatch):
     del sys.modules["mine"]
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("allweather.workflows.evaluate.write_evaluation_page", lambda folder: None)
-
-
 def evaluate(task="mine:Chase", policy="mine:look", adapter=None, **options):
     options = {"episodes": 6, "video": False, "suites": ["low_light"], "out": "run"} | options
     return aw.evaluate(task, policy, adapter, **options)
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_page")
 def test_shares_count_from_a_random_policy_on_the_same_episodes(mine):
     result = evaluate()
     clean, dim, random = (result.rows[i : i + 6] for i in (0, 6, 12))
@@ -119,7 +114,7 @@ def test_shares_count_from_a_random_policy_on_the_same_episodes(mine):
     assert mine.Chase.alive == 0
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_page")
 def test_success_as_the_metric(mine):
     result = evaluate(metric="success", suites=["dropped_frames"], episodes=30, batch=30)
     wins = [row["success"] for row in result.rows[30:]]
@@ -127,7 +122,7 @@ def test_success_as_the_metric(mine):
     assert result.score("dropped_frames").recovery.value == pytest.approx(np.mean(wins))
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_page")
 def test_an_environment_with_no_end_is_cut_off(mine, caplog):
     options = {"env_kwargs": {"endless": True}, "suites": [], "episodes": 1}
     assert evaluate(max_steps=7, **options).rows[0]["length"] == 7
@@ -136,7 +131,7 @@ def test_an_environment_with_no_end_is_cut_off(mine, caplog):
     assert "--max-steps" in caplog.text
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_page")
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
     [
@@ -250,7 +245,7 @@ def test_a_state_only_environment_is_seen_through_render(tmp_path):
     assert aw.preview("Pendulum-v1", "rain", tmp_path / "a.png", steps=2, size=40).exists()
 
 
-@pytest.mark.usefixtures("short_episodes", "no_report")
+@pytest.mark.usefixtures("short_episodes", "no_page")
 def test_the_masked_output_counts_as_foreground_and_keeps_its_own_results(tmp_path):
     options = {"suites": [], "episodes": 1, "out": tmp_path}
     evaluate("cartpole-swingup", "reference", "dmc", **options)

@@ -6,19 +6,20 @@ import numpy as np
 
 from allweather.media.frames import Size
 
-LEAST_FACES = 200
+MIN_FACES = 200
 
 
-def coarsen(model: Any, cell: float) -> None:
+def decimate(model: Any, cell: float) -> None:
     """Merges the vertices of each large mesh that share a cube of side `cell`, in place.
 
-    This is vertex clustering (Rossignac and Borrel 1993). Faces keep their own normals and texture
+    This is vertex clustering (Rossignac and Borrel 1993). Faces keep their normals and texture
     coordinates. The model is then fit only for drawing.
     """
-    for mesh in np.flatnonzero(model.mesh_facenum >= LEAST_FACES):
+    for mesh in np.flatnonzero(model.mesh_facenum >= MIN_FACES):
         vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
         faces = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
-        _, cluster = np.unique(np.floor(vertices / cell), axis=0, return_inverse=True)
+        cubes = np.floor(vertices / cell).astype(np.int64)
+        _, cluster = np.unique(cubes @ (2**40, 2**20, 1), return_inverse=True)  # quicker than rows
         sums = np.stack([np.bincount(cluster, axis) for axis in vertices.T], 1)
         vertices[:] = (sums / np.bincount(cluster)[:, None])[cluster]
 

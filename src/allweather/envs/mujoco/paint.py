@@ -1,12 +1,12 @@
 """Repainting a model as if its XML had other colours, without compiling it again."""
 
 import copy
-from collections.abc import Sequence
 
 import mujoco
 import numpy as np
 
 from allweather.corruptions.scenes import STOCK_PALETTE, Palette
+from allweather.envs.mujoco.base import Staging
 
 TEXTURES = ("grid", "skybox")
 _AGENT_MATERIALS = ("self", "skin")  # the dog has a skin
@@ -33,17 +33,15 @@ def repainted(model: mujoco.MjModel, palette: Palette) -> mujoco.MjModel:
     return model
 
 
-def tinted(model: mujoco.MjModel, palette: Palette, parts: Sequence[np.ndarray]) -> mujoco.MjModel:
-    """Returns any other model, with its colours moved as far as the palette is from the stock one.
-
-    `parts` holds a (geoms,) bool for the agent, for the floor and for the sky.
-    """
+def tinted(model: mujoco.MjModel, palette: Palette, staging: Staging) -> mujoco.MjModel:
+    """Returns an arm's model, with its colours moved as far as the palette is from the stock."""
     model = copy.copy(model)
+    parts = staging.arm, staging.scenery & ~staging.sky, staging.sky
     for geoms, new, stock in zip(parts, palette, STOCK_PALETTE, strict=True):
         # A geom's colour counts only where it is not MuJoCo's default. Else its material's does.
-        own = (model.geom_matid < 0) | (model.geom_rgba != (0.5, 0.5, 0.5, 1)).any(1)
-        materials = np.unique(model.geom_matid[geoms & ~own])
-        for table, rows in ((model.geom_rgba, geoms & own), (model.mat_rgba, materials)):
+        has_rgba = (model.geom_matid < 0) | (model.geom_rgba != (0.5, 0.5, 0.5, 1)).any(1)
+        materials = np.unique(model.geom_matid[geoms & ~has_rgba])
+        for table, rows in ((model.geom_rgba, geoms & has_rgba), (model.mat_rgba, materials)):
             table[rows, :3] = (table[rows, :3] + new - stock).clip(0, None)
     return model
 

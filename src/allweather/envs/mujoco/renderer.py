@@ -1,5 +1,6 @@
 """Drawing a MuJoCo model: the full scene, or the foreground on black with its mask."""
 
+import collections
 import copy
 import functools
 import weakref
@@ -11,8 +12,8 @@ import mujoco
 import numpy as np
 
 from allweather.corruptions.scenes import Palette
-from allweather.envs.mujoco import gl, meshes
-from allweather.envs.mujoco.staging import Staging
+from allweather.envs.mujoco import gl, meshes, paint
+from allweather.envs.mujoco.base import Staging
 from allweather.media.frames import Size
 
 FAST_QUALITY = {"shadowsize": 256, "offsamples": 0, "numslices": 12, "numstacks": 8, "numquads": 1}
@@ -38,9 +39,8 @@ class Buffers:
             for name, value in FAST_QUALITY.items():
                 setattr(settings.vis.quality, name, value)
             if mesh_cell:
-                meshes.coarsen(settings, mesh_cell)
-        context = gl.context()
-        self.mjr = context.call(
+                meshes.decimate(settings, mesh_cell)
+        self.mjr = gl.context().call(
             lambda: mujoco.MjrContext(settings, mujoco.mjtFontScale.mjFONTSCALE_50)
         )
         self.mjr.readDepthMap = mujoco.mjtDepthMap.mjDEPTH_ZEROFAR
@@ -48,6 +48,8 @@ class Buffers:
 
 
 _shared: weakref.WeakValueDictionary[Hashable, Buffers] = weakref.WeakValueDictionary()
+# The newest outlive their environments, as the next condition of a run builds the same again.
+_newest: collections.deque[Buffers] = collections.deque(maxlen=4)
 # The garbage collector may run in the middle of anyone's draw, so unused buffers wait here.
 _retired: list[mujoco.MjrContext] = []
 
@@ -62,7 +64,7 @@ class Renderer:
         size: (H, W).
         fast: Whether to trade the model's own quality settings for `FAST_QUALITY`.
         assets: Names the model's textures and meshes. Renderers with the same share them.
-        staging: What is scenery, and so on. The default suits dm_control.
+        staging: What is scenery, and so on.
     """
 
     def __init__(
@@ -73,11 +75,10 @@ class Renderer:
         size: Size,
         fast: bool,
         assets: Hashable,
-        staging: Staging | None = None,
+        staging: Staging,
     ) -> None:
         self._model, self._data, self._size, self._fast = model, data, size, fast
-        # A height field can differ between two environments of one task.
-        self._key = (assets, size, fast, id(self) if model.nhfield else None)
+        self._assets = assets
         self._scene = mujoco.MjvScene(model, maxgeom=2 * (model.ngeom + model.nsite) + 1000)
         self._effects = self._scene.flags[_BACKGROUND_EFFECTS].copy()
         self._camera = mujoco.MjvCamera()
@@ -85,24 +86,29 @@ class Renderer:
         self._options = mujoco.MjvOption()
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
         self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
-        self._staging = staging or Staging.of_dm_control(model)
-        self._effects[1] &= not (fast and self._staging.furnished)
-        self._culls = fast and self._staging.furnished and not model.light_castshadow.any()
-        self._options.geomgroup[list(self._staging.hidden_groups)] = False
+        self._staging = staging
+        self._furnished = staging.arm is not None
+        self._effects[1] &= not (fast and self._furnished)
+        self._culls = fast and self._furnished and not model.light_castshadow.any()
+        self._options.geomgroup[list(staging.hidden_groups)] = False
         self.palette: Palette | None = None
         self._paints: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     @functools.cached_property
     def _buffers(self) -> Buffers:
         """Made at the first draw, so that building an environment is safe before a fork."""
-        buffers = _shared.get(self._key) or self._new_buffers()
-        _shared[self._key] = buffers
+        if self._model.nhfield:  # it can differ between two environments of one task
+            return self._new_buffers()
+        key = self._assets, self._fast
+        if (buffers := _shared.get(key)) is None:
+            buffers = _shared[key] = self._new_buffers()
+            _newest.append(buffers)
         return buffers
 
     @functools.cached_property
     def _painted_buffers(self) -> Buffers:
-        """Not shared, because they hold this environment's own textures."""
-        return self._new_buffers() if self._staging.painted_textures else self._buffers
+        """Not shared where they hold this environment's repainted textures."""
+        return self._buffers if self._furnished else self._new_buffers()
 
     def _new_buffers(self) -> Buffers:
         return Buffers(self._model, self._size, self._fast, self._staging.mesh_cell)
@@ -115,15 +121,19 @@ class Renderer:
                 gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
 
     def repaint(self, palette: Palette) -> None:
-        """Sets the colours of draws that ask to be painted. The live model keeps its own."""
-        model = self._staging.repainted(self._model, palette)
-        self.palette, self._paints = palette, []
+        """Sets the colours of draws that ask to be painted. The live model is left as it is."""
+        if self._furnished:
+            model = paint.tinted(self._model, palette, self._staging)
+        else:
+            model = paint.repainted(self._model, palette)
+            for name in paint.TEXTURES:
+                texture = model, self._painted_buffers.mjr, model.tex(name).id
+                gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
+        self.palette = palette
+        self._paints = []
         for name in ("mat_rgba", "geom_rgba"):
             new, live = getattr(model, name), getattr(self._model, name)
             self._paints.append((live, new != live, new[new != live]))
-        for name in self._staging.painted_textures:
-            texture = model, self._painted_buffers.mjr, model.tex(name).id
-            gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
 
     def full(self, painted: bool = False) -> np.ndarray:
         """Returns the whole scene, (H, W, 3) uint8."""
@@ -147,8 +157,8 @@ class Renderer:
 
     def mask(self, floor: bool) -> np.ndarray:
         """Returns that mask alone."""
-        geoms = self._staging.backcloth if floor else self._staging.scenery
-        return self._outside(geoms) if self._staging.furnished else self._without(geoms)[1]
+        geoms = self._staging.sky if floor else self._staging.scenery
+        return self._outside(geoms) if self._furnished else self._without(geoms)[1]
 
     def close(self) -> None:
         """Lets go of the GL buffers. Another draw takes them again."""
@@ -167,7 +177,7 @@ class Renderer:
             self._update_scene(painted)
         self._scene.flags[_BACKGROUND_EFFECTS] = False
         self._scene.flags[_SHADOW] = shadows
-        if self._staging.furnished:
+        if self._furnished:
             frame = self._draw(None, self._buffers)
             mask = self._outside(geoms)
             return frame * mask[..., None], mask
@@ -180,11 +190,11 @@ class Renderer:
 
         Two flat colours bear multisampling, where a colour for each geom would blend into others.
         """
-        with _changed(self._model.geom_group, self._staging.backcloth, _HIDDEN_GROUP):
+        with _changed(self._model.geom_group, self._staging.sky, _HIDDEN_GROUP):
             self._update_scene(painted=False)
-        black, scene = set(geoms.tolist()), self._scene
+        scene = self._scene
         for geom in scene.geoms[: scene.ngeom]:
-            is_black = geom.objtype == mujoco.mjtObj.mjOBJ_GEOM and geom.objid in black
+            is_black = geom.objtype == mujoco.mjtObj.mjOBJ_GEOM and geoms[geom.objid]
             geom.segid = _NO_RED if is_black else _ALL_RED
         scene.flags[_BACKGROUND_EFFECTS] = False
         with _changed(scene.flags, _FLAT, True):
@@ -192,15 +202,15 @@ class Renderer:
 
     def _update_scene(self, painted: bool) -> None:
         model, everything = self._model, mujoco.mjtCatBit.mjCAT_ALL
-        with ExitStack() as undoing:
-            for paint in self._paints if painted else ():
-                undoing.enter_context(_changed(*paint))
-            if self._staging.furnished:  # robosuite's guide lines have an opacity below zero
+        with ExitStack() as stack:
+            for change in self._paints if painted else ():
+                stack.enter_context(_changed(*change))
+            if self._furnished:  # robosuite's guide lines have an opacity below zero
                 clear = model.site_rgba[:, 3] <= 0
-                undoing.enter_context(_changed(model.site_group, clear, _HIDDEN_GROUP))
+                stack.enter_context(_changed(model.site_group, clear, _HIDDEN_GROUP))
             if self._culls:
                 unseen = meshes.out_of_view(model, self._data, self._camera.fixedcamid, self._size)
-                undoing.enter_context(_changed(model.geom_group, unseen, _HIDDEN_GROUP))
+                stack.enter_context(_changed(model.geom_group, unseen, _HIDDEN_GROUP))
             mujoco.mjv_updateScene(
                 model, self._data, self._options, None, self._camera, everything, self._scene
             )
@@ -210,7 +220,10 @@ class Renderer:
         mjr = buffers.mjr
 
         def draw() -> None:
-            for name in self._staging.live_textures:  # another environment may have drawn last
+            # Another environment may have drawn last.
+            if (mjr.offHeight, mjr.offWidth) != self._size:
+                mujoco.mjr_resizeOffscreen(*self._size[::-1], mjr)
+            for name in self._staging.live_textures:
                 mujoco.mjr_uploadTexture(self._model, mjr, self._model.tex(name).id)
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
             mujoco.mjr_render(self._viewport, self._scene, mjr)

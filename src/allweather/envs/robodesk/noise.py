@@ -1,6 +1,6 @@
 """RoboDesk's distractors, as in Denoised MDPs (Wang et al. 2022). They know no simulator.
 
-Each has a random stream of its own, and moves on once an env step.
+Each has a separate random stream, and moves on once an env step.
 """
 
 import functools

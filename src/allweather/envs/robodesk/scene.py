@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from allweather.envs.mujoco.staging import Staging
+from allweather.envs.mujoco.base import Staging
 from allweather.envs.robodesk.noise import TILE
 
 COLOURS = ("red", "green", "blue")
@@ -16,7 +16,7 @@ CAMERA, LOOK_AT = np.array([0.05, -0.58, 2.3]), np.array([0.05, 0.78, 1.16])
 MESH_CELL = 0.012
 
 _BOX, _CYLINDER = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_CYLINDER
-_FOR_SHOW = {"contype": 0, "conaffinity": 0, "group": 1, "density": 0}
+_VISUAL_ONLY = {"contype": 0, "conaffinity": 0, "group": 1, "density": 0}
 
 
 def package_folder() -> Path:
@@ -35,7 +35,7 @@ def compiled() -> Any:
         lamp.bodies[0].geoms[0].rgba[3] = 0  # the indicator that the joint itself moves
         for name, tint in (("bright", rgb), ("dark", np.zeros(3))):
             disc = {"type": _CYLINDER, "size": [0.06, 0.001, 0], "pos": [0, 0, 0.014]}
-            lamp.add_geom(name=f"{colour}_{name}", rgba=[*tint, 0], **disc, **_FOR_SHOW)
+            lamp.add_geom(name=f"{colour}_{name}", rgba=[*tint, 0], **disc, **_VISUAL_ONLY)
     return spec.compile()
 
 
@@ -46,9 +46,9 @@ def _add_tv(spec: Any) -> None:
     material = spec.add_material(name="tv", emission=1, specular=0, reflectance=0)
     material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "tv"
     tv = spec.worldbody.add_body(name="tv", pos=[0.38, 1.03, 1.25], euler=[1.0, 0, 0])
-    tv.add_geom(name="screen", type=_BOX, size=[0.32, 0.16, 0.002], material="tv", **_FOR_SHOW)
+    tv.add_geom(name="screen", type=_BOX, size=[0.32, 0.16, 0.002], material="tv", **_VISUAL_ONLY)
     case = {"size": [0.335, 0.175, 0.012], "pos": [0, 0, -0.0125], "rgba": [0.1, 0.1, 0.1, 1]}
-    tv.add_geom(type=_BOX, **case, **_FOR_SHOW)
+    tv.add_geom(type=_BOX, **case, **_VISUAL_ONLY)
 
 
 def staging(model: Any) -> Staging:
@@ -58,10 +58,10 @@ def staging(model: Any) -> Staging:
     room = model.geom_bodyid == 0
     bin_body = model.geom_bodyid[model.geom_matid == model.mat("bin_metal_material").id]
     furniture = np.isin(model.geom_bodyid, [model.body("desk").id, *bin_body])
-    return Staging.of_arm(arm, furniture, room, live_textures=("tv",), mesh_cell=MESH_CELL)
+    return Staging(furniture | room, room, arm, live_textures=("tv",), mesh_cell=MESH_CELL)
 
 
-def aim(position: np.ndarray, target: np.ndarray) -> np.ndarray:
+def look_at(position: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Returns the quaternion of a level camera at `position` that looks at `target`."""
     back = (position - target) / np.linalg.norm(position - target)
     right = np.array([-back[1], back[0], 0]) / np.hypot(*back[:2])

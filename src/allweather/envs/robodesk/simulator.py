@@ -10,7 +10,7 @@ from PIL import Image
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Clips, open_clips, thumbnail
 from allweather.envs.mujoco import gl
-from allweather.envs.mujoco.arms import Arm
+from allweather.envs.mujoco.base import Arm
 from allweather.envs.robodesk import noise
 from allweather.envs.simulator import RenderMode
 from allweather.media.frames import Size
@@ -23,7 +23,7 @@ SUBSTEPS = 10
 FAINT = 0.03
 ARM_JOINTS = tuple(f"panda0_joint{number}" for number in range(1, 7))
 HOME = np.array([-0.30, -0.4, 0.28, -2.5, 0.13, 1.87, 0.91, 0.01, 0.01])
-# How far a joint's first values may lie from the model's own, as (least, most).
+# How far a joint's first values may lie from the model's, as (low, high).
 SCATTER: dict[str, list[tuple[float, float]]] = {
     "drawer_joint": [(-0.1, 0)],
     "slide_joint": [(0, 0.2)],
@@ -46,7 +46,7 @@ def reward(green: float, distance: float, q: float) -> float:
 
 
 class RoboDesk(Arm):
-    """A `Simulator`. Actions move the hand (3), turn the wrist, and open the gripper."""
+    """A `Simulator`. Actions move the hand (3), rotate the wrist, and open the gripper."""
 
     name = "robodesk-tv"
     action_size = 5
@@ -102,22 +102,21 @@ class RoboDesk(Arm):
             distractor.advance()
         self._sense()
         distance = float(np.linalg.norm(self._to_button()))
-        return reward(
-            float(self.tv[..., 1].mean()) / 255, distance, float(data.qpos[self._lamps[1]])
-        )
+        green = float(self.tv[..., 1].mean()) / 255
+        return reward(green, distance, float(data.qpos[self._lamps[1]]))
 
     def _joint_targets(self, action: np.ndarray) -> np.ndarray:
         from dm_control.utils.inverse_kinematics import qpos_from_site_pose
 
         self._planner.data.qpos[:] = self._data.qpos
-        place = self._data.site("end_effector").xpos + 0.01 * action[:3]
+        target = self._data.site("end_effector").xpos + 0.01 * action[:3]
         solved = qpos_from_site_pose(
-            self._planner, "end_effector", place, joint_names=ARM_JOINTS, inplace=True
+            self._planner, "end_effector", target, joint_names=ARM_JOINTS, inplace=True
         )
         wrist, finger = self._model.actuator_ctrlrange[6:8]
-        turned = self._data.qpos[6] + 0.02 * np.interp(action[3], (-1, 1), wrist)
+        angle = self._data.qpos[6] + 0.02 * np.interp(action[3], (-1, 1), wrist)
         opening = np.interp(action[4], (-1, 1), finger)
-        return np.r_[solved.qpos[:6], np.clip(turned, *wrist), opening, opening]
+        return np.r_[solved.qpos[:6], np.clip(angle, *wrist), opening, opening]
 
     def _to_button(self) -> np.ndarray:
         return self._data.body("green_button").xpos - self._data.site("end_effector").xpos
@@ -127,7 +126,8 @@ class RoboDesk(Arm):
         video, button = self._noise.get("video"), self._noise.get("button")
         self._readings = -self._data.qpos[self._lamps] / TRAVEL + (button.error if button else 0)
         picture = video.picture() if video else np.full((noise.TILE, 2 * noise.TILE, 3), 127.0)
-        self._picture, self.tv = picture, noise.greened(picture, self._readings[1])
+        self._picture = picture
+        self.tv = noise.greened(picture, self._readings[1])
 
     def facts(self) -> dict[str, Any]:
         return {"clip": video.name} if (video := self._noise.get("video")) else {}
@@ -145,20 +145,20 @@ class RoboDesk(Arm):
         return np.arange(len(self.state())) < 3 + self._model.nq
 
     def draw_full(self, painted: bool = False) -> np.ndarray:
-        self._dress()
-        return self._shrunk(super().draw_full(painted), Image.Resampling.LANCZOS)
+        self._apply_distractors()
+        return self._resize(super().draw_full(painted), Image.Resampling.LANCZOS)
 
     def draw_foreground(self, painted: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        self._dress()
+        self._apply_distractors()
         frame, mask = super().draw_foreground(painted)
-        mask = self._shrunk_mask(mask)
-        return self._shrunk(frame, Image.Resampling.LANCZOS) * mask[..., None], mask
+        mask = self._resize_mask(mask)
+        return self._resize(frame, Image.Resampling.LANCZOS) * mask[..., None], mask
 
     def draw_cutout(self, floor: bool) -> tuple[np.ndarray, np.ndarray]:
-        # Shrinking mixes the scenery into the edges, so the whole scene must be drawn.
-        return self.draw_full(), self._shrunk_mask(self._renderer.mask(floor))
+        # Resizing mixes the scenery into the edges, so the whole scene must be drawn.
+        return self.draw_full(), self._resize_mask(self._renderer.mask(floor))
 
-    def _dress(self) -> None:
+    def _apply_distractors(self) -> None:
         """Writes the distractors into the model. None of what it writes bears on the physics."""
         import mujoco
 
@@ -177,15 +177,15 @@ class RoboDesk(Arm):
         if self._fast:  # each shadow costs two more passes, and a flickering light is mostly dark
             model.light_castshadow[:] = model.light_diffuse[:, 0] > FAINT
 
-        position, target = [scene.CAMERA, scene.LOOK_AT] + (
-            jitter.offsets() if jitter else np.zeros(3)
-        )
-        model.cam("fixed").pos, model.cam("fixed").quat = position, scene.aim(position, target)
+        offsets = jitter.offsets() if jitter else 0
+        position, target = np.array([scene.CAMERA, scene.LOOK_AT]) + offsets
+        model.cam("fixed").pos = position
+        model.cam("fixed").quat = scene.look_at(position, target)
         mujoco.mj_camlight(model, self._data)
 
-    def _shrunk(self, image: np.ndarray, how: Image.Resampling) -> np.ndarray:
+    def _resize(self, image: np.ndarray, resample: Image.Resampling) -> np.ndarray:
         kept = Image.fromarray(image[round(DROPPED * len(image)) :])
-        return np.array(kept.resize(self.size[::-1], how))
+        return np.array(kept.resize(self.size[::-1], resample))
 
-    def _shrunk_mask(self, mask: np.ndarray) -> np.ndarray:
-        return self._shrunk(255 * mask.astype(np.uint8), Image.Resampling.BILINEAR) > 127
+    def _resize_mask(self, mask: np.ndarray) -> np.ndarray:
+        return self._resize(255 * mask.astype(np.uint8), Image.Resampling.BILINEAR) > 127

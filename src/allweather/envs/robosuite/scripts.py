@@ -26,8 +26,8 @@ class PandaScript(Script):
 
     def mode(self, state: Tensor) -> Tensor:
         move, pointing, closes = self.plan(state)
-        turn = torch.linalg.cross(state[:, GRIP_AXES][:, 2::3], pointing)
-        return torch.cat([GAIN * move, turn, 2.0 * closes[:, None] - 1], 1).clamp(-1, 1)
+        rotation = torch.linalg.cross(state[:, GRIP_AXES][:, 2::3], pointing)
+        return torch.cat([GAIN * move, rotation, 2.0 * closes[:, None] - 1], 1).clamp(-1, 1)
 
     def features(self, state: Tensor) -> Tensor:
         height, opening = state[:, GRIP][:, 2:] - 0.85, state[:, OPENING, None] - 0.05
@@ -37,7 +37,7 @@ class PandaScript(Script):
 class LiftScript(PandaScript):
     """Moves the open hand over the cube, lowers it, closes it, and lifts.
 
-    It never turns the hand to the cube: the fingers open wider than the cube's diagonal.
+    It never rotates the hand to the cube: the fingers open wider than the cube's diagonal.
     """
 
     def plan(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,9 +60,10 @@ class DoorScript(PandaScript):
     """Takes the handle from above, presses it down, and pulls. The open door may slip from it."""
 
     def plan(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hinge, latch, none = state[:, HINGE], state[:, LATCH], torch.zeros_like(state[:, 0])
+        hinge, latch = state[:, HINGE], state[:, LATCH]
+        zero = torch.zeros_like(hinge)
         # Aiming nearer the pivot keeps the fingers from sliding off the handle's end.
-        offset = state[:, TO_TARGET] + 0.025 * torch.stack([latch.cos(), none, latch.sin()], 1)
+        offset = state[:, TO_TARGET] + 0.025 * torch.stack([latch.cos(), zero, latch.sin()], 1)
         distance, aside = offset.norm(dim=1), offset[:, :2].norm(dim=1)
         holds = (distance < 0.05) & (state[:, OPENING] < 0.06) & (state[:, OPENING_SPEED] < 0.06)
         closing = (distance < 0.04) & (state[:, OPENING_SPEED] < -0.03)
@@ -70,9 +71,9 @@ class DoorScript(PandaScript):
         ajar = hinge > 0.08
         pull = (0.4 * (0.39 - hinge)).clamp(max=0.04) * (ajar | (latch > 1.05))
         press = (0.1 * (latch - torch.where(ajar, 0.6, 1.3))).clamp(-0.04, 0.04)
-        work = offset / 2 + torch.stack([none, pull, press], 1)
+        work = offset / 2 + torch.stack([zero, pull, press], 1)
         approach = offset + F.pad((3 * (aside - 0.02)).clamp(0, 0.08)[:, None], (2, 0))
         # It leans away from the door, and rolls with the handle, so as to strike neither.
-        pointing = torch.stack([(0.7 * latch).sin(), none - 0.42, -(0.7 * latch).cos()], 1)
+        pointing = torch.stack([(0.7 * latch).sin(), zero - 0.42, -(0.7 * latch).cos()], 1)
         closes = holds | closing | (distance < 0.02)
         return torch.where(holds[:, None], work, approach), pointing, closes

@@ -5,12 +5,13 @@ The frames are drawn here, once an agent step and upright, in the process's one 
 """
 
 import functools
+import gc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from allweather.envs.mujoco.arms import Arm
+from allweather.envs.mujoco.base import Arm, Staging
 from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite import compat
 from allweather.envs.robosuite.scripts import OPENING_SPEED, DoorScript, LiftScript
@@ -18,23 +19,20 @@ from allweather.envs.script import Script
 from allweather.envs.simulator import RenderMode
 from allweather.media.frames import Size
 
-if TYPE_CHECKING:
-    from allweather.envs.mujoco.staging import Staging
-
 SIDE = 168
 MESH_CELL = 0.008
 
 
 def stock_env(task: str, robot: str = ROBOTS[0], **options: Any) -> Any:
-    """Builds robosuite's own environment, by default with no camera."""
-    usual = {"has_offscreen_renderer": False, "use_camera_obs": False, "renderer": "mujoco"}
+    """Builds robosuite's environment, by default with no camera."""
+    defaults = {"has_offscreen_renderer": False, "use_camera_obs": False, "renderer": "mujoco"}
     # A hard reset would compile the model again, only to draw the cube's size within 2 mm.
-    usual |= {"reward_shaping": True, "ignore_done": True, "hard_reset": False, "seed": 0}
-    return compat.load().make(task, robots=robot, **usual | options)
+    defaults |= {"reward_shaping": True, "ignore_done": True, "hard_reset": False, "seed": 0}
+    return compat.load().make(task, robots=robot, **defaults | options)
 
 
 class Robosuite(Arm):
-    """A `Simulator`. Actions move the hand (3) and turn it (3), and then close the gripper."""
+    """A `Simulator`. Actions move the hand (3) and rotate it (3), and then close the gripper."""
 
     max_env_steps = 200
     has_success = True
@@ -48,30 +46,26 @@ class Robosuite(Arm):
         camera: str = CAMERAS[0],
     ) -> None:
         super().__init__(task, size, render, robot, camera)
+        # Dropped ones lie in reference cycles, at 100 MiB each, which Python seldom looks for.
+        gc.collect()
         self._env = env = stock_env(task, robot)
         from allweather.envs.mujoco.renderer import Renderer
 
-        self.name, self.size = f"robosuite-{task.lower()}", size or (SIDE, SIDE)
+        self.name = f"robosuite-{task.lower()}"
+        self.size = size or (SIDE, SIDE)
         self.action_size: int = env.action_dim
         self.step_seconds: float = env.control_timestep
         self.physics, self._robot = env.sim, env.robots[0]
         self._model, self._data = model, data = env.sim.model._model, env.sim.data._data
-        view, fast = model.cam(camera).id, render == "fast"
-        self._renderer = Renderer(
-            model, data, view, self.size, fast, (task, robot), self._staging()
-        )
-        self.reset(0)
-
-    def _staging(self) -> "Staging":
-        from allweather.envs.mujoco.staging import Staging
-
-        model = self._model
         bodies = [model.body(body).name for body in model.geom_bodyid]
         arm, furniture, room = (
             np.array([name.startswith(prefixes) for name in bodies])
             for prefixes in (("robot0", "gripper0"), ("table", "fixed_mount0"), "world")
         )
-        return Staging.of_arm(arm, furniture, room, hidden_groups=(0,), mesh_cell=MESH_CELL)
+        staging = Staging(furniture | room, room, arm, hidden_groups=(0,), mesh_cell=MESH_CELL)
+        view, fast = model.cam(camera).id, render == "fast"
+        self._renderer = Renderer(model, data, view, self.size, fast, (task, robot), staging)
+        self.reset(0)
 
     def _reset(self, seed: int) -> None:
         # In place, since the sampler of the objects' places holds the same generator.
@@ -90,7 +84,7 @@ class Robosuite(Arm):
         if model.body_weldid[model.site("robot0_right_center").bodyid[0]]:
             hold: Callable[[], None] = functools.partial(env._pre_action, action, policy_step=False)
         else:
-            hold = _holding_goal(self._robot, model, data)
+            hold = _goal_controller(self._robot, model, data)
         for _ in range(round(env.control_timestep / env.model_timestep) - 1):
             mujoco.mj_step1(model, data)
             hold()
@@ -106,11 +100,11 @@ class Robosuite(Arm):
         return LiftScript() if self.name == "robosuite-lift" else DoorScript()
 
     def state(self) -> np.ndarray:
-        return np.concatenate([*self._positions(), self._speeds()], dtype=np.float32)
+        return np.concatenate([*self._positions(), self._velocities()], dtype=np.float32)
 
     def positions(self) -> np.ndarray:
         size = len(self.state())
-        seen = np.arange(size) < size - len(self._speeds())
+        seen = np.arange(size) < size - len(self._velocities())
         seen[OPENING_SPEED] = False
         return seen
 
@@ -127,11 +121,11 @@ class Robosuite(Arm):
         joints = data.qpos[robot._ref_joint_pos_indexes]
         return [grip.xpos, grip.xmat, target - grip.xpos, opening, pose, joints]
 
-    def _speeds(self) -> np.ndarray:
+    def _velocities(self) -> np.ndarray:
         return self._data.qvel[self._robot._ref_joint_vel_indexes]
 
 
-def _holding_goal(robot: Any, model: Any, data: Any) -> Callable[[], None]:
+def _goal_controller(robot: Any, model: Any, data: Any) -> Callable[[], None]:
     """Returns what sets the torques that pull the hand to the controller's present goal.
 
     This is robosuite's operational space control (Khatib 1987) for a fixed base, on its formulas.
@@ -147,20 +141,20 @@ def _holding_goal(robot: Any, model: Any, data: Any) -> Callable[[], None]:
     dofs, motors = _span(osc.qvel_index), _span(robot._ref_actuators_indexes_dict["right"])
     q, dq = data.qpos[_span(osc.qpos_index)], data.qvel[dofs]
     gravity, torques = data.qfrc_bias[dofs], data.ctrl[motors]
-    least, most = model.actuator_ctrlrange[motors].T
+    low, high = model.actuator_ctrlrange[motors].T
     jacobians, masses = np.empty((6, model.nv)), np.empty((model.nv, model.nv))
-    full_mass = compat.mass_matrix_reader(model, data, masses)
+    mass_args = (masses, data.qM) if hasattr(data, "qM") else (data, masses)  # see `compat`
 
     def hold() -> None:
         mujoco.mj_jacSite(model, data, jacobians[:3], jacobians[3:], site)
-        full_mass()
+        mujoco.mj_fullM(model, *mass_args)
         J, M = jacobians[:, dofs].copy(), masses[dofs, dofs].copy()
         error = np.concatenate([goal - at, formulas.orientation_error(goal_axes, axes)])
-        wanted = osc.kp * error - osc.kd * (J @ dq)
+        desired = osc.kp * error - osc.kd * (J @ dq)
         _, linear, angular, nullspace = formulas.opspace_matrices(M, J, J[:3], J[3:])
-        wrench = np.concatenate([linear @ wanted[:3], angular @ wanted[3:]])
+        wrench = np.concatenate([linear @ desired[:3], angular @ desired[3:]])
         posture = formulas.nullspace_torques(M, nullspace, osc.initial_joint, q, dq)
-        np.minimum(np.maximum(J.T @ wrench + gravity + posture, least), most, out=torques)
+        np.minimum(np.maximum(J.T @ wrench + gravity + posture, low), high, out=torques)
 
     return hold
 
