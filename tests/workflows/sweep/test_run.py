@@ -1,10 +1,8 @@
 """Running, failing, resuming and being killed."""
 
 import fcntl
-import os
+import multiprocessing
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -184,17 +182,24 @@ CHECKPOINT, ROWS = "a/*/policy/checkpoint.safetensors", "e/*/episodes.jsonl"
         ),
     ],
 )
-def test_a_killed_sweep_leaves_no_orphan_and_ends_with_the_same_rows(write, text, moments):
+def test_a_killed_sweep_leaves_no_orphan_and_ends_with_the_same_rows(
+    write, monkeypatch, text, moments
+):
     file, out = write(text), Path("runs/grid")
-    env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     for pattern in moments:
-        with subprocess.Popen(
-            [sys.executable, "-m", "allweather", "sweep", file], env=env
-        ) as sweep:
-            while not (found := [path for path in out.glob(pattern) if _has_content(path)]):
-                assert sweep.poll() is None
-                time.sleep(0.005)
-            sweep.kill()
+        if pattern == ROWS:  # no process need start only to finish the training
+            aw.sweep(file, jobs=0, stages=["a"])
+        # A fork has its imports already. Its jobs are fresh processes.
+        sweep = multiprocessing.get_context("fork").Process(
+            target=main, args=[["sweep", str(file)]]
+        )
+        sweep.start()
+        while not (found := [path for path in out.glob(pattern) if _has_content(path)]):
+            assert sweep.is_alive()
+            time.sleep(0.005)
+        sweep.kill()
+        sweep.join()
         folder = Path(*found[0].parts[:4])
         with (folder / ".job.lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # an orphan would hold it until the job was done

@@ -1,5 +1,6 @@
 """The files under `sweeps/`."""
 
+import functools
 from collections import Counter
 from pathlib import Path
 
@@ -13,12 +14,14 @@ NAMES = sorted(p.relative_to(FOLDER).with_suffix("").as_posix() for p in FOLDER.
 QUICK = {"aco-moe/table-2", "belief/table-3"}
 
 
+@functools.cache
 def plan(name):
     return aw.sweep(FOLDER / f"{name}.toml", dry_run=True, out="nowhere")
 
 
 def marks(name):
-    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.sims] * ("robo" in name)
+    speed = [] if name in QUICK else [pytest.mark.slow]
+    return [*speed, pytest.mark.sims] if "robo" in name else speed
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 
 import allweather as aw
 from allweather.core.files import read_rows
+from allweather.envs.toy import ToyDot
 from allweather.workflows.sweep import slurm
 
 SCORE = """
@@ -104,6 +105,19 @@ def test_a_refused_submission_is_a_failed_job(cluster, write):
     (job,) = aw.sweep(write(SCORE), slurm=True)
     assert job.status == "failed"
     assert "invalid partition" in job.error
+
+
+def test_a_node_does_not_inherit_the_backend_that_checking_chose(cluster, write, monkeypatch):
+    monkeypatch.delenv("MUJOCO_GL")
+
+    def build(size, render):
+        os.environ["MUJOCO_GL"] = "osmesa"
+        return ToyDot(size, render)
+
+    aw.register_task("drawn", build)
+    cluster(squeue="true")
+    aw.sweep(write(SCORE.replace("toy-dot", "drawn")), slurm=True)
+    assert "unset MUJOCO_GL" in Path("script.sh").read_text().splitlines()
 
 
 def test_what_slurm_cannot_do_is_refused_at_the_start(cluster, write, monkeypatch):

@@ -18,7 +18,13 @@ from allweather.workflows.sweep.slurm import check_resources
 FORMAT = 1
 MAX_FILES = 64
 MAX_STAGES = 256
-_KEYS = ("format", "out", "include", "stages", "slurm", "reduced", *COMMANDS)
+STAGE_KEYS = ("grid", "variants", "slurm")
+_HINTS = {
+    "out": str,
+    **dict.fromkeys(("include", "stages"), str | Sequence[str]),
+    **dict.fromkeys(("slurm", "reduced"), dict),
+    **dict.fromkeys(("format", *COMMANDS), Any),
+}
 
 Table = dict[str, Any]
 
@@ -131,9 +137,12 @@ def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> li
     with located(path):
         if check_value("format", content.get("format", FORMAT), Count) > FORMAT:
             raise InputError(f"This release reads up to format {FORMAT}. Upgrade allweather.")
-        for key in content:
-            check_choice("key", key, _KEYS)
-        included = _names("include", content.get("include", []))
+        for key, value in content.items():
+            check_choice("key", key, _HINTS)
+            check_value(f"`{key}`", value, _HINTS[key])
+        if content.get("out") == "":
+            raise InputError("`out` is empty. Give a folder's path.")
+    included = listed(content.get("include", []))
     inherited = [target for name in included for target in _add(sweep, path.parent / name, seen)]
     defined = list(_stages(content, path, ""))
     with located(path):
@@ -141,14 +150,12 @@ def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> li
             if other := sweep.stages.get(stage.name):
                 raise InputError(f"The stage name {stage.name} is taken by {other.place}.")
             sweep.stages[stage.name] = stage
-        reduced = _table("reduced", content.get("reduced", {}))
+        reduced = content.get("reduced", {})
         for key in reduced:
             check_choice("key in [reduced]", key, COMMANDS)
         sweep.out = content.get("out", sweep.out)
-        if sweep.out is not None and not (isinstance(sweep.out, str) and sweep.out):
-            raise InputError(f"`out` must be a folder's path; got {sweep.out!r}.")
-        sweep.slurm |= check_resources(_table("slurm", content.get("slurm", {})))
-        targets = _names("stages", content.get("stages", []))
+        sweep.slurm |= check_resources(content.get("slurm", {}))
+        targets = listed(content.get("stages", []))
         for name in targets:
             check_choice("stage", name, sweep.stages)
     for overlay in _stages(reduced, path, "reduced."):
@@ -191,9 +198,11 @@ def _stages(content: Mapping[str, Any], path: Path, prefix: str) -> Iterator[Sta
 def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
         raise InputError("A stage's name is up to 64 lower-case letters, digits, - and _.")
-    grid, variants, slurm = (_table(k, fixed.pop(k, {})) for k in ("grid", "variants", "slurm"))
+    grid, variants, slurm = (fixed.pop(key, {}) for key in STAGE_KEYS)
+    for key, table in zip(STAGE_KEYS, (grid, variants, slurm), strict=True):
+        check_value(f"`{key}`", table, dict)
     for variant, options in variants.items():
-        _table(f"variants.{variant}", options)
+        check_value(f"`variants.{variant}`", options, dict)
         if not variant.strip():
             raise InputError("A variant's name is empty. Name it.")
     for key, values in grid.items():
@@ -202,12 +211,3 @@ def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
         if any(key in table for table in (fixed, *variants.values())):
             raise InputError(f"{key} is set both in the grid and outside it. Keep one.")
     return Stage(name, command, path, fixed, grid, variants, check_resources(slurm))
-
-
-def _table(key: str, value: Any) -> Table:
-    return check_value(key, value, dict)
-
-
-def _names(key: str, value: Any) -> list[str]:
-    check_value(key, value, str | Sequence[str])
-    return listed(value)

@@ -13,7 +13,8 @@ from allweather.core.bounds import check_value
 from allweather.core.errors import InputError, unknown
 from allweather.envs.external.options import EnvOptions
 from allweather.fitting.recipe import Recipe
-from allweather.workflows.sweep.jobs import with_tuples, workflow
+from allweather.workflows.sweep.file import STAGE_KEYS
+from allweather.workflows.sweep.jobs import workflow
 
 LABEL_KEYS = {
     "train": ("method",),
@@ -43,7 +44,7 @@ def read_options(command: str, written: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"A stage does not take `{key}`. Leave it out.")
         if key not in hints:
             kind = f"key for {agent}" if agent else "key"
-            raise unknown(kind, key, [*hints, "grid", "variants", "slurm"])
+            raise unknown(kind, key, [*hints, *STAGE_KEYS])
     return {key: _read_value(key, value, hints[key]) for key, value in written.items()}
 
 
@@ -53,7 +54,7 @@ def _read_value(key: str, value: Any, hint: Any) -> Any:
     if isinstance(value, str) and hint == Sequence[str]:
         return [value]
     try:
-        check_value(key, with_tuples(value) if isinstance(value, dict) else value, hint)
+        check_value(key, value, hint)
     except InputError as error:
         if isinstance(value, list) and value and all(_fits(item, hint) for item in value):
             raise InputError(f"{error} For a job with each value, write grid.{key}.") from None
