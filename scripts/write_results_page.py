@@ -19,13 +19,13 @@ from allweather.reporting.comparison import published, tables
 from allweather.reporting.comparison.episodes import find_episodes
 from allweather.reporting.comparison.formats import markdown_table, markdown_text
 from allweather.reporting.comparison.lines import gather, suite_order
-from allweather.reporting.comparison.names import grouped
 from allweather.reporting.comparison.tables import entry, pooled, span
-from allweather.reporting.tables import MISSING, Entry, Table
+from allweather.reporting.tables import MISSING, Entry, Table, grouped
 
 ROOT = Path(__file__).resolve().parent.parent
 PAPER = published.papers()[0]
-EIGHT, FIVE = PAPER.table("Table 6").tasks, PAPER.table("Table 2").tasks
+TABLES = {table.name: table for table in PAPER.tables}
+EIGHT, FIVE = TABLES["Table 6"].tasks, TABLES["Table 2"].tasks
 TASKS = [*EIGHT, "walker-stand"]
 SUITES = ["clean", "vdcs", *(o.name for o in (*VDCS, *UNSEEN)), "color-hard", "video-hard", "storm"]
 STATISTICS = ("mean", "iqm")
@@ -35,7 +35,7 @@ NOT_MEASURED = Entry("not measured")
 PRINTED = {
     (suite, task, row.measure): text.partition(" ± ")[0]
     for name in ("Table 2", "Table 11", "Table 13", "Table 6")
-    for row, suite, task, text in PAPER.table(name).values()
+    for row, suite, task, text in TABLES[name].values()
     if row.method in ("ACO-MoE", "DreamerV3, foreground")
 } | {("clean", "walker-stand", "return"): str(published.data()["walker-stand"]["clean"])}
 
@@ -118,7 +118,7 @@ def headline(found):
 def all_suites(found):
     means, shares = [], []
     for (suite, odd), sides in found.items():
-        tasks = FIVE if suite in PAPER.table("Table 2").suites else EIGHT
+        tasks = FIVE if suite in TABLES["Table 2"].suites else EIGHT
         bare, adapted, name = sides.get(False), sides.get(True), Entry(suite, odd)
         if not sides:
             continue
@@ -190,7 +190,7 @@ def ablations(lines):
             cells = [task_entry(by_suite.get(suite, [None])[0], "return", task) for suite in suites]
             rows.append([name, span([n for line in mine for n in line.episodes([task])]), *cells])
         yield grid([f"Return on {task}", "Episodes", *suites], rows)
-    losses = ", ".join(f"{row.method} {row.mean}" for row in PAPER.table("Table 9").rows[1:])
+    losses = ", ".join(f"{row.method} {row.mean}" for row in TABLES["Table 9"].rows[1:])
     yield prose(f"Table 9 publishes these changes of return under `video-hard`: {losses}.")
 
 

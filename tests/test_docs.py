@@ -67,14 +67,14 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("words", SHELL_COMMANDS)
 def test_commands_parse(words):
-    assert isinstance(COMMANDS[words[0]].parse(words), dict)  # a wrong flag exits
+    assert isinstance(COMMANDS[words[0]].parse(words).keywords, dict)  # a wrong flag exits
 
 
 @pytest.mark.parametrize("wrong", ["--frame 9", "--frames many", "--render quick"])
 def test_a_wrong_flag_does_not_parse(wrong, capsys):
     script = 'go="allweather collect --task a"  # b\nmake c\n$go --policy d \\\n --out e {}  # f'
     right, wrong = (next(commands_in(script.format(flag))) for flag in ("--frames N", wrong))
-    options = COMMANDS["collect"].parse(right)
+    options = COMMANDS["collect"].parse(right).keywords
     assert [options[key] for key in ("task", "policy", "out", "frames")] == ["a", "d", "e", 1]
     with pytest.raises(SystemExit) as stop:
         COMMANDS["collect"].parse(wrong)

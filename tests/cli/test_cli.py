@@ -43,7 +43,7 @@ def test_help_for_train_lists_the_agents(capsys):
 def test_parsing_runs_nothing_and_passes_only_the_settings_that_were_typed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     line = "harden --task a:b --policy c:d --env-kwargs g=9.8 on=true --experts 1 --no-monitor"
-    options = COMMANDS["harden"].parse(line.split())
+    options = COMMANDS["harden"].parse(line.split()).keywords
     assert options["env_kwargs"] == {"g": 9.8, "on": True}
     assert (options["experts"], options["monitor"], "steps" in options) == (1, False, False)
     assert not list(tmp_path.iterdir())
@@ -136,10 +136,10 @@ def test_a_termination_is_an_interrupt(tmp_path, monkeypatch, capsys):
 
 def test_an_interrupt_inside_compiled_code_is_still_an_interrupt(monkeypatch, capsys):
     def fail(cause):
-        def run(command, options):
+        def doctor():
             raise SystemError("returned a result with an exception set") from cause
 
-        monkeypatch.setattr("allweather.cli.flags.Command.run", run)
+        monkeypatch.setattr("allweather.workflows.doctor.doctor", doctor)
         return main(["doctor"])
 
     assert fail(KeyboardInterrupt()) == 130

@@ -9,7 +9,7 @@ import allweather as aw
 from allweather.core.files import read_rows
 from allweather.evaluation.footage import list_conditions
 from allweather.evaluation.image_metrics import Tally, ssim_map
-from allweather.reporting.footage_page import write_page
+from allweather.reporting.footage_page import write_footage_page
 from allweather.workflows.score import resolve
 
 EVERYWHERE = np.ones((24, 24), bool)
@@ -54,7 +54,7 @@ def test_flicker_ignores_motion_a_steady_error_and_cuts():
 
 
 def test_a_suite_is_scored_by_operator_and_a_stack_whole():
-    names = [c.corruption for c in list_conditions(["vdcs", "rain+jpeg", "clean"])]
+    names = [alone.name for _, alone in list_conditions(["vdcs", "rain+jpeg", "clean"])]
     assert (len(names), names[:2], names[-1]) == (9, ["clean", "rain@0.6"], "rain+jpeg")
     with pytest.raises(aw.InputError, match="changes the scene"):
         list_conditions(["video-hard"])
@@ -96,7 +96,7 @@ def test_the_page_is_made_from_the_folder_alone(footage, tmp_path):
     result.report.unlink()
     shutil.rmtree(footage)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
-    assert write_page(moved).report.read_text() == page
+    assert write_footage_page(moved).report.read_text() == page
 
 
 @pytest.mark.parametrize("wrong", [{"start": -1}, {"frames": 0}, {"size": 4}, {"scale": 2}])

@@ -1,19 +1,19 @@
 import numpy as np
 import pytest
 
-from allweather import InputError
-from allweather.evaluation.statistics import mean, recovery, summarise
-from allweather.evaluation.verdict import table, verdict
+import allweather as aw
+from allweather.core.files import write_rows
+from allweather.evaluation.statistics import RunScores, mean, summarise
+from allweather.evaluation.verdict import verdict
+from allweather.reporting.evaluation_page import scores_table
 
 
-def rows(suite, adapter, returns, suite_hash=None):
-    shared = {
-        "suite": suite,
-        "suite_hash": suite_hash or suite,
-        "adapter": adapter,
-        "scene": "full",
-    }
-    return [shared | {"episode": i, "return": value} for i, value in enumerate(returns)]
+def rows(suite, adapter, returns):
+    return [{"suite": suite, "adapter": adapter, "scene": "full", "return": r} for r in returns]
+
+
+def recovery(returns, clean):
+    return mean([[RunScores(returns, clean)]])
 
 
 def test_recovery_is_a_ratio_of_means_and_resamples_pairs():
@@ -25,7 +25,7 @@ def test_recovery_is_a_ratio_of_means_and_resamples_pairs():
 def test_the_interval_is_the_normal_one_for_many_episodes():
     returns = np.random.default_rng(0).normal(500, 100, 400)
     reach = 1.96 * returns.std() / 20
-    assert mean(returns).interval == pytest.approx(
+    assert mean([[RunScores(returns)]]).interval == pytest.approx(
         returns.mean() + reach * np.array([-1, 1]), abs=0.6
     )
 
@@ -36,14 +36,24 @@ def test_degenerate_cases():
     assert recovery([5] * 10, [0] * 9 + [10]).interval is None
 
 
-def test_only_shared_episodes_are_scored():
-    clean, wet = summarise(rows("clean", None, [100, 300, 900]) + rows("rain", None, [50, 50]))
+def test_only_shared_episodes_are_scored_and_unlike_suites_are_not_pooled(tmp_path):
+    def evaluate(suite, episodes):
+        options = {"suites": [suite], "episodes": episodes, "video": False, "out": tmp_path}
+        return aw.evaluate("toy-dot", "random", **options)
+
+    stored = evaluate("rain", 3).rows
+    returns = {"clean": [100, 300, 900], "rain": [50, 50]}
+    stored = [
+        row | {"return": returns[row["suite"]][row["episode"]]}
+        for row in stored
+        if row["episode"] < len(returns[row["suite"]]) and not row.get("baseline")
+    ]
+    write_rows(tmp_path / "episodes.jsonl", stored)
+    clean, wet = evaluate("rain", 2).scores
     assert (clean.mean.value, wet.recovery.value) == (200, 0.25)
-
-
-def test_unlike_suites_are_not_pooled():
-    with pytest.raises(InputError, match="two definitions"):
-        summarise(rows("clean", None, [1]) + rows("clean", "a", [1], suite_hash="other"))
+    write_rows(tmp_path / "episodes.jsonl", [stored[0] | {"suite_hash": "other"}, *stored[1:]])
+    with pytest.raises(aw.InputError, match="another definition"):
+        evaluate("rain", 2)
 
 
 @pytest.mark.parametrize(("clean", "harms"), [(990, False), (800, True)])
@@ -60,7 +70,7 @@ def test_the_verdict_says_if_the_adapter_harms_clean_input(clean, harms):
         first == "Under vdcs the policy keeps 20.0% of its clean return; behind the adapter, 97.0%."
     )
     assert ("makes clean input worse" in second) == harms
-    assert table(scores)[-1] == (
+    assert tuple(cell.text for cell in scores_table(scores).rows[-1]) == (
         "vdcs",
         "with",
         "full",

@@ -9,7 +9,7 @@ import allweather as aw
 from allweather.cli import main
 from allweather.core.files import read_rows
 from allweather.data.episodes import EpisodeFile
-from allweather.fitting.recordings import log_split, split
+from allweather.fitting.recordings import split
 from allweather.fitting.trainer import Trainer
 from allweather.media.clips import write_clip
 from allweather.media.recordings import Recording
@@ -50,17 +50,15 @@ def recording(name, length):
     return Recording(Path(name), name, length, (16, 24), 10.0, name)
 
 
-def test_one_recording_is_split_in_time_with_a_gap(caplog):
-    caplog.set_level("INFO")
-    (training,), (held,) = split([recording("a", 795)], 0)
+def test_one_recording_is_split_in_time_with_a_gap():
+    (training,), (held,), description = split([recording("a", 795)], 0)
     assert (training[1:], held[1:]) == ((0, 616), (636, 795))
-    log_split([training], [held])
-    assert "split in time: frames 0 to 615 train and, after a gap, 636 to 794" in caplog.text
+    assert "split in time: frames 0 to 615 train and, after a gap, 636 to 794" in description
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_several_are_split_whole_and_the_longest_trains(seed):
-    training, held = split([recording(str(n), 10 + n) for n in range(10)], seed)
+    training, held, _ = split([recording(str(n), 10 + n) for n in range(10)], seed)
     assert sorted(span.length for span in training + held) == list(range(10, 20))
     assert (len(held), training[-1].length) == (2, 19)
 
@@ -74,6 +72,7 @@ def test_the_command_samples_fits_and_reports_with_no_simulator(python):
         "assert not {'mujoco', 'dm_control', 'OpenGL', 'glfw'} & set(sys.modules)\n"
     )
     assert result.returncode == 0, result.stderr
+    assert "split in time" in result.stderr
     assert "Under haze the adapter" in result.stdout
     header, parts = episodes()
     assert header["held_out"] == [1]

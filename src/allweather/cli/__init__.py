@@ -56,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         check_choice("command", args[0], COMMANDS)
         command = COMMANDS[args[0]]
-        return command.run(command.parse(args))
+        call = command.parse(args)
+        return command.show(call()) or 0
     except (AllweatherError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

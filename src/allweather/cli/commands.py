@@ -28,87 +28,68 @@ def _agent_presets(argv: Sequence[str]) -> Mapping[str, Any]:
 
 COMMANDS = {
     "evaluate": Command(
-        "allweather:evaluate",
         "Score a policy under each suite, without and with an adapter",
         output.show_evaluation,
     ),
     "harden": Command(
-        "allweather:harden",
         "Collect frames, fit an adapter and evaluate it, in one command",
         output.show_hardened,
         presets=_adapter_presets,
     ),
-    "collect": Command(
-        "allweather:collect", "Record clean frames and masks for an adapter to learn from"
-    ),
+    "collect": Command("Record clean frames and masks for an adapter to learn from"),
     "fit": Command(
-        "allweather:fit",
         "Train an adapter on collected frames or on clean footage",
         output.show_fit,
-        types={"data": tuple[str, ...] | None},
         presets=_adapter_presets,
     ),
     "export": Command(
-        "allweather:export",
         "Write an adapter as an ONNX file",
         positional={"adapter": "ADAPTER", "out": "OUT.onnx"},
     ),
-    "train": Command(
-        "allweather:train",
-        "Train an agent",
-        positional={"agent": "STR"},
-        presets=_agent_presets,
-    ),
+    "train": Command("Train an agent", positional={"agent": "STR"}, presets=_agent_presets),
     "sweep": Command(
-        "allweather:sweep",
         "Run a grid of jobs from a file, here or on Slurm",
         output.show_jobs,
         positional={"file": "FILE"},
     ),
     "report": Command(
-        "allweather:report",
         "Merge runs into one page of tables and learning curves",
         positional={"runs": "DIR..."},
-        types={"runs": tuple[str, ...]},
     ),
     "imagine": Command(
-        "allweather:imagine",
         "Draw what a world model expects beside the true frames",
         positional={"run": "RUN"},
     ),
     "probe": Command(
-        "allweather:probe",
         "Measure what an agent's latents know of the state and of the noise",
         output.show_probe,
         positional={"run": "RUN"},
     ),
     "corrupt": Command(
-        "allweather:corrupt_files",
         "Corrupt a video, an image or a folder of them",
         output.show_files,
         positional={"source": "IN", "out": "OUT"},
+        function="allweather:corrupt_files",
     ),
     "restore": Command(
-        "allweather:restore",
         "Repair a video, an image or a folder of them with an adapter",
         output.show_files,
         positional={"source": "IN", "out": "OUT"},
     ),
     "score": Command(
-        "allweather:score",
         "Measure how well an adapter repairs footage",
         output.show_footage_scores,
         positional={"videos": "IN"},
     ),
-    "preview": Command("allweather:preview", "Draw a suite as a contact sheet or a clip"),
+    "preview": Command("Draw a suite as a contact sheet or a clip"),
     "doctor": Command(
-        "allweather.workflows.doctor:doctor",
         "Check rendering, the device and the frame rate",
         output.show_findings,
+        function="allweather.workflows.doctor:doctor",
     ),
     "bench": Command(
-        "allweather.workflows.bench.run:bench",
         "Measure speed and memory beside their baselines",
         output.show_timings,
+        function="allweather.workflows.bench.run:bench",
     ),
 }

@@ -3,19 +3,18 @@
 import argparse
 import ast
 import dataclasses
+import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 
 # Python takes objects for these, and the command line their names.
-_NAMED = ("task", "policy", "adapter")
-_PATHS: dict[Any, Any] = {StrPath: str, StrPath | None: str | None}
-_Words = tuple[str, ...] | None
+_NAMED = ("task", "policy", "adapter", "masks", "layout")
 
 
 @dataclass(frozen=True)
@@ -23,34 +22,40 @@ class Command:
     """A library function as a command. Its signature gives the flags, and its docstring the help.
 
     Attributes:
-        function: Its place, as module:name.
         summary: Its line in `allweather --help`.
         show: Prints its result, and may return an exit status.
         positional: The parameters that take no flag, each with its name in the usage line.
-        types: The flags' types for parameters that take more in Python.
         presets: Given the command's words, returns frozen dataclasses whose fields are flags too.
+        function: Its place, as module:name, unless it is `allweather.COMMAND`.
     """
 
-    function: str
     summary: str
-    show: Callable[[Any], int | None] | None = None
+    show: Callable[[Any], int | None] = lambda result: None
     positional: Mapping[str, str] = field(default_factory=dict)
-    types: Mapping[str, Any] = field(default_factory=dict)
     presets: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
+    function: str | None = None
 
-    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        """Returns the function's keyword arguments. `argv` starts with the command's name."""
+    def parse(self, argv: Sequence[str]) -> functools.partial[Any]:
+        """Returns the call that a command line stands for. It starts with the command's name."""
         import tyro
 
         presets = self.presets(argv[1:]) if self.presets else None
-        function = pkgutil.resolve_name(self.function)
-        parameters = inspect.signature(function).parameters
+        function = pkgutil.resolve_name(self.function or f"allweather:{argv[0]}")
+        parameters = dict(inspect.signature(function).parameters)
         doc = inspect.getdoc(function) or ""
+        # Beside a task, `**options` take the fields of `EnvOptions`.
+        if "task" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            from allweather.envs.external.options import EnvOptions
+
+            parameters |= inspect.signature(EnvOptions).parameters
+            doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]
         fields: list[Any] = []
         for name, parameter in parameters.items():
-            kind = self.types.get(name) or _flag_type(parameter)
+            kind = _flag_type(parameter)
             if metavar := self.positional.get(name):
                 kind = Annotated[kind, tyro.conf.Positional, tyro.conf.arg(metavar=metavar)]
+            if name == "env_kwargs":
+                kind = Annotated[kind, tyro.conf.arg(metavar="[KEY=VALUE ...]")]
             if parameter.default is not parameter.empty:
                 fields.append((name, kind, parameter.default))
             elif parameter.kind is not parameter.VAR_KEYWORD:
@@ -60,20 +65,6 @@ class Command:
             check_choice("preset", preset, presets)
             kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
             fields.append(("settings", kind, presets[preset]))
-        # Beside a task, `**options` take the fields of `EnvOptions`.
-        if "task" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            from allweather.envs.external.options import EnvOptions
-
-            kinds = {
-                "env_kwargs": Annotated[_Words, tyro.conf.arg(metavar="[KEY=VALUE ...]")],
-                "max_steps": int | None,
-                "masks": str,
-                "cameras": _Words,
-                "layout": str | None,
-                "value_range": tuple[float, float] | None,
-            }
-            fields += [(f.name, kinds[f.name], f.default) for f in dataclasses.fields(EnvOptions)]
-            doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]
         flags = dataclasses.make_dataclass(
             "Flags", fields, namespace={"__doc__": doc}, frozen=True, kw_only=True
         )
@@ -82,19 +73,19 @@ class Command:
         settings = _departures(options.pop("settings"), presets[preset], argv) if presets else {}
         if options.get("env_kwargs") is not None:
             options["env_kwargs"] = dict(map(_keyword, options["env_kwargs"]))
-        return options | settings
-
-    def run(self, options: Mapping[str, Any]) -> int:
-        """Calls the function, prints its result, and returns the exit status."""
-        result = pkgutil.resolve_name(self.function)(**options)
-        status = self.show(result) if self.show else None
-        return status or 0
+        return functools.partial(function, **options | settings)
 
 
 def _flag_type(parameter: inspect.Parameter) -> Any:
-    if parameter.name in _NAMED:
+    """Narrows what Python takes to what can be typed."""
+    members = get_args(parameter.annotation)
+    if parameter.name == "value_range":
+        return tuple[float, float] | None
+    if parameter.name in _NAMED or parameter.annotation in (StrPath, StrPath | None):
         return str | None if parameter.default is None else str
-    return _PATHS.get(parameter.annotation, parameter.annotation)
+    if {Sequence, Mapping} & set(map(get_origin, members)):
+        return tuple[str, ...] | None if parameter.default is None else tuple[str, ...]
+    return parameter.annotation
 
 
 def _departures(settings: Any, preset: Any, argv: Sequence[str]) -> dict[str, Any]:

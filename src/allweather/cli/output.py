@@ -23,11 +23,11 @@ FAILURES_NAMED = 10
 
 def show_evaluation(result: Evaluation) -> int:
     """Prints the scores and the verdict, and returns 1 if a check failed."""
-    from allweather.evaluation.verdict import columns, sweep_table, table
+    from allweather.reporting.evaluation_page import scores_table, sweep_table
 
-    print_table(Table.of(columns(result.scores), table(result.scores), labels=3))
+    print_table(scores_table(result.scores))
     if result.sweeps:
-        print_table(Table.of(*sweep_table(result.sweeps), labels=2))
+        print_table(sweep_table(result.sweeps))
     print(*result.verdict, f"Report: {result.report}", sep="\n")
     for failure in result.failures:
         print(f"Failed: {failure}", file=sys.stderr)
@@ -62,8 +62,7 @@ def show_probe(scores: Mapping[str, Any]) -> None:
     from allweather.reporting.probe_page import table
 
     if scores["chance"]:
-        heading, *rows = table(scores)
-        print_table(Table.of(heading, rows))
+        print_table(table(scores))
 
 
 def show_files(outcome: Outcome) -> None:

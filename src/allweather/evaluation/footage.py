@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -32,17 +32,12 @@ RUN = 6
 PANEL_WIDTH = 256
 
 
-class FootageCondition(NamedTuple):
-    """One row of the scores: a suite, the name of one of its operators, and that one alone."""
+def list_conditions(suites: Sequence[str]) -> list[tuple[str, Suite]]:
+    """Lists clean frames, then each suite's name with each of its operators alone.
 
-    suite: str
-    corruption: str
-    alone: Suite
-
-
-def list_conditions(suites: Sequence[str]) -> list[FootageCondition]:
-    """Lists clean frames, then each operator of each suite. A stack of operators stays whole."""
-    conditions = [FootageCondition("clean", "clean", get_suite("clean"))]
+    A stack of operators stays whole.
+    """
+    conditions = [("clean", get_suite("clean"))]
     for name in suites:
         suite = get_suite(name)
         if suite.scene:
@@ -51,12 +46,12 @@ def list_conditions(suites: Sequence[str]) -> list[FootageCondition]:
                 "footage. Use vdcs, unseen, camera or an operator such as rain."
             )
         if len(suite.chains) > 1:
-            conditions.append(FootageCondition(name, name, suite))
+            conditions.append((name, dataclasses.replace(suite, name=name)))
             continue
         for mode in (mode for mode in suite.modes if mode.severity):
             label, stays = f"{mode.corruption}@{mode.severity:g}", even_transitions(1, 1.0)
             chain = dataclasses.replace(suite.chains[0], modes=(mode,), transitions=stays)
-            conditions.append(FootageCondition(name, label, Suite(label, (chain,))))
+            conditions.append((name, Suite(label, (chain,))))
     return conditions
 
 
@@ -65,10 +60,6 @@ class FootageProtocol:
     """An adapter, and the frames that it is to meet. Those depend on the other fields only.
 
     Attributes:
-        spans: The clean footage.
-        adapter: It is applied as `restore` applies it.
-        suites: The corruptions.
-        seed: Fixes them.
         side: The short side that frames are scaled down to, if any.
         frames: About how many frames each condition gets, in runs of `RUN`.
         scale: As in `restore`.
@@ -102,7 +93,7 @@ class FootageProtocol:
         conditions = list_conditions(self.suites)
         adapter = self.adapter.with_output("restored").with_scale(self.scale)
         transforms = [RestoreTransform(adapter) for _ in conditions]
-        streams = [Stream(c.alone, fixed_pixels=self.fixed_pixels) for c in conditions]
+        streams = [Stream(alone, fixed_pixels=self.fixed_pixels) for _, alone in conditions]
         tallies = [(Tally(), Tally()) for _ in conditions]
         pictures: list[list[np.ndarray]] = [[] for _ in conditions]
         shares = []
@@ -110,33 +101,33 @@ class FootageProtocol:
         shared = self.settings()
         del shared["suites"]
         keep_freed_memory()
-        with progress("Scoring the footage", shared["frames"] * len(conditions)) as bar:
+        with progress("Scoring the footage", shared["frames"]) as bar:
             for clean, moving, follows in self._frames():
                 number += not follows
                 shares.append(moving.mean())
-                for i, (condition, stream) in enumerate(zip(conditions, streams, strict=True)):
+                for i, (_, alone) in enumerate(conditions):
                     if not follows:
-                        stream.reset(derive_seed(self.seed, "score", condition.corruption, number))
+                        streams[i].reset(derive_seed(self.seed, "score", alone.name, number))
                     # The truth moves with the frame where the camera shakes.
-                    seen, truth = stream.step(clean, {"clean": clean, "mask": moving})
+                    seen, truth = streams[i].step(clean, {"clean": clean, "mask": moving})
                     repaired, _ = transforms[i].restore(seen, is_first=not follows)
                     for tally, frame in zip(tallies[i], (seen, repaired), strict=True):
                         tally.add(frame, truth["clean"], truth["mask"], follows)
                     if not number:
-                        pictures[i].append(_compare(condition, seen, repaired, truth["clean"]))
-                    bar.advance()
+                        pictures[i].append(_compare(alone.name, seen, repaired, truth["clean"]))
+                bar.advance()
         rows = [
             {
                 "format": FORMAT,
-                "suite": condition.suite,
-                "corruption": condition.corruption,
+                "suite": suite,
+                "corruption": alone.name,
                 "without": without.scores(),
                 "with": adapted.scores(),
                 "moving_share": float(np.mean(shares)),
-                "suite_hash": get_suite(condition.suite).hash(self.fixed_pixels),
+                "suite_hash": get_suite(suite).hash(self.fixed_pixels),
                 **shared,
             }
-            for condition, (without, adapted) in zip(conditions, tallies, strict=True)
+            for (suite, alone), (without, adapted) in zip(conditions, tallies, strict=True)
         ]
         return rows, pictures
 
@@ -202,9 +193,6 @@ def _names(spans: Sequence[Span]) -> str:
     return f"{names} and {len(spans) - SPANS_NAMED} more" if len(spans) > SPANS_NAMED else names
 
 
-def _compare(
-    condition: FootageCondition, seen: np.ndarray, repaired: np.ndarray, clean: np.ndarray
-) -> np.ndarray:
-    captions = (condition.corruption, "with the adapter", "original")
-    pairs = zip((seen, repaired, clean), captions, strict=True)
+def _compare(name: str, seen: np.ndarray, repaired: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    pairs = (seen, name), (repaired, "with the adapter"), (clean, "original")
     return grid([[panel(frame, caption, PANEL_WIDTH) for frame, caption in pairs]])

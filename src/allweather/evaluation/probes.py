@@ -4,7 +4,7 @@ Features and targets are lists with an array for each episode. Of every ten epis
 held out for the score. One in five of the others chooses the penalty.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -17,8 +17,6 @@ COMPONENTS = 8
 
 Episodes = Sequence[np.ndarray]
 Item = TypeVar("Item")
-# From features, their targets and other features, to a prediction for each of its penalties.
-Fit = Callable[[Tensor, Tensor, Tensor], list[Tensor]]
 
 
 def split(episodes: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
@@ -40,7 +38,7 @@ def accuracy(predicted: Tensor, truth: Tensor) -> float:
 
 
 def ridge(x: Tensor, y: Tensor, other: Tensor) -> list[Tensor]:
-    """A `Fit` for standardised features and (N, D) numbers."""
+    """Fits (N, D) numbers to standardised features, and predicts for `other` at each penalty."""
     values, vectors = torch.linalg.eigh(x.T @ x / len(x))
     rotated, other = vectors.T @ (x.T @ (y - y.mean(0))) / len(x), other @ vectors
     penalties = 10.0 ** np.arange(-5, 4)
@@ -48,7 +46,7 @@ def ridge(x: Tensor, y: Tensor, other: Tensor) -> list[Tensor]:
 
 
 def logistic(x: Tensor, y: Tensor, other: Tensor) -> list[Tensor]:
-    """A `Fit` for standardised features and (N,) classes. Each penalty starts from the last."""
+    """As `ridge`, for (N,) classes. Each penalty starts from the last one's weights."""
     x, other = (F.pad(part.float(), (0, 1), value=1.0) for part in (x, other))
     weights = torch.zeros(x.shape[1], int(y.max()) + 1, requires_grad=True)
 

@@ -1,13 +1,18 @@
-"""From per-episode rows to scores with intervals."""
+"""Scores with intervals: of one evaluation, and pooled over tasks and seeds.
+
+The bootstrap is that of Agarwal et al. 2021 (Deep Reinforcement Learning at the Edge of the
+Statistical Precipice): the tasks stay, and each task's runs are drawn anew. We then draw each
+run's episodes anew as well, so that a single seed has an interval too.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-
-from allweather.core.errors import InputError
 
 RESAMPLES = 5000
 _DRAWS_AT_ONCE = 2**20
@@ -28,7 +33,6 @@ class Score:
     """How a policy did in one condition.
 
     Attributes:
-        suite: The suite's name.
         adapter: The adapter's name, or None for the bare policy.
         scene: The scene that the suite was applied to.
         returns: The return of each episode, in order; 1 or 0 where the metric is success.
@@ -36,7 +40,7 @@ class Score:
         recovery: That mean over the bare policy's clean mean; None if the latter is not positive.
             Both first have `baseline` subtracted.
         metric: What `returns` holds.
-        baseline: A random policy's mean return on the same episodes, outside dm_control.
+        baseline: A random policy's mean return on the same episodes, where the task needs one.
         success: The share of episodes that succeeded, if the environment tells.
     """
 
@@ -51,31 +55,71 @@ class Score:
     success: float | None = None
 
 
-def recovery(returns: Sequence[float], clean: Sequence[float]) -> Estimate | None:
-    """Returns mean(returns) / mean(clean). Episodes are resampled in pairs, as they were run.
+class RunScores(NamedTuple):
+    """One run's episodes. Its score is their mean, over that of `clean` if that is given."""
 
-    >>> recovery([450, 900], [500, 1000])
+    values: Sequence[float]
+    clean: Sequence[float] | None = None
+
+
+Tasks = Sequence[Sequence[RunScores]]
+
+
+def mean(tasks: Tasks) -> Estimate | None:
+    """Returns the mean of the tasks' scores, or None if a clean mean is not positive.
+
+    A task's score is the mean over its runs, over their clean mean. Each task weighs the same,
+    as does each of its runs, whatever its episodes.
+
+    >>> mean([[RunScores([450, 900], clean=[500, 1000])]])
     Estimate(value=0.9, interval=(0.9, 0.9))
     """
-    if np.mean(clean) <= 0:
-        return None
-    means = resample_means([returns, clean], np.random.default_rng(0))
-    return to_estimate(ratio(*means), varies=len(clean) > 1)
+    return _bootstrap(tasks, lambda drawn: np.mean([_ratio(*t.mean(1)) for t in drawn], axis=0))
 
 
-def mean(returns: Sequence[float]) -> Estimate:
-    """Returns the mean with its interval."""
-    (means,) = resample_means([returns], np.random.default_rng(0))
-    return to_estimate(means, varies=len(returns) > 1)
+def interquartile_mean(tasks: Tasks) -> Estimate | None:
+    """Returns the mean of all runs' scores without their lowest and highest quarter, rounded down.
 
-
-def resample_means(columns: Sequence[Sequence[float]], rng: np.random.Generator) -> np.ndarray:
-    """Returns (len(columns), 1 + RESAMPLES): each column's mean as measured, then in resamples.
-
-    A resample draws the same episodes from every column.
+    >>> interquartile_mean([[RunScores([score]) for score in (0, 4, 6, 100)]]).value
+    5.0
     """
-    values = np.array(columns, float)
-    episodes = values.shape[1]
+    cut = sum(map(len, tasks)) // 4
+    if not cut and all(len(runs) == 1 for runs in tasks):
+        return mean(tasks)
+
+    def middle(drawn: list[np.ndarray]) -> np.ndarray:
+        scores = np.sort(np.concatenate([_ratio(*task) for task in drawn]), axis=0)
+        trimmed = scores[cut : len(scores) - cut].mean(0)
+        # A run with nothing to lose has no recovery, and must not be trimmed away as the best.
+        trimmed[0] = trimmed[0] if scores[-1, 0] < np.inf else np.inf
+        return trimmed
+
+    return _bootstrap(tasks, middle)
+
+
+def _bootstrap(tasks: Tasks, score: Callable[[list[np.ndarray]], np.ndarray]) -> Estimate | None:
+    """`score` takes (2, runs, 1 + RESAMPLES) for each task, and returns (1 + RESAMPLES,)."""
+    rng, drawn = np.random.default_rng(0), []
+    for runs in tasks:
+        means = np.stack([_resample(run, rng) for run in runs], axis=1)
+        if len(tasks) * len(runs) > 1:
+            # A run that is drawn twice gets two resamples of its episodes.
+            shape = len(runs), RESAMPLES
+            run, resample = rng.integers(len(runs), size=shape), rng.integers(RESAMPLES, size=shape)
+            means = np.concatenate([means[..., :1], means[:, run, 1 + resample]], axis=2)
+        drawn.append(means)
+    scores = score(drawn)
+    if scores[0] == np.inf:
+        return None
+    low, high = np.quantile(scores[1:], [0.025, 0.975], method="nearest").tolist()
+    varies = all(len(runs) > 1 or len(runs[0].values) > 1 for runs in tasks)
+    return Estimate(float(scores[0]), (low, high) if varies and high < np.inf else None)
+
+
+def _resample(run: RunScores, rng: np.random.Generator) -> np.ndarray:
+    """Returns (2, 1 + RESAMPLES): the two means as measured, then in resamples of their pairs."""
+    episodes = len(run.values)
+    values = np.array([run.values, run.clean or [1] * episodes], float)
     parts = [values.mean(1, keepdims=True)]
     step = max(_DRAWS_AT_ONCE // episodes, 1)
     for start in range(0, RESAMPLES, step):
@@ -84,49 +128,29 @@ def resample_means(columns: Sequence[Sequence[float]], rng: np.random.Generator)
     return np.concatenate(parts, axis=1)
 
 
-def ratio(means: np.ndarray, clean: np.ndarray) -> np.ndarray:
+def _ratio(means: np.ndarray, clean: np.ndarray) -> np.ndarray:
     """Divides. With sparse rewards a resample may hold no clean reward, and then has no bound."""
     return np.divide(means, clean, out=np.full(means.shape, np.inf), where=clean > 0)
 
 
-def to_estimate(scores: np.ndarray, varies: bool) -> Estimate:
-    """Takes (1 + RESAMPLES,) scores. Resamples give no interval unless their input `varies`."""
-    low, high = np.quantile(scores[1:], [0.025, 0.975], method="nearest")
-    interval = (float(low), float(high)) if varies and high < np.inf else None
-    return Estimate(float(scores[0]), interval)
-
-
 def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> list[Score]:
-    """Scores each condition of one evaluation, on the episodes that every condition has."""
-    conditions: dict[tuple[str, str | None, str], dict[int, Mapping[str, Any]]] = defaultdict(dict)
-    random: dict[int, float] = {}
-    hashes: dict[str, str] = {}
+    """Scores each condition of one evaluation. All have the same episodes, in the same order."""
+    conditions, random = defaultdict(list), []
     for row in rows:
-        if hashes.setdefault(row["suite"], row["suite_hash"]) != row["suite_hash"]:
-            raise InputError(
-                f"These results hold two definitions of the suite {row['suite']!r}, which do not "
-                "compare. Evaluate into a new folder."
-            )
-        if not row.get("baseline"):
-            conditions[row["suite"], row["adapter"], row["scene"]][row["episode"]] = row
-        elif metric == "return":
-            random[row["episode"]] = row["return"]
-    shared = sorted(set.intersection(*map(set, conditions.values())))
-    shared = [i for i in shared if i in random or not random]
-    floor = np.array([random.get(i, 0.0) for i in shared])
+        if row.get("baseline"):
+            random.append(row["return"])
+        else:
+            conditions[row["suite"], row["adapter"], row["scene"]].append(row)
+    floor = np.array(random or 0.0)
     baseline = float(floor.mean()) if random else None
-
-    def column(key: tuple[str, str | None, str], name: str) -> tuple[float, ...]:
-        return tuple(float(conditions[key][i].get(name) or 0) for i in shared)
-
-    has_success = any(
-        r.get("success") is not None for rs in conditions.values() for r in rs.values()
-    )
-    clean = next(column(key, metric) for key in conditions if key[:2] == ("clean", None))
+    has_success = any(row.get("success") is not None for row in chain(*conditions.values()))
+    values = {k: tuple(float(r.get(metric) or 0) for r in rs) for k, rs in conditions.items()}
+    clean = next(values[key] for key in conditions if key[:2] == ("clean", None))
     scores = []
-    for key in conditions:
-        values = column(key, metric)
-        share = recovery(list(values - floor), list(clean - floor))
-        success = float(np.mean(column(key, "success"))) if has_success else None
-        scores.append(Score(*key, values, mean(values), share, metric, baseline, success))
+    for key, group in conditions.items():
+        estimate = mean([[RunScores(values[key])]])
+        assert estimate
+        recovery = mean([[RunScores(list(values[key] - floor), list(clean - floor))]])
+        success = fmean(row.get("success") or 0 for row in group) if has_success else None
+        scores.append(Score(*key, values[key], estimate, recovery, metric, baseline, success))
     return scores

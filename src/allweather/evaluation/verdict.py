@@ -1,11 +1,10 @@
-"""Scores as sentences and as a table, for the terminal and the report alike."""
+"""Scores as sentences, for the terminal and the report alike."""
 
 from collections.abc import Sequence
 
 from allweather.evaluation.severity import SeveritySweep
-from allweather.evaluation.statistics import Estimate, Score
+from allweather.evaluation.statistics import Score
 
-COLUMNS = ("Suite", "Adapter", "Scene", "Return", "95% interval", "Of clean", "95% interval")
 HARM_BELOW = 0.97
 FEW_EPISODES = 10
 
@@ -69,7 +68,6 @@ def shortfalls(scores: Sequence[Score], suites: Sequence[str], least: float) -> 
 
 
 def measure(score: Score) -> str:
-    """Names the metric."""
     return "success rate" if score.metric == "success" else "return"
 
 
@@ -79,48 +77,6 @@ def number_style(scores: Sequence[Score]) -> str:
         return ".0%"
     largest = max(abs(score.mean.value) for score in scores)
     return ".2f" if scores[0].baseline is not None and largest < 50 else ".0f"
-
-
-def columns(scores: Sequence[Score]) -> tuple[str, ...]:
-    """The headings of `table`."""
-    beside = ["Success"] * _success_beside(scores[0])
-    return (*COLUMNS[:3], measure(scores[0]).capitalize(), *COLUMNS[4:], *beside)
-
-
-def _success_beside(score: Score) -> bool:
-    return score.metric != "success" and score.success is not None
-
-
-def table(scores: Sequence[Score]) -> list[tuple[str, ...]]:
-    """Returns a row of text under `columns` for each score."""
-    rows: list[tuple[str, ...]] = []
-    for score in scores:
-        share = _cells(None if score is scores[0] else score.recovery, ".1%")
-        names = score.suite, "with" if score.adapter else "without", score.scene
-        beside = [f"{score.success:.0%}"] if _success_beside(score) else []
-        rows.append((*names, *_cells(score.mean, number_style(scores)), *share, *beside))
-    return rows
-
-
-def sweep_table(sweeps: Sequence[SeveritySweep]) -> tuple[list[str], list[list[str]]]:
-    """Returns the columns, and a row for each sweep with its share of the clean return."""
-    severities = [f"{severity:g}" for severity in sweeps[0].severities[1:]]
-    rows = [
-        [
-            sweep.operator,
-            "with" if sweep.adapted else "without",
-            _half(sweep),
-            *(_cells(score.recovery, ".0%")[0] for score in sweep.scores[1:]),
-        ]
-        for sweep in sweeps
-    ]
-    return ["Operator", "Adapter", "Loses half at", *severities], rows
-
-
-def _half(sweep: SeveritySweep) -> str:
-    if sweep.scores[0].recovery is None:
-        return ""
-    return f"over {sweep.severities[-1]:g}" if sweep.half is None else f"{sweep.half:.2f}"
 
 
 def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
@@ -137,11 +93,4 @@ def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
 
 
 def _share(score: Score) -> str:
-    return _cells(score.recovery, ".1%")[0]
-
-
-def _cells(estimate: Estimate | None, style: str) -> tuple[str, str]:
-    if estimate is None:
-        return "", ""
-    ends = [format(end, style) for end in estimate.interval or ()]
-    return format(estimate.value, style), " to ".join(ends).replace("% to", " to")
+    return f"{score.recovery.value:.1%}" if score.recovery else ""

@@ -18,6 +18,8 @@ from allweather.fitting.mix import MixEntry
 from allweather.fitting.trainer import Trainer
 from allweather.fitting.validation import mask_iou, psnr
 
+# The monitor learns on this share of the frames that the adapter did.
+MONITOR_SHARE = 0.06
 MAX_FRAMES = 8192
 BATCH = 32
 # The most pixels that the monitor sees, for each that as many training crops would have.
@@ -25,8 +27,8 @@ MAX_PIXEL_RATIO = 6
 _PIXELS_PER_PASS = BATCH * 256 * 256
 
 
-def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count: int) -> Monitor:
-    """Runs the adapter on about `count` frames, many too hard for it, and learns which it fails.
+def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, updates: int) -> Monitor:
+    """Runs the adapter on more frames, many too hard for it, and learns which it fails.
 
     The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
     """
@@ -34,6 +36,7 @@ def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, count
     frozen, features, targets = Frozen(trainer.net), [], []
     size = frames.full.shape[1:3]
     pixels, cropped = math.prod(size), math.prod(cropping(size, trainer.recipe)[0])
+    count = int(MONITOR_SHARE * updates * trainer.batch_size)
     count = min(count, MAX_FRAMES, MAX_PIXEL_RATIO * count * cropped // pixels)
     batches, per_pass = max(count // BATCH, 1), max(_PIXELS_PER_PASS // pixels, 1)
     recipe = dataclasses.replace(trainer.recipe, flips=False, crop=None)

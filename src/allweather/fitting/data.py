@@ -23,13 +23,7 @@ VALIDATION_SHARE = 0.1
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What a fit must know of an episode file, which may be still to be collected.
-
-    Attributes:
-        size: The (H, W) of its frames.
-        has_masks: Whether it holds foreground masks.
-        task: The task that it is collected on, if it names one.
-    """
+    """What a fit must know of an episode file, which may be still to be collected."""
 
     size: Size
     has_masks: bool
@@ -37,7 +31,6 @@ class DataSpec:
 
     @classmethod
     def of(cls, file: EpisodeFile) -> "DataSpec":
-        """Describes a file that exists."""
         return cls(file.shapes["frames"][:2], "masks" in file.shapes, file.header.get("task"))
 
 
@@ -60,12 +53,9 @@ class Frames(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Frames":
         """Applies `function` to each column that is there."""
-        full, *others = self
-        assert full is not None
-        return Frames(function(full), *(c if c is None else function(c) for c in others))
+        return Frames._make(None if column is None else function(column) for column in self)
 
     def take(self, rows: Tensor) -> "Frames":
-        """Returns the frames at `rows`."""
         rows = rows.to(self.full.device, non_blocking=True)
         return self.map(lambda column: column[rows])
 
@@ -81,7 +71,6 @@ def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
     """Opens episode files and checks that an adapter can learn from them together."""
     files = [EpisodeFile(path) for path in paths]
     for file in files:
-        first = files[0]
         shape = file.shapes.get("frames", ())
         if len(shape) != 3 or shape[-1] != 3:
             raise InputError(f"{file.path} has no frames in RGB. Use `allweather collect`.")
@@ -89,15 +78,10 @@ def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
             raise InputError(
                 f"{file.path} holds one episode, and validation needs a second. Collect more."
             )
-        if shape != first.shapes["frames"]:
+        if _contents(file) != _contents(files[0]):
             raise InputError(
-                f"{file.path} has frames of shape {shape} and {first.path} of "
-                f"{first.shapes['frames']}. Collect them at one size."
-            )
-        if _columns(file) != _columns(first):
-            raise InputError(
-                f"{file.path} holds {', '.join(_columns(file))}, and {first.path} holds "
-                f"{', '.join(_columns(first))}. Collect them in the same way, or fit them apart."
+                f"{file.path} holds {_contents(file)}, and {files[0].path} holds "
+                f"{_contents(files[0])}. Collect them in the same way, or fit them apart."
             )
     rows = sum(sum(file.lengths) for file in files)
     size = sum(sum(f.lengths) * math.prod(f.shapes[name]) for f in files for name in _columns(f))
@@ -106,7 +90,6 @@ def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
 
 
 def task_names(files: Sequence[EpisodeFile]) -> list[str]:
-    """Lists the tasks that the files were collected on."""
     return sorted({file.header["task"] for file in files if file.header.get("task")})
 
 
@@ -138,6 +121,10 @@ def _columns(file: EpisodeFile) -> list[str]:
     return [name for name in COLUMNS if name in file.shapes]
 
 
+def _contents(file: EpisodeFile) -> str:
+    return f"{', '.join(_columns(file))} of shape {file.shapes['frames']}"
+
+
 def _groups(file: EpisodeFile) -> list[int]:
     """Stored episodes with one number, such as two cameras' views, stay on one side."""
     return file.header.get("groups") or list(range(len(file.lengths)))
@@ -153,10 +140,7 @@ def _held_out(file: EpisodeFile, seed: int, number: int) -> np.ndarray:
 
 def _empty(rows: int, file: EpisodeFile) -> dict[str, Tensor]:
     shape = rows, *file.shapes["frames"]
-    columns = {
-        name: torch.empty(shape[:-1], dtype=torch.bool)
-        if name == "masks"
-        else torch.empty(shape, dtype=torch.uint8)
-        for name in _columns(file)
-    }
+    columns = {name: torch.empty(shape, dtype=torch.uint8) for name in _columns(file)}
+    if "masks" in columns:
+        columns["masks"] = torch.empty(shape[:-1], dtype=torch.bool)
     return columns | {"tasks": torch.empty(rows, dtype=torch.long)}

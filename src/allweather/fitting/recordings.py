@@ -1,13 +1,12 @@
 """Clean recordings as an episode file: split, sampled, and scaled to one working size."""
 
 import collections
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
@@ -15,76 +14,114 @@ from allweather.core.memory import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes
-from allweather.fitting.masks import MOTION, ImportedMasks, Masks, MotionMasks
+from allweather.data.motion import Background
+from allweather.fitting.masks import find_masks, read_masks
+from allweather.media import recordings as media
 from allweather.media.frames import Size
-from allweather.media.recordings import Recording, Span, digest, find_recordings, shrunk, spread
-
-log = logging.getLogger(__name__)
+from allweather.media.recordings import Recording, Span
 
 HELD_OUT_SHARE = 0.2
 GAP_SECONDS = 2.0
 LARGEST_GAP_SHARE = 0.05
+LARGEST_MOVING_SHARE = 0.5
 FEWEST_FRAMES = 10
 VALIDATION_FRAMES = 64
 
 
-@dataclass(frozen=True)
 class FootageSplit:
-    """Footage that is split and checked, and not yet decoded.
+    """Footage with a part held out, checked and not yet decoded. The arguments are `fit`'s.
 
     Attributes:
-        training: What is learnt from.
-        held_out: What validates, and is scored.
-        size: The (H, W) that frames are scaled to.
-        samples: Spans with the indices of their frames to store, the training ones first.
-        masks: Their source, if there is one.
+        size: The (H, W) that most training frames have once scaled down, and that all are given.
         config: What a resumed run must share.
     """
 
-    training: Sequence[Span]
-    held_out: Sequence[Span]
-    size: Size
-    samples: Sequence[tuple[Span, list[int]]]
-    masks: Masks | None
-    config: Mapping[str, Any]
+    def __init__(
+        self, videos: Path, masks: StrPath | None, side: int, max_frames: int, seed: int
+    ) -> None:
+        folder = None if masks is None or masks == "motion" else Path(masks)
+        recordings = media.find_recordings(videos, apart_from=folder)
+        self._mask_source, self._side = masks, side
+        self._masks = find_masks(folder, recordings) if folder else {}
+        self.training, self.held_out, self.description = split(recordings, seed)
+        sizes: collections.Counter[Size] = collections.Counter()
+        for span in self.training:
+            sizes[media.shrunk(span.recording.size, side)] += span.length
+        self.size = sizes.most_common(1)[0][0]
+        self._samples = _sample(self.training, max_frames)
+        self._samples |= _sample(self.held_out, VALIDATION_FRAMES)
+        self._count = sum(map(len, self._samples.values()))
+        needed = 7 * self._count * self.size[0] * self.size[1]
+        check_fits(f"{self._count} frames", needed, "Lower --max-frames or --size.")
+        self.config = {
+            "footage": media.digest(recording.hash for recording in recordings),
+            "masks": media.digest(clip.hash for clip in self._masks.values()) if folder else masks,
+            "size": self.size,
+            "max_frames": max_frames,
+            "seed": seed,
+        }
+
+    def write(self, path: Path, **header: Any) -> None:
+        """Writes evenly spread frames of each span as an episode, with the split in the header."""
+        size, count, share = self.size, self._count, 0.0
+        header["recordings"] = [span.recording.name for span in self._samples]
+        header["held_out"] = [i for i, span in enumerate(self._samples) if span in self.held_out]
+        with write_episodes(path, header) as add, progress("Sampling", count) as bar:
+            for span, indices in self._samples.items():
+                # A recording of another shape is scaled to cover the working size, and cut to it.
+                height, width = span.recording.size
+                scale = max(size[0] / height, size[1] / width)
+                cover = round(scale * height), round(scale * width)
+                top, left = (cover[0] - size[0]) // 2, (cover[1] - size[1]) // 2
+                middle = np.s_[top : top + size[0], left : left + size[1]]
+                frames = []
+                for frame in span.recording.read(indices, cover):
+                    frames.append(frame)
+                    bar.advance()
+                columns = {"frames": np.stack([frame[middle] for frame in frames])}
+                if self._mask_source:
+                    masks = self._masks_of(span, frames, cover)
+                    columns["masks"] = np.stack([mask[middle] for mask in masks])
+                    share += columns["masks"].mean() * len(frames) / count
+                add(columns)
+            if self._masks and not share:
+                raise InputError(
+                    f"The masks in {self._mask_source} are all empty. Draw the foreground in white "
+                    "on black."
+                )
+            if self._mask_source == "motion" and not 0 < share <= LARGEST_MOVING_SHARE:
+                raise InputError(
+                    "Masks from motion need a fixed camera with something moving before it, and "
+                    f"{share:.0%} of this footage's pixels move. Import masks, or drop --masks."
+                )
+
+    def _masks_of(self, span: Span, frames: Sequence[np.ndarray], size: Size) -> list[np.ndarray]:
+        if self._masks:
+            imported = read_masks(self._masks[span.recording], self._samples[span])
+            return [media.scale_mask(mask, size) for mask in imported]
+        background = Background(span, self._side)
+        return [ndimage.median_filter(background.moving(f), 3) for f in frames]  # drops specks
 
 
-def split_footage(
-    videos: Path, mask_source: StrPath | None, side: int, max_frames: int, seed: int
-) -> FootageSplit:
-    """Finds the recordings and their masks, and holds a part out."""
-    imported = None if mask_source is None or mask_source == MOTION else Path(mask_source)
-    recordings = find_recordings(videos, apart_from=imported)
-    masks: Masks | None = MotionMasks(side) if mask_source == MOTION else None
-    if imported:
-        masks = ImportedMasks(imported, recordings)
-    training, held_out = split(recordings, seed)
-    size = _working_size(training, side)
-    samples = _sample(training, max_frames) + _sample(held_out, VALIDATION_FRAMES)
-    count = sum(len(indices) for _, indices in samples)
-    check_fits(f"{count} frames", 7 * count * size[0] * size[1], "Lower --max-frames or --size.")
-    config = {
-        "footage": digest(recording.hash for recording in recordings),
-        "masks": masks and masks.identity,
-        "size": size,
-        "max_frames": max_frames,
-        "seed": seed,
-    }
-    return FootageSplit(training, held_out, size, samples, masks, config)
+def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[Span], str]:
+    """Holds out a fifth of the recordings, or the end of one.
 
-
-def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[Span]]:
-    """Returns what trains and what is held out: a fifth of the recordings, or the end of one."""
-    spans = [Span(recording, 0, recording.length) for recording in recordings]
-    if len(spans) == 1:
+    Returns:
+        What trains, what is held out, and a sentence that says so.
+    """
+    if len(recordings) == 1:
         return _split_in_time(recordings[0])
+    spans = [Span(recording, 0, recording.length) for recording in recordings]
     longest = max(spans, key=lambda span: span.length)  # too much of the footage to hold out
     order = [spans[i] for i in derive_rng(seed, "split").permutation(len(spans))]
     held = [span for span in order if span != longest][: max(round(HELD_OUT_SHARE * len(spans)), 1)]
-    return [span for span in spans if span not in held], [span for span in spans if span in held]
+    held.sort(key=spans.index)
+    names = ", ".join(map(str, held[:5])) + (", ..." if len(held) > 5 else "")
+    description = f"Holding out {len(held)} of {len(spans)} recordings: {names}."
+    return [span for span in spans if span not in held], held, description
 
 
-def _split_in_time(recording: Recording) -> tuple[list[Span], list[Span]]:
+def _split_in_time(recording: Recording) -> tuple[list[Span], list[Span], str]:
     length = recording.length
     if length < FEWEST_FRAMES:
         raise InputError(
@@ -92,62 +129,15 @@ def _split_in_time(recording: Recording) -> tuple[list[Span], list[Span]]:
             f"and has {length}. Give more footage."
         )
     start = length - round(HELD_OUT_SHARE * length)
-    gap = max(round(min(GAP_SECONDS * recording.fps, LARGEST_GAP_SHARE * length)), 1)
-    return [Span(recording, 0, start - gap)], [Span(recording, start, length)]
+    stop = start - max(round(min(GAP_SECONDS * recording.fps, LARGEST_GAP_SHARE * length)), 1)
+    description = (
+        f"There is one recording, so it is split in time: frames 0 to {stop - 1} train and, after "
+        f"a gap, {start} to {length - 1} are held out. Add recordings to test on other scenes."
+    )
+    return [Span(recording, 0, stop)], [Span(recording, start, length)], description
 
 
-def log_split(training: Sequence[Span], held_out: Sequence[Span]) -> None:
-    """Says what is held out."""
-    if training[0].recording == held_out[0].recording:
-        log.info(
-            "There is one recording, so it is split in time: frames 0 to %d train and, after a "
-            "gap, %d to %d are held out. Add recordings to test on other scenes.",
-            *(training[0].stop - 1, held_out[0].start, held_out[0].stop - 1),
-        )
-        return
-    names = ", ".join(map(str, held_out[:5])) + (", ..." if len(held_out) > 5 else "")
-    total = len(training) + len(held_out)
-    log.info("Holding out %d of %d recordings: %s.", len(held_out), total, names)
-
-
-def _working_size(spans: Sequence[Span], side: int) -> Size:
-    """Returns the (H, W) that most frames have, once scaled down to `side` on the short side."""
-    counts: collections.Counter[Size] = collections.Counter()
-    for span in spans:
-        counts[shrunk(span.recording.size, side)] += span.length
-    return counts.most_common(1)[0][0]
-
-
-def write_frames(path: Path, footage: FootageSplit, header: Mapping[str, Any]) -> None:
-    """Writes evenly spread frames of each span as an episode, with the split in the header."""
-    size, masks, samples = footage.size, footage.masks, footage.samples
-    count = sum(len(indices) for _, indices in samples)
-    layout = {
-        "recordings": [span.recording.name for span, _ in samples],
-        "held_out": [i for i, (span, _) in enumerate(samples) if span in footage.held_out],
-    }
-    share = 0.0
-    with write_episodes(path, {**header, **layout}) as add, progress("Sampling", count) as bar:
-        for span, indices in samples:
-            # A recording of another shape is scaled to cover the working size, and cut to it.
-            height, width = span.recording.size
-            scale = max(size[0] / height, size[1] / width)
-            cover = round(scale * height), round(scale * width)
-            top, left = (cover[0] - size[0]) // 2, (cover[1] - size[1]) // 2
-            middle = np.s_[top : top + size[0], left : left + size[1]]
-            frames, found = [], []
-            read_mask = masks.reader(span, indices) if masks else None
-            for frame in span.recording.read(indices, cover):
-                frames.append(frame[middle].copy())
-                if read_mask:
-                    found.append(read_mask(frame)[middle])
-                bar.advance()
-            add({"frames": np.stack(frames)} | ({"masks": np.stack(found)} if found else {}))
-            share += sum(mask.mean() for mask in found) / count
-        if masks:
-            masks.check_share(share)
-
-
-def _sample(spans: Sequence[Span], count: int) -> list[tuple[Span, list[int]]]:
-    places = zip(spans, spread([span.length for span in spans], count), strict=True)
-    return [(span, [span.start + i for i in offsets]) for span, offsets in places if offsets]
+def _sample(spans: Sequence[Span], count: int) -> dict[Span, list[int]]:
+    """Returns the indices of the frames to store."""
+    places = zip(spans, media.spread([span.length for span in spans], count), strict=True)
+    return {span: [span.start + i for i in offsets] for span, offsets in places if offsets}

@@ -26,11 +26,11 @@ def split_stills(clips: Clips, count: int, size: Size) -> tuple[Tensor, Tensor]:
     numbers = range(count + VALIDATION_CLIPS)
     distinct = len({clips.name(number) for number in numbers})  # a folder's clips repeat
     held = VALIDATION_CLIPS if distinct == len(numbers) else min(distinct // 4, VALIDATION_CLIPS)
-    train = gather_stills(clips, numbers[: distinct - held], size)
-    return train, gather_stills(clips, numbers[distinct - held : distinct], size) if held else train
+    train = _stills(clips, numbers[: distinct - held], size)
+    return train, _stills(clips, numbers[distinct - held : distinct], size) if held else train
 
 
-def gather_stills(clips: Clips, numbers: range, size: Size) -> Tensor:
+def _stills(clips: Clips, numbers: range, size: Size) -> Tensor:
     """Returns a few frames of each numbered clip, (N, H, W, 3) uint8, in at most 256 MiB."""
     numbers = numbers[: max(MAX_BYTES // (STILLS_PER_CLIP * 3 * size[0] * size[1]), 1)]
     rng, stills = np.random.default_rng(numbers[0]), []

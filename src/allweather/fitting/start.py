@@ -53,7 +53,12 @@ def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         if recipe.init:
             return _load_plain(recipe.init)
-        specialist = _load_specialist(recipe.specialist) if recipe.specialist else None
+        specialist = _load_plain(recipe.specialist) if recipe.specialist else None
+        if specialist and len(specialist.experts) > 1:
+            raise InputError(
+                f"The specialist {recipe.specialist} must have one expert. Fit it with the preset "
+                "compact."
+            )
         return AcoMoe(recipe.architecture, num_tasks if recipe.task_heads else 1, specialist)
 
 
@@ -66,14 +71,4 @@ def _load_plain(source: str) -> AcoMoe:
             "that has neither."
         )
     net.monitor = None
-    return net
-
-
-def _load_specialist(source: str) -> AcoMoe:
-    """Loads a trained network of one expert."""
-    net = _load_plain(source)
-    if len(net.experts) > 1:
-        raise InputError(
-            f"The specialist {source} must have one expert. Fit it with the preset compact."
-        )
     return net

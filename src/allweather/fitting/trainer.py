@@ -25,14 +25,7 @@ class Trainer(nn.Module):
     """The network, its optimiser and the mix of corruptions. Its `state_dict` resumes a fit.
 
     A step's batch follows from the seed and the step's number, so no generator is stored.
-
-    Args:
-        recipe: The shape and the training.
-        mix: What batches are made of.
-        seed: Fixes the initial weights and the batches.
-        device: Where it trains.
-        has_masks: Without them, only the repair is learnt.
-        num_tasks: How many tasks the frames come from.
+    Without masks, only the repair is learnt.
     """
 
     shares: Tensor

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ from torch.nn import functional as F
 
 from allweather.adapter.models.aco_moe import AcoMoe, Repair, from_unit
 from allweather.adapter.models.frozen import Frozen
+from allweather.core.files import replacing
 from allweather.core.seeds import derive_rng, derive_seed
 from allweather.fitting.batches import Batch, make_batch
 from allweather.fitting.data import Frames
-from allweather.fitting.mix import MixEntry
-from allweather.fitting.recipe import Recipe
+from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_frames
 from allweather.media.panels import grid, panel
 
@@ -38,20 +39,13 @@ def psnr(image: Tensor, true: Tensor) -> Tensor:
 class Validation:
     """Fixed batches of the full scene, one for each entry at its base severity."""
 
-    def __init__(
-        self,
-        frames: Frames,
-        mix: Sequence[MixEntry],
-        recipe: Recipe,
-        seed: int,
-        device: torch.device,
-        stills: Tensor | None = None,
-    ) -> None:
+    def __init__(self, frames: Frames, trainer: Trainer, stills: Tensor | None) -> None:
+        recipe, seed = trainer.recipe, trainer.seed
         plain = dataclasses.replace(recipe, flips=False, foreground_share=0, severity_spread=0)
-        generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
+        generator = torch.Generator(trainer.device).manual_seed(derive_seed(seed, "validation"))
         rng = derive_rng(seed, "validation")
         self._batches, self._has_masks = {}, frames.masks is not None
-        for entry in mix:
+        for entry in trainer.mix:
             rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_ENTRY])
             batch = make_batch(frames.take(rows), {entry: len(rows)}, plain, generator, stills)
             self._batches[entry.name if frames.degraded is None else "stored"] = batch
@@ -82,34 +76,33 @@ class Validation:
         return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
 
 
-def routing_picture(shares: Mapping[str, Sequence[float]]) -> np.ndarray:
+def headline(metrics: Mapping[str, Any]) -> str:
+    if "mask_iou" in metrics:
+        return f"mask IoU {metrics['mask_iou']:.3f}"
+    return f"PSNR {metrics['restored_psnr']:.1f} dB"
+
+
+def write_routing(path: Path, shares: Mapping[str, Sequence[float]]) -> None:
     """Draws which expert serves which corruption, from each entry's share of frames by expert."""
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     table = np.array(list(shares.values()))
-    size = 4 + 0.55 * table.shape[1], 1.2 + 0.32 * len(table)
-    canvas = FigureCanvasAgg(Figure(size, dpi=110, layout="constrained"))
-    axes = canvas.figure.subplots()
+    figure = Figure((4 + 0.55 * table.shape[1], 1.2 + 0.32 * len(table)), layout="constrained")
+    axes = figure.subplots()
     axes.imshow(table, cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
     for row, column in np.argwhere(table):
         axes.text(column, row, f"{table[row, column]:.0%}", ha="center", va="center", fontsize=9)
     axes.set_yticks(range(len(table)), list(shares), parse_math=False)
     axes.set(xticks=range(table.shape[1]), xlabel="Expert", title="Share of held-out frames")
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=110)
 
 
 def _column(name: str, batch: Batch, repair: Repair, has_masks: bool) -> list[np.ndarray]:
-    def first(images: Tensor) -> np.ndarray:
-        return to_frames(from_unit(images[:1]))[0]
-
-    column = [panel(first(batch.x), name), panel(first(repair.restored), "restored")]
-    if not has_masks:
-        return [*column, panel(first(batch.clean), "clean")]
-    return [
-        *column,
-        panel(repair.mask_logit[0, 0].sigmoid().cpu().numpy(), "mask"),
-        panel(first(repair.foreground), "foreground"),
-        panel(first(batch.foreground), "true foreground"),
-    ]
+    shown = [(name, batch.x), ("restored", repair.restored)]
+    if has_masks:
+        shown.append(("mask", 2 * repair.mask_logit.sigmoid().expand_as(batch.x) - 1))
+        shown += [("foreground", repair.foreground), ("true foreground", batch.foreground)]
+    else:
+        shown.append(("clean", batch.clean))
+    return [panel(to_frames(from_unit(images[:1]))[0], caption) for caption, images in shown]

@@ -1,36 +1,33 @@
-"""The report's charts, as SVG."""
+"""An evaluation's charts, as SVG in data URIs."""
 
 import io
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from allweather.evaluation.severity import SeveritySweep
 from allweather.evaluation.statistics import Score
 from allweather.evaluation.verdict import measure
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from allweather.reporting.pages import data_uri
 
 _INK = "#1f2933"
 _SWEEP_COLUMNS = 4
+_LEGEND_COLUMNS = 6
 _STYLES = {False: ("Without the adapter", "#e3a34c"), True: ("With the adapter", "#4c8fd6")}
 
 
-def returns_chart(scores: Sequence[Score]) -> bytes:
+def returns_chart(scores: Sequence[Score]) -> str:
     """Draws a bar with its interval for each condition, and a dot for each episode."""
-    from matplotlib.figure import Figure
-
     names = [score.suite for score in scores]
     for index, score in enumerate(scores[1:], start=1):
         if score.suite == "clean" and score.adapter is None:
             names[index] = f"clean, {score.scene} scene"
     suites = list(dict.fromkeys(names))
     paired = any(score.adapter for score in scores)
-    figure = Figure(figsize=(8, 1.0 + 0.33 * len(scores)), layout="constrained")
-    axes = figure.subplots()
+    axes = _figure(1.0 + 0.33 * len(scores), top=0.4 if paired else 0.1).subplots()
     bars = {}
     for name, score in zip(names, scores, strict=True):
         adapted = score.adapter is not None
@@ -42,26 +39,23 @@ def returns_chart(scores: Sequence[Score]) -> bytes:
         axes.plot(score.returns, y + spread, ".", color=_INK, alpha=0.45, markersize=4)
         if score.mean.interval:
             axes.plot(score.mean.interval, [y, y], "|-", color=_INK, markersize=9)
-    axes.set_yticks(range(len(suites)), suites, parse_math=False)
+    ticks = axes.set_yticks(range(len(suites)), suites, parse_math=False)
+    widest = max(tick.label1.get_window_extent().width for tick in ticks)
+    axes.figure.subplots_adjust(left=min(0.025 + widest / axes.figure.bbox.width, 0.8))
     axes.invert_yaxis()
     axes.set_xlabel(measure(scores[0]).capitalize())
-    axes.spines[["top", "right"]].set_visible(False)
-    if paired:
-        figure.legend(bars.values(), bars, loc="outside upper center", ncols=2, frameon=False)
-    return to_svg(figure)
+    return to_uri(axes.figure, bars if paired else {})
 
 
-def sweep_chart(sweeps: Sequence[SeveritySweep], clean: float) -> bytes:
-    """Draws return against severity for each operator, and marks where half of `clean` is lost."""
-    from matplotlib.figure import Figure
-
-    first = sweeps[0].scores[0]
-    floor = first.baseline or 0
-    half = (clean + floor) / 2
+def sweep_chart(sweeps: Sequence[SeveritySweep]) -> str:
+    """Draws return against severity for each operator, and marks where half of it is lost."""
+    clean = sweeps[0].scores[0]
+    floor = clean.baseline or 0
+    half = (clean.mean.value + floor) / 2
     operators = list(dict.fromkeys(sweep.operator for sweep in sweeps))
     columns = min(len(operators), _SWEEP_COLUMNS)
-    rows = -(-len(operators) // columns)
-    figure = Figure(figsize=(8, 0.8 + (1.9 if columns > 2 else 2.8) * rows), layout="constrained")
+    rows = math.ceil(len(operators) / columns)
+    figure = _figure(0.8 + (1.9 if columns > 2 else 2.8) * rows, top=0.65)
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for axes in grid[len(operators) :]:
         axes.remove()
@@ -78,42 +72,45 @@ def sweep_chart(sweeps: Sequence[SeveritySweep], clean: float) -> bytes:
         axes.axhline(half, color=_INK, linestyle=":", linewidth=0.8)
         axes.set_title(sweep.operator, fontsize=10, parse_math=False)
         axes.set_xlim(-0.04, 1.04)
-        axes.spines[["top", "right"]].set_visible(False)
     grid[0].set_ylim(bottom=min(grid[0].get_ylim()[0], floor))
     figure.supxlabel("Severity", fontsize=10)
-    figure.supylabel(measure(first).capitalize(), fontsize=10)
-    if len(lines) > 1:
-        figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
-    return to_svg(figure)
+    figure.supylabel(measure(clean).capitalize(), fontsize=10, x=0.005)
+    return to_uri(figure, lines if len(lines) > 1 else {})
 
 
-def confidence_chart(confidence: np.ndarray, corruptions: Sequence[str]) -> bytes:
+def confidence_chart(confidence: np.ndarray, corruptions: Iterable[str]) -> str:
     """Draws the adapter's confidence at each step, over a band for each corruption."""
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 2.4), layout="constrained")
-    axes = figure.subplots()
     # Stacked operators give more names than colours can tell apart, so the last one stands.
     names = [name.split("+")[-1] for name in corruptions]
-    colours = dict(zip(dict.fromkeys(names), itertools.cycle(colormaps["tab10"](range(10)))))
-    bands, start = {}, 0
+    colours = {name: f"C{number}" for number, name in enumerate(dict.fromkeys(names))}
+    axes = _figure(2.4, top=0.2 + 0.2 * math.ceil(len(colours) / _LEGEND_COLUMNS)).subplots()
+    bands, start = {}, -0.5
     for name, steps in itertools.groupby(names):
         end = start + len(list(steps))
         if name != "clean":
-            style = {"color": colours[name], "alpha": 0.3, "linewidth": 0}
-            bands[name] = axes.axvspan(start - 0.5, end - 0.5, **style)
+            bands[name] = axes.axvspan(start, end, color=colours[name], alpha=0.3, linewidth=0)
         start = end
     axes.plot(confidence, ".-", color=_INK, linewidth=1.2, markersize=2)
-    axes.set(xlim=(-0.5, start - 0.5), ylim=(-0.03, 1.03), xlabel="Step", ylabel="Confidence")
-    axes.spines[["top", "right"]].set_visible(False)
-    if bands:
-        legend = {"ncols": min(len(bands), 7), "frameon": False, "fontsize": 8}
-        figure.legend(bands.values(), bands, loc="outside upper center", **legend)
-    return to_svg(figure)
+    axes.set(xlim=(-0.5, start), ylim=(-0.03, 1.03), xlabel="Step", ylabel="Confidence")
+    return to_uri(axes.figure, bands, fontsize=8)
 
 
-def to_svg(figure: "Figure") -> bytes:
+def _figure(height: float, top: float) -> Any:
+    """Margins are given, in inches, because a layout engine would double the time to draw."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, height))
+    figure.subplots_adjust(0.1, 0.55 / height, 0.98, 1 - top / height, wspace=0.12, hspace=0.45)
+    return figure
+
+
+def to_uri(figure: Any, legend: Mapping[str, Any], fontsize: int = 10) -> str:
+    """Finishes a figure, with any legend above it."""
+    if legend:
+        style = {"ncols": _LEGEND_COLUMNS, "frameon": False, "fontsize": fontsize}
+        figure.legend(legend.values(), legend, loc="upper center", **style)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return buffer.getvalue()
+    return data_uri("image/svg+xml", buffer.getvalue())

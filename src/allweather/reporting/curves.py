@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +11,9 @@ import numpy as np
 
 from allweather.core import files, runs
 from allweather.core.errors import InputError
-from allweather.reporting.charts import to_svg
-from allweather.reporting.comparison.names import grouped
+from allweather.reporting.charts import to_uri
 from allweather.reporting.labels import one_line, read_labels
-from allweather.reporting.pages import data_uri
-from allweather.reporting.tables import Entry, Table
+from allweather.reporting.tables import Entry, Table, grouped
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +32,16 @@ class Curve:
     """One run's pixel policy, as it learnt.
 
     Attributes:
-        folder: The run folder.
-        config: Its settings.
-        method: Its label, or else its agent.
-        hardware: What it ran on.
-        measure: One of `MEASURES`.
-        axis: One of `AXES`. A run on stored episodes counts updates.
-        steps: Where it was measured.
-        values: What was measured there.
-        minutes: How long it had run by the last of them.
+        settings: What it shares with other seeds. Its `method` is its label, or else its agent.
+        measure: One of `MEASURES`, which `values` holds.
+        axis: One of `AXES`, which `steps` counts. A run on stored episodes counts updates.
+        minutes: How long it had run by its last point.
     """
 
     folder: Path
-    config: dict[str, Any]
-    method: str
+    task: str
+    settings: dict[str, Any]
+    seed: int
     hardware: str
     measure: str
     axis: str
@@ -61,7 +54,6 @@ class Curve:
 class Group:
     """Runs that differ only in their seed. `label` tells it from the others of its task."""
 
-    task: str
     label: str
     curves: list[Curve]
 
@@ -92,84 +84,74 @@ def _read(folder: Path) -> Curve | None:
     axis = "updates" if saved.get("config", {}).get("data") else "env_steps"
     labels = read_labels(folder)
     rows = [r for r in files.read_rows(folder / "metrics.jsonl") if r.get("stage") == "policy"]
-    for measure in MEASURES:
-        if points := [row for row in rows if measure in row]:
-            try:
-                columns = [[row[axis], row[measure], row["seconds"]] for row in points]
-                steps, values, seconds = np.array(columns, float).T
-                config = saved["config"] | {
-                    k: saved["config"][k] for k in ("task", "agent", "seed")
-                }
-                hardware = saved["provenance"]["hardware"]
-            except (KeyError, TypeError, ValueError):
-                raise InputError(f"The run in {folder} is damaged. Leave it out.") from None
-            if labels.method:  # each seed of a method may have an adapter and data of its own
-                config |= {key: bool(config.get(key)) for key in ("adapter", "data")}
-            method, minutes = labels.method or config["agent"], seconds[-1] / 60
-            return Curve(folder, config, method, hardware, measure, axis, steps, values, minutes)
-    log.warning("%s has logged no return of a pixel policy yet, and is left out.", folder)
-    return None
+    measure = next((name for name in MEASURES if any(name in row for row in rows)), None)
+    if measure is None:
+        log.warning("%s has logged no return of a pixel policy yet, and is left out.", folder)
+        return None
+    try:
+        points = [[row[axis], row[measure], row["seconds"]] for row in rows if measure in row]
+        steps, values, seconds = np.array(points, float).T
+        settings = dict(saved["config"])
+        seed, hardware = settings.pop("seed"), saved["provenance"]["hardware"]
+        task, agent = settings["task"], settings["agent"]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"The run in {folder} is damaged. Leave it out.") from None
+    # Each seed may start from its own earlier run, and a method's from its own adapter and data.
+    by_seed = ("adapter", "data", "init") if labels.method else ("init",)
+    settings |= {key: bool(settings.get(key)) for key in by_seed}
+    settings["method"] = labels.method or agent
+    minutes = seconds[-1] / 60
+    return Curve(folder, task, settings, seed, hardware, measure, axis, steps, values, minutes)
 
 
 def group_curves(curves: Sequence[Curve]) -> list[Group]:
     """Pools seeds. Runs with any other setting unlike are never pooled."""
-    alike: dict[str, dict[int, Curve]] = defaultdict(dict)
-    for curve in curves:
-        key = files.to_json({**dict(sorted(_shared(curve).items())), "measure": curve.measure})
-        first = alike[key].setdefault(curve.config["seed"], curve)
-        if first is not curve:
-            log.warning("%s repeats the seed of %s, and is left out.", curve.folder, first.folder)
-    pools = [[pool[seed] for seed in sorted(pool)] for pool in alike.values()]
-    configs = [_shared(pool[0]) for pool in pools]
-    groups = [
-        Group(config["task"], _label(config, configs), pool)
-        for config, pool in zip(configs, pools, strict=True)
-    ]
-    return sorted(groups, key=lambda group: (group.task, group.label))
-
-
-def _shared(curve: Curve) -> dict[str, Any]:
-    """The settings that seeds have in common. Each may start from its own earlier run."""
-    config = {key: value for key, value in curve.config.items() if key != "seed"}
-    return config | {"init": bool(config.get("init")), "method": curve.method}
+    groups = []
+    for alike in grouped(curves, lambda c: repr((sorted(c.settings.items()), c.measure))).values():
+        seeds: dict[int, Curve] = {}
+        for curve in alike:
+            first = seeds.setdefault(curve.seed, curve).folder
+            if first != curve.folder:
+                log.warning("%s repeats the seed of %s, and is left out.", curve.folder, first)
+        label = _label(alike[0].settings, [curve.settings for curve in curves])
+        groups.append(Group(label, [seeds[seed] for seed in sorted(seeds)]))
+    return sorted(groups, key=lambda group: (group.curves[0].task, group.label))
 
 
 def _label(config: dict[str, Any], configs: list[dict[str, Any]]) -> str:
+    """Names the method, and the settings that tell it from the others of its task."""
     on_task = [other for other in configs if other["task"] == config["task"]]
     twins = [other for other in on_task if other["method"] == config["method"]]
-
-    def varies(key: str) -> bool:
-        unnamed = (
-            ("suite", "scene", "adapter") if config["method"] == config["agent"] else ("suite",)
-        )
-        rivals = on_task if key in unnamed else twins
-        return any(other.get(key) != config[key] for other in rivals)
-
-    keys = [key for key in config if varies(key)]
+    unnamed = ("suite", "scene", "adapter") if config["method"] == config["agent"] else ("suite",)
+    keys = [
+        key
+        for key, value in config.items()
+        if any(other.get(key) != value for other in (on_task if key in unnamed else twins))
+    ]
     implied = {"suite": "suite_hash", "adapter": "adapter_output"}
-    keys = [key for key in keys if key not in (implied.get(other) for other in keys)]
+    keys = [key for key in keys if key not in map(implied.get, keys)]
     return one_line(", ".join([config["method"], *(f"{key} {config[key]}" for key in keys)]))
 
 
 def curve_panels(groups: Sequence[Group]) -> Iterator[tuple[str, Table]]:
     """Yields a chart for each task and measure, and a table of its seeds' last points."""
     labels = list(dict.fromkeys(group.label for group in groups))
-    panels = grouped(groups, lambda g: (g.task, g.curves[0].measure, g.curves[0].axis))
+    panels = grouped(groups, lambda g: (g.curves[0].task, g.curves[0].measure, g.curves[0].axis))
     for (task, measure, axis), members in panels.items():
         heads = ["Method", "Hardware", "Seed", AXES[axis], MEASURES[measure], "Minutes"]
         caption = f"{MEASURES[measure]} against {AXES[axis].lower()} on {task}"
         rows = [[_last_point(group, curve) for curve in group.curves] for group in members]
         table = Table(one_line(task), caption, heads, 2, rows)
-        yield data_uri("image/svg+xml", _chart(members, labels)), table
+        yield _chart(members, labels), table
 
 
 def _last_point(group: Group, curve: Curve) -> list[Entry]:
     value = f"{curve.values[-1]:.{1 if abs(curve.values[-1]) >= 10 else 2}f}"
-    names = group.label, one_line(curve.hardware), str(curve.config["seed"])
+    names = group.label, one_line(curve.hardware), str(curve.seed)
     return list(map(Entry, [*names, f"{curve.steps[-1]:,.0f}", value, f"{curve.minutes:.1f}"]))
 
 
-def _chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
+def _chart(groups: Sequence[Group], labels: Sequence[str]) -> str:
     """Draws groups of one task and measure: the mean, the range of the seeds, and each seed.
 
     A group's place in `labels` picks its colour and dashes, so that they hold across charts.
@@ -195,7 +177,6 @@ def _chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
     first = groups[0].curves[0]
     axes.set(xlabel=AXES[first.axis], ylabel=MEASURES[first.measure], xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.spines[["top", "right"]].set_visible(False)
     legend = figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -203,4 +184,4 @@ def _chart(groups: Sequence[Group], labels: Sequence[str]) -> bytes:
     plain = all(group.label.isascii() for group in groups)
     with rc_context({"svg.fonttype": "path" if plain else "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        return to_svg(figure)
+        return to_uri(figure, {})

@@ -1,19 +1,21 @@
 """An evaluation's `report.html`: one file that needs no other."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from allweather.core.files import write_text
 from allweather.core.progress import progress
 from allweather.evaluation import verdict
 from allweather.evaluation.film import Film
 from allweather.evaluation.results import FILMS, Results
+from allweather.evaluation.severity import SeveritySweep
+from allweather.evaluation.statistics import Estimate, Score
 from allweather.media.clips import write_clip, write_picture
 from allweather.reporting.charts import confidence_chart, returns_chart, sweep_chart
 from allweather.reporting.clips import Comparison
-from allweather.reporting.pages import data_uri, render
+from allweather.reporting.pages import embed, write_page
+from allweather.reporting.tables import Table
 
 PAGE = "report.html"
 
@@ -25,19 +27,12 @@ def write_evaluation_page(folder: Path) -> Path:
     clips = []
     with progress("Making the report", len(results.about["clips"])) as bar:
         for clip in results.about["clips"]:
-            clips.append(clip | _embed(folder, clip["films"], design.video))
+            clips.append(clip | _clip(folder, clip["films"], design.video))
             bar.advance()
-    swept = None
-    if sweeps:
-        worst = clips.pop()
-        swept = {
-            "chart": data_uri("image/svg+xml", sweep_chart(sweeps, scores[0].mean.value)),
-            "table": verdict.sweep_table(sweeps),
-            "score": format(worst["worst"], verdict.number_style(scores)),
-            "clip": worst,
-        }
+    worst = clips.pop() if sweeps else None
     tabled = results.rows[: design.tabled * design.episodes]
-    page = render(
+    return write_page(
+        folder,
         "evaluation.html.jinja",
         about=results.about,
         first=tabled[0],
@@ -46,19 +41,54 @@ def write_evaluation_page(folder: Path) -> Path:
         suites={row["suite"]: row["suite_hash"] for row in tabled},
         episodes=design.episodes,
         verdict=verdict.verdict(scores, sweeps),
-        columns=verdict.columns(scores),
         clean=scores[0],
         measure=verdict.measure(scores[0]),
-        table=verdict.table(scores),
-        chart=data_uri("image/svg+xml", returns_chart(scores)),
+        table=scores_table(scores),
+        chart=returns_chart(scores),
         clips=clips,
-        swept=swept,
+        worst=worst,
+        number_style=verdict.number_style(scores),
+        sweep_table=sweeps and sweep_table(sweeps),
+        sweep_chart=sweeps and sweep_chart(sweeps),
     )
-    write_text(folder / PAGE, page)
-    return folder / PAGE
 
 
-def _embed(folder: Path, films: Mapping[str, str], video: bool) -> dict[str, Any]:
+def scores_table(scores: Sequence[Score]) -> Table:
+    first, style = scores[0], verdict.number_style(scores)
+    heads = ["Suite", "Adapter", "Scene", verdict.measure(first).capitalize(), "95% interval"]
+    heads += ["Of clean", "95% interval"]
+    rows = []
+    for score in scores:
+        names = score.suite, "with" if score.adapter else "without", score.scene
+        share = _cells(None if score is first else score.recovery, ".1%")
+        rows.append([*names, *_cells(score.mean, style), *share])
+    if first.metric != "success" and first.success is not None:
+        heads.append("Success")
+        for row, score in zip(rows, scores, strict=True):
+            row.append(f"{score.success:.0%}")
+    return Table.of(heads, rows, labels=3)
+
+
+def sweep_table(sweeps: Sequence[SeveritySweep]) -> Table:
+    """Each sweep's share of the clean return, at each severity."""
+    rows = []
+    for sweep in sweeps:
+        half = f"over {sweep.severities[-1]:g}" if sweep.half is None else f"{sweep.half:.2f}"
+        shares = [_cells(score.recovery, ".0%")[0] for score in sweep.scores[1:]]
+        side = "with" if sweep.adapted else "without"
+        rows.append([sweep.operator, side, half if sweep.scores[0].recovery else "", *shares])
+    severities = [f"{severity:g}" for severity in sweeps[0].severities[1:]]
+    return Table.of(["Operator", "Adapter", "Loses half at", *severities], rows, labels=2)
+
+
+def _cells(estimate: Estimate | None, style: str) -> tuple[str, str]:
+    if estimate is None:
+        return "", ""
+    ends = [format(end, style) for end in estimate.interval or ()]
+    return format(estimate.value, style), " to ".join(ends).replace("% to", " to")
+
+
+def _clip(folder: Path, films: Mapping[str, str], video: bool) -> dict[str, Any]:
     """A comparison's pictures stream into the video, and the last is its poster."""
     comparison = Comparison(
         {title: Film.load(folder / FILMS / name) for title, name in films.items()}
@@ -66,12 +96,11 @@ def _embed(folder: Path, films: Mapping[str, str], video: bool) -> dict[str, Any
     last, columns = len(comparison) - 1, comparison.last.columns
     clip: dict[str, Any] = {"steps": last, "video": None, "confidence": None}
     if "confidence" in columns:
-        chart = confidence_chart(columns["confidence"], columns["corruptions"].tolist())
-        clip["confidence"] = data_uri("image/svg+xml", chart)
+        clip["confidence"] = confidence_chart(columns["confidence"], columns["corruptions"])
     with tempfile.TemporaryDirectory() as scratch:
         still, movie = Path(scratch, "still.png"), Path(scratch, "clip.mp4")
         if video:
             write_clip(movie, comparison, comparison.last.fps)
-            clip["video"] = data_uri("video/mp4", movie.read_bytes())
+            clip["video"] = embed(movie)
         write_picture(still, comparison.picture(last))
-        return clip | {"still": data_uri("image/png", still.read_bytes())}
+        return clip | {"still": embed(still)}

@@ -1,19 +1,18 @@
 """The stored scores of footage as a verdict, a table and `report.html`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from allweather.core.files import check_format, read_json, read_rows, write_text
+from allweather.core.files import check_format, read_json, read_rows
 from allweather.evaluation.footage import FORMAT, PAGE, SCORES, example_path
 from allweather.evaluation.image_metrics import MAX_PSNR
-from allweather.reporting.pages import data_uri, render
-from allweather.reporting.tables import Entry, Table
+from allweather.reporting.pages import REPORT, embed, write_page
+from allweather.reporting.tables import Entry, Table, grouped
 
-REPORT = "report.html"
 OUTPUTS = (SCORES, PAGE, REPORT)
 COLUMNS = ("Corruption", "PSNR", "SSIM", "Moving PSNR", "Gain", "Moving SSIM", "Flicker")
 HARMLESS_PSNR = 40.0
@@ -44,41 +43,36 @@ class FootageScores:
         return cls(rows, verdict(rows), folder / REPORT)
 
 
-def write_page(folder: Path) -> FootageScores:
+def write_footage_page(folder: Path) -> FootageScores:
     """Makes `report.html` from what `write_scores` stored in the folder."""
     result, page = FootageScores.read(folder), read_json(folder / PAGE)
+    rows = result.rows
     check_format(folder / PAGE, page.get("format"), FORMAT)
-    examples = [
-        (row["corruption"], data_uri("image/webp", example_path(folder, number).read_bytes()))
-        for number, row in enumerate(result.rows)
-    ]
-    html = render(
+    examples = [(row["corruption"], embed(example_path(folder, i))) for i, row in enumerate(rows)]
+    write_page(
+        folder,
         "footage.html.jinja",
         page=page,
-        rows=result.rows,
+        rows=rows,
         verdict=result.verdict,
-        table=table(result.rows),
+        table=table(rows),
         examples=[*examples[1:], examples[0]],  # clean frames come last, as in the table
     )
-    write_text(result.report, html)
     return result
 
 
-def suite_means(rows: Sequence[Row]) -> list[Row]:
-    """Returns a row for each suite but clean, with the mean of its operators' scores."""
+def _by_suite(rows: Sequence[Row]) -> Iterator[tuple[list[Row], Row]]:
+    """Yields the rows of each suite but clean, and a row with the mean of their scores."""
 
-    def mean(values: list[float | None]) -> float | None:
-        return None if None in values else float(np.mean(np.array(values)))
+    def mean(values: list[Any]) -> float | None:
+        return None if None in values else float(np.mean(values))
 
-    means: list[Row] = []
-    for suite in dict.fromkeys(row["suite"] for row in rows[1:]):
-        members = [row for row in rows[1:] if row["suite"] == suite]
+    for suite, members in grouped(rows[1:], lambda row: row["suite"]).items():
         sides = {
             side: {name: mean([row[side][name] for row in members]) for name in members[0][side]}
             for side in ("without", "with")
         }
-        means.append({"suite": suite, "corruption": f"{suite}, mean", **sides})
-    return means
+        yield members, {"suite": suite, "corruption": f"{suite}, mean", **sides}
 
 
 def gain(row: Row, name: str = "moving_psnr") -> float | None:
@@ -90,7 +84,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     """Says what the adapter gains, what it makes worse, and what it does to clean frames."""
     moves = rows[0]["with"]["moving_psnr"] is not None
     name, lines = "moving_psnr" if moves else "psnr", []
-    for row in suite_means(rows):
+    for _, row in _by_suite(rows):
         first, whole = _change(gain(row, name)), _change(gain(row, "psnr"))
         if moves:
             verb = first.split()[0] + " "
@@ -113,8 +107,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
 def table(rows: Sequence[Row]) -> Table:
     """Returns each suite's operators and their mean, then clean frames."""
     lines: list[list[str | Entry]] = []
-    for mean in suite_means(rows):
-        members = [row for row in rows[1:] if row["suite"] == mean["suite"]]
+    for members, mean in _by_suite(rows):
         lines += map(_cells, members)
         if len(members) > 1:
             lines.append(_cells(mean, "mean"))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from allweather.core import files
-from allweather.core.errors import InputError
+from allweather.core.bounds import check_value
 
 FORMAT = 1
 
@@ -36,6 +36,5 @@ def read_labels(folder: Path) -> Labels:
     saved = files.read_json(path)
     files.check_format(path, saved.get("format"), FORMAT)
     for key in Labels._fields:
-        if not isinstance(saved.get(key), str | None):
-            raise InputError(f"In {path}, {key} must be text or null; got {saved[key]!r}.")
+        check_value(f"In {path}, {key}", saved.get(key), str | None)
     return Labels(*(one_line(saved.get(key)) for key in Labels._fields))

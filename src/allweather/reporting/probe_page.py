@@ -8,19 +8,17 @@ import numpy as np
 from allweather.core import files
 from allweather.media.clips import write_clip, write_picture
 from allweather.media.panels import grid, panel
-from allweather.reporting.pages import data_uri, render
+from allweather.reporting.pages import embed, write_page
+from allweather.reporting.tables import Table
 
 COLUMNS, FPS = 6, 15
 HEADINGS = {"state": "Positions (R²)", "distractor": "Distractor (R²)", "mode": "Mode (accuracy)"}
 
-Scores = Mapping[str, Mapping[str, float]]
 
-
-def table(scores: Scores) -> list[list[str]]:
-    """Returns a heading, and a row for each latent."""
+def table(scores: Mapping[str, Mapping[str, float]]) -> Table:
     targets = list(scores["chance"])
     rows = [[name, *(f"{row[t]:z.2f}" for t in targets)] for name, row in scores.items()]
-    return [["Latent", *(HEADINGS[target] for target in targets)], *rows]
+    return Table.of(["Latent", *(HEADINGS[target] for target in targets)], rows)
 
 
 def write_views(folder: Path, views: Mapping[str, np.ndarray]) -> None:
@@ -36,12 +34,11 @@ def write_views(folder: Path, views: Mapping[str, np.ndarray]) -> None:
 def write_probe_page(folder: Path) -> Path:
     """Writes report.html from the folder's other files."""
     scores = files.read_json(folder / "probe.json")
-    page = render(
+    return write_page(
+        folder,
         "probe.html.jinja",
         table=table(scores) if scores["chance"] else None,
-        picture=data_uri("image/png", (folder / "picture.png").read_bytes()),
-        clip=data_uri("image/webp", (folder / "clip.webp").read_bytes()),
+        picture=embed(folder / "picture.png"),
+        clip=embed(folder / "clip.webp"),
         **files.read_json(folder / "probe-config.json")["page"],
     )
-    files.write_text(folder / "report.html", page)
-    return folder / "report.html"

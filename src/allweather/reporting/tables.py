@@ -1,18 +1,20 @@
 """Tables as text, which pages, Markdown, LaTeX and the terminal each draw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 MISSING = "–"
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 class Entry(NamedTuple):
     """A cell.
 
     Attributes:
-        text: Its value.
-        note: What stands small under that.
+        note: What stands small under its text.
         share: The recovery that colours it.
         row_class: A CSS class for its row.
     """
@@ -43,7 +45,6 @@ class Table:
 
     @property
     def rows(self) -> list[Sequence[Entry]]:
-        """Those of all groups."""
         return [row for group in self.groups for row in group]
 
 
@@ -54,3 +55,11 @@ class Section:
     title: str
     notes: Sequence[str]
     tables: Sequence[Table]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Groups items in the order in which they come."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

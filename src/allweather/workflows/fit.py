@@ -2,32 +2,40 @@
 
 import logging
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 from annotated_types import Ge, Interval
 
 from allweather.adapter.runtime import FILE_NAME, Adapter, Output
-from allweather.compute.devices import describe_device, pick_device
+from allweather.adapter.sources import load_weights
+from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
+from allweather.compute.weights import Weights
 from allweather.core.bounds import Minutes, Natural, checked
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, file_hash
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.backgrounds import clips_for
+from allweather.corruptions.backgrounds import Clips, clips_for
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
-from allweather.fitting.data import DataSpec, open_files
-from allweather.fitting.loop import FitConfig, fit_adapter
+from allweather.fitting.calibration import train_monitor
+from allweather.fitting.data import DataSpec, load_split, open_files, task_names
+from allweather.fitting.loop import train
+from allweather.fitting.mix import build_mix
 from allweather.fitting.recipe import PRESETS, Recipe
-from allweather.fitting.recordings import FootageSplit, log_split, split_footage, write_frames
-from allweather.fitting.start import log_recipe, resolve_recipe
-from allweather.fitting.trainer import check_memory
+from allweather.fitting.recordings import FootageSplit
+from allweather.fitting.scenery import split_stills
+from allweather.fitting.start import describe_recipe, log_recipe, resolve_recipe
+from allweather.fitting.trainer import Trainer, check_memory
+from allweather.fitting.validation import Validation, headline, write_routing
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
-from allweather.reporting.footage_page import OUTPUTS, write_page
+from allweather.reporting.footage_page import OUTPUTS, write_footage_page
 from allweather.workflows.command import command
 from allweather.workflows.score import check_outside
 
@@ -35,20 +43,26 @@ log = logging.getLogger(__name__)
 
 SIZE = 128
 MAX_FRAMES = 2000
+MAX_CLIPS = 1024
 
 Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
 
 
 @dataclass(frozen=True)
-class Plan(FitConfig):
-    """A checked fit.
+class Plan:
+    """A checked fit, with the arguments of `fit`.
 
     Attributes:
-        preset: The name of the recipe that this one departs from.
-        out: The run folder.
         source: What it learns from. None if a `DataSpec` stood for a file: then it cannot be run.
     """
 
+    recipe: Recipe
+    suites: Sequence[str]
+    clips: Clips | None
+    minutes: float | None
+    output: Output
+    seed: int
+    device: torch.device
     preset: str
     out: Path
     source: Sequence[EpisodeFile] | FootageSplit | None
@@ -115,7 +129,7 @@ def resolve(
         output = output or "restored"
         if masks is None:  # before the footage is read, which may take long
             _check_without_masks(recipe, suites, output, "Give --masks, as a folder or as motion")
-        source = split_footage(Path(videos), masks, size, max_frames, seed)
+        source = FootageSplit(Path(videos), masks, size, max_frames, seed)
         check_outside(Path(out), Path(videos))
         specs = [DataSpec(source.size, masks is not None)]
     else:
@@ -144,7 +158,7 @@ def run(plan: Plan) -> Path:
         return _fit_footage(plan, plan.source)
     if "degraded" in plan.source[0].shapes:
         log.info("These files hold their own corrupted frames, so no suite is applied.")
-    return fit_adapter(plan, plan.source, plan.out)
+    return _fit_files(plan, plan.source)
 
 
 fit = command(resolve, run)
@@ -178,9 +192,75 @@ def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, 
     raise InputError(f"{problem} masks, and these frames have none. {fix}, or {other}.")
 
 
+def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
+    """Trains an adapter in the run folder, or resumes it there."""
+    started = time.monotonic()
+    recipe, seed, device = plan.recipe, plan.seed, plan.device
+    config = {
+        "data": [file_hash(file.path) for file in files],
+        "suites": plan.suites,
+        "backgrounds": plan.clips and plan.clips.hash,
+        "minutes": plan.minutes,
+        "output": plan.output,
+        "seed": seed,
+        **describe_recipe(recipe),
+        "batch_size": recipe.batch_size_on(device),
+    }
+    sources = [file.header.get("provenance") for file in files]
+    facts = provenance(describe_device(device), seed=seed, data=sources)
+    if recipe.init:
+        facts["init"] = load_weights(recipe.init).provenance
+    with open_run(plan.out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as folder:
+        result = plan.out / FILE_NAME
+        if result.exists():
+            Weights.load(result, "adapter")  # names a damaged file
+            log.info("%s is finished already.", result)
+            return result
+        keep_freed_memory()
+        spec, tasks, mix = DataSpec.of(files[0]), task_names(files), build_mix(plan.suites)
+        trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(tasks))
+        frames, held_out = load_split(files, seed)
+        stills = held_stills = None
+        if plan.clips:
+            # About a twentieth of a short budget goes to generating backgrounds.
+            count = int(100 * plan.minutes if plan.minutes else recipe.steps / 2) + 1
+            parts = split_stills(plan.clips, min(count, MAX_CLIPS), spec.size)
+            stills, held_stills = (part.to(device) for part in parts)
+        validation = Validation(held_out, trainer, held_stills)
+        frames = frames.nearest(device)
+        counters = train(trainer, frames, stills, validation, folder, plan.minutes, started)
+        net, last = trainer.net, folder.logged()[-1]
+        if recipe.monitor:
+            net.monitor = train_monitor(trainer, frames, stills, counters.updates)
+        if "experts_by_mode" in last:
+            write_routing(plan.out / "experts.png", last["experts_by_mode"])
+        shares = {"full": 1 - recipe.foreground_share, "foreground": recipe.foreground_share}
+        described = {
+            "architecture": vars(net.shape),
+            "size": spec.size,
+            "output": plan.output,
+            "tasks": tasks,
+            "task_heads": net.mask_heads > 1,
+            "specialist": net.specialist and vars(net.specialist.shape),
+            "masks": spec.has_masks,
+            "monitor": recipe.monitor,
+            "scenes": [scene for scene, share in shares.items() if share],
+            "suites": plan.suites,
+        }
+        budget = {
+            "updates": counters.updates,
+            "seconds": counters.seconds,
+            "batch_size": trainer.batch_size,
+        }
+        facts |= {"budget": budget, "validation": last}
+        Weights("adapter", net.state_dict(), described, facts).save(result, half=True)
+    log.info("Saved %s: %d updates, %s.", result, counters.updates, headline(last))
+    return result
+
+
 def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
     """Samples the footage into `frames.h5`, fits on that, and scores the held-out part."""
-    log_split(footage.training, footage.held_out)
+    log.info("%s", footage.description)
     facts = provenance(describe_device(plan.device), seed=plan.seed)
     out = plan.out
     frames = out / "frames.h5"
@@ -188,12 +268,12 @@ def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
     with open_run(out, "footage", footage.config, facts, outputs, "footage.json"):
         if not frames.exists():
             try:
-                write_frames(frames, footage, {"provenance": facts})
+                footage.write(frames, provenance=facts)
             except InputError:
                 if not (out / "config.json").exists():  # the fix may reuse this folder
                     (out / "footage.json").unlink()
                 raise
-        path = fit_adapter(plan, open_files([frames]), out)
+        path = _fit_files(plan, open_files([frames]))
         if not all((out / name).exists() for name in (SCORES, PAGE)):
             adapter = Adapter.load(out, "restored", plan.device)
             suites = [name for name in plan.suites if not get_suite(name).scene] or ["vdcs"]
@@ -202,5 +282,5 @@ def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
                 footage.held_out, adapter, suites, plan.seed, side, fixed_pixels=fixed_pixels
             )
             write_scores(out, protocol, facts, footage.training)
-        write_page(out)
+        write_footage_page(out)
     return path

@@ -18,12 +18,10 @@ from allweather.reporting.comparison.published import published_sections
 from allweather.reporting.comparison.tables import our_sections
 from allweather.reporting.curves import curve_panels, find_curves, group_curves
 from allweather.reporting.labels import one_line
-from allweather.reporting.pages import render
+from allweather.reporting.pages import REPORT, write_page
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
-
-PAGE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
                 f"There is no folder or .jsonl file {source}. Give run folders, one above them, or "
                 "files of episodes."
             )
-    _check_ours(Path(out, PAGE))
+    _check_ours(Path(out, REPORT))
     return Plan(sources, Path(out))
 
 
@@ -82,7 +80,13 @@ def run(plan: Plan) -> Path:
         "tables.tex": sections and formats.latex(sections),
     }
     beside = {name: text for name, text in texts.items() if text}
-    html = render(
+    for name in texts:
+        if name in beside:
+            files.write_text(folder / name, beside[name])
+        elif _is_ours(folder / name):  # it would pass for a table of this page
+            (folder / name).unlink()
+    page = write_page(
+        folder,
         "comparison/page.html.jinja",
         mark=formats.MARK,
         legend=formats.LEGEND if lines else "",
@@ -91,13 +95,6 @@ def run(plan: Plan) -> Path:
         sections=sections,
         panels=list(curve_panels(groups)),
     )
-    for name in texts:
-        if name in beside:
-            files.write_text(folder / name, beside[name])
-        elif _is_ours(folder / name):  # it would pass for a table of this page
-            (folder / name).unlink()
-    page = folder / PAGE
-    files.write_text(page, html)
     log.info("Saved %s%s.", page, f", with {', '.join(beside)} beside it" if beside else "")
     return page
 
@@ -110,7 +107,7 @@ def _is_ours(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(2**10).decode("utf-8-sig", "replace")
-    if path.name == PAGE:
+    if path.name == REPORT:
         return f'content="{formats.MARK}"' in start
     return start.splitlines()[:1] == [formats.FIRST_LINES[path.name]]
 

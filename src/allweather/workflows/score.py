@@ -19,7 +19,7 @@ from allweather.corruptions.suites import suite_names
 from allweather.evaluation.footage import FRAMES, FootageProtocol, list_conditions, write_scores
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
 from allweather.media.recordings import Span, find_recordings
-from allweather.reporting.footage_page import OUTPUTS, FootageScores, write_page
+from allweather.reporting.footage_page import OUTPUTS, FootageScores, write_footage_page
 from allweather.workflows.command import command
 
 
@@ -84,7 +84,7 @@ def run(plan: Plan) -> FootageScores:
     facts = provenance(describe_device(plan.device), seed=plan.protocol.seed)
     with open_run(plan.out, "score", plan.protocol.settings(), facts, OUTPUTS, resumable=False):
         write_scores(plan.out, plan.protocol, facts)
-        return write_page(plan.out)
+        return write_footage_page(plan.out)
 
 
 score = command(resolve, run)

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from scipy.stats import trim_mean
 
-from allweather.evaluation import statistics
-from allweather.evaluation.statistics import Estimate
-from allweather.reporting.comparison.pooling import RunScores, interquartile_mean, mean
+from allweather.evaluation.statistics import (
+    Estimate,
+    RunScores,
+    interquartile_mean,
+    mean,
+    summarise,
+)
 
 
 def steady(*scores):
@@ -60,7 +64,12 @@ def test_episodes_are_drawn_in_pairs():
 
 def test_one_run_has_the_figures_of_its_evaluation():
     values, clean = [3, 9, 4, 7, 1], [8, 9, 9, 7, 6]
-    assert mean([[RunScores(values, clean)]]) == statistics.recovery(values, clean)
+    rows = [
+        {"suite": suite, "adapter": None, "scene": "full", "return": value}
+        for suite, returns in (("clean", clean), ("rain", values))
+        for value in returns
+    ]
+    assert mean([[RunScores(values, clean)]]) == summarise(rows)[1].recovery
 
 
 def test_what_the_episodes_cannot_tell_is_left_out():

@@ -14,7 +14,8 @@ from allweather.reporting.comparison.lines import gather
 from allweather.reporting.comparison.published import papers, published_sections
 
 ROOT = Path(__file__).parents[3]
-EIGHT = papers()[0].table("Table 1").tasks
+TABLES = {table.name: table for table in papers()[0].tables}
+EIGHT = TABLES["Table 1"].tasks
 
 
 def number(text):
@@ -73,7 +74,7 @@ def test_means_by_suite_share_a_row_unless_their_backgrounds_differ(rows, save, 
         return [[cell.text for cell in row[3:]] for row in table.groups[0] if row[1].text == "ours"]
 
     def add(value, suite, clips):
-        for task in papers()[0].table("Table 2").tasks:
+        for task in TABLES["Table 2"].tasks:
             save(f"{value}/{task}", rows([value], suite, "dmc", task=task, backgrounds=clips))
 
     add(1, "color-hard", None)

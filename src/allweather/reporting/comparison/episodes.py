@@ -50,8 +50,7 @@ class Episode(NamedTuple):
         method: Its label, or else the policy's name.
         adapter: Its label, or else its name. Empty for the bare policy.
         labels: Those that lay beside the file.
-        policy_weights: A hash.
-        adapter_weights: A hash, or empty for the bare policy.
+        adapter_weights: A hash, as `policy_weights` is, or empty for the bare policy.
         baseline: Whether a random policy acted, to give recovery its zero.
         number: The evaluation's seed and the episode's number, which pair it with others.
         value: The return.
@@ -125,7 +124,6 @@ def _checked_rows(path: Path) -> list[dict[str, Any]]:
 def _read(path: Path) -> Iterator[Episode]:
     labels, code = read_labels(path.parent), CODE + files.file_hash(path)
     for row in _checked_rows(path):
-        success = row.get("success")
         adapted = bool(row.get("adapter"))
         yield Episode(
             path,
@@ -141,7 +139,7 @@ def _read(path: Path) -> Iterator[Episode]:
             bool(row.get("baseline")),
             (row["seed"], row["episode"]),
             float(row["return"]),
-            None if success is None else float(success),
+            row.get("success"),
         )
 
 

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from allweather.reporting.comparison.lines import MEASURES, Line, Statistic
-from allweather.reporting.comparison.names import grouped
 from allweather.reporting.comparison.published import papers
 from allweather.reporting.comparison.tables import setting_text, tasks_of
-from allweather.reporting.tables import Entry, Section, Table
+from allweather.reporting.tables import Entry, Section, Table, grouped
 
 MARK = "allweather report"
 LEGEND = (
@@ -73,7 +72,6 @@ def markdown_table(table: Table) -> str:
 
 
 def markdown(sections: Sequence[Section]) -> str:
-    """Returns a document of all the tables."""
     parts = [FIRST_LINES["tables.md"], LEGEND]
     for section in sections:
         notes = "\n".join(f"- {markdown_text(note)}" for note in section.notes)

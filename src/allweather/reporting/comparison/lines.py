@@ -9,17 +9,18 @@ from typing import Literal
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
 from allweather.envs.registry import task_family
-from allweather.evaluation.statistics import Estimate
-from allweather.reporting.comparison import pooling
+from allweather.evaluation.statistics import Estimate, RunScores, interquartile_mean, mean
 from allweather.reporting.comparison.episodes import Episode, Setting
-from allweather.reporting.comparison.names import grouped, policy_key, rename
-from allweather.reporting.comparison.pooling import RunScores
+from allweather.reporting.comparison.names import policy_key, rename
+from allweather.reporting.tables import grouped
 
 log = logging.getLogger(__name__)
 
 Measure = Literal["return", "recovery", "success"]
 Statistic = Literal["mean", "iqm"]
 MEASURES: tuple[Measure, ...] = ("return", "success", "recovery")
+# Families whose returns run from 0 to 1000, so that they need neither decimals nor a floor.
+NORMALISED_FAMILIES = ("dm_control",)
 Numbered = Mapping[tuple[int, int], Episode]
 
 
@@ -57,14 +58,13 @@ class Line:
         key = measure, tuple(sorted(tasks)), statistic
         if key not in self._known:
             strata = [self.runs.get(task, ()) for task in key[1]]
-            pool = pooling.mean if statistic == "mean" else pooling.interquartile_mean
+            pool = mean if statistic == "mean" else interquartile_mean
             whole = all(runs and all(measure in run.samples for run in runs) for runs in strata)
             samples = [[run.samples[measure] for run in runs] for runs in strata] if whole else []
             self._known[key] = pool(samples) if samples else None
         return self._known[key]
 
     def among(self, tasks: Collection[str]) -> list[str]:
-        """Returns those of the tasks that it has."""
         return [task for task in tasks if task in self.runs]
 
     def seeds(self, tasks: Collection[str]) -> list[int]:
@@ -78,7 +78,6 @@ class Line:
 
     @property
     def name(self) -> str:
-        """The method and the adapter together."""
         return f"{self.method} + {self.adapter}" if self.adapter else self.method
 
     @property
@@ -130,7 +129,7 @@ def gather(episodes: Sequence[Episode]) -> list[Line]:
 
 
 def _order(line: Line) -> tuple[object, ...]:
-    place = line.family != "dm_control", line.family, suite_order(line.suite)
+    place = line.family not in NORMALISED_FAMILIES, line.family, suite_order(line.suite)
     return *place, line.method, line.adapter, not line.reference, line.setting
 
 
@@ -185,12 +184,9 @@ def _run(group: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
     samples: dict[Measure, RunScores] = {"return": RunScores([e.value for e in episodes])}
     if any(e.success is not None for e in episodes):
         samples["success"] = RunScores([e.success or 0.0 for e in episodes])
-    first, basis = episodes[0], next(iter(clean.values()), None)
-    reference = (first.suite, first.adapter, first.setting) == (
-        "clean",
-        "",
-        basis and basis.setting,
-    )
+    first = episodes[0]
+    is_bare = first.suite == "clean" and not first.adapter
+    reference = is_bare and any(e.setting == first.setting for e in clean.values())
     shared = [number for number in group if number in clean and (floor is None or number in floor)]
     zeros = {number: floor[number].value if floor else 0.0 for number in shared}
     values, cleans = ([side[n].value - zeros[n] for n in shared] for side in (group, clean))

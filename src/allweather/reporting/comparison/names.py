@@ -1,21 +1,9 @@
 """Names for the rows of a table, such that unlike weights never share one by accident."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from allweather.reporting.comparison.episodes import CODE, Episode
-
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """Groups items in the order in which they come."""
-    groups: dict[Key, list[Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+from allweather.reporting.tables import grouped
 
 
 def policy_key(episode: Episode) -> tuple[str, ...]:

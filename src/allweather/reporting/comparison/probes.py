@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from allweather.core import files
 from allweather.core.errors import InputError
-from allweather.reporting.comparison.names import grouped
 from allweather.reporting.labels import one_line, read_labels
 from allweather.reporting.probe_page import HEADINGS
-from allweather.reporting.tables import MISSING, Entry, Section, Table
+from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
 FORMAT = 1
 _SETTINGS = ("suite", "clips", "policy", "data", "frames", "episode_steps", "adapter")

@@ -9,9 +9,8 @@ from importlib import resources
 from typing import Any
 
 from allweather.reporting.comparison.lines import Line, Measure
-from allweather.reporting.comparison.names import grouped
 from allweather.reporting.comparison.tables import decimals, entry, setting_text, span
-from allweather.reporting.tables import MISSING, Entry, Section, Table
+from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
 _PUBLISHED = Entry("published", row_class="published")
 
@@ -69,7 +68,7 @@ class Source:
             and re.search(self.methods, line.method, re.IGNORECASE)
             and (line.adapter or not self.adapted)
         ]
-        if self.suites:  # vdcs is there to compare the others with, and has tables of its row
+        if self.suites:  # vdcs is there to compare the others with, and has its own tables
             names = {line.name for line in kept if line.suite != "vdcs"}
             kept = [line for line in kept if line.name in names]
         if self.variants and len({getattr(line, self.variants) for line in kept} - {""}) < 2:
@@ -80,21 +79,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Paper:
-    """A paper, with the ways in which our protocol differs from its row."""
+    """A paper, with the ways in which our protocol differs from theirs."""
 
     title: str
     authors: str
     differences: Sequence[str]
     tables: Sequence[Source]
 
-    def table(self, name: str) -> Source:
-        """Returns a table by its name, such as "Table 6"."""
-        return next(table for table in self.tables if table.name == name)
-
 
 @functools.cache
 def data() -> dict[str, Any]:
-    """Returns the contents of the data file."""
     text = resources.files(__package__).joinpath("published.toml").read_text(encoding="utf-8")
     return tomllib.loads(text)
 
@@ -130,14 +124,11 @@ def _table(paper: Paper, source: Source, lines: Sequence[Line]) -> Table:
     groups = []
     for (suite, measure), printed in blocks.items():
         block = Entry(suite, measure) if suite else Entry(measure)
-        rows = [
-            [block, Entry("ours"), *cells]
-            for cells in (
-                _over_suites(source, ours, lines, measure)
-                if source.suites
-                else _over_tasks(source, [o for o in ours if o.suite == suite], lines, measure)
-            )
-        ]
+        if source.suites:
+            measured = _over_suites(source, ours, lines, measure)
+        else:
+            measured = _over_tasks(source, [o for o in ours if o.suite == suite], lines, measure)
+        rows = [[block, Entry("ours"), *cells] for cells in measured]
         for row in printed:
             texts = [*row.values, row.mean] if averaged else row.values
             rows.append([block, _PUBLISHED, Entry(row.method), *map(_printed, texts)])

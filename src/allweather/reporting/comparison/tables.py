@@ -4,9 +4,15 @@ from collections.abc import Collection, Iterator, Sequence
 
 from allweather.evaluation.statistics import Estimate
 from allweather.evaluation.verdict import FEW_EPISODES, HARM_BELOW
-from allweather.reporting.comparison.lines import MEASURES, Line, Measure, Run, Statistic
-from allweather.reporting.comparison.names import grouped
-from allweather.reporting.tables import MISSING, Entry, Section, Table
+from allweather.reporting.comparison.lines import (
+    MEASURES,
+    NORMALISED_FAMILIES,
+    Line,
+    Measure,
+    Run,
+    Statistic,
+)
+from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
 STAR = "* Tasks are missing, so this does not compare with a figure over all of them."
 TASKS_PER_TABLE = 10
@@ -47,14 +53,15 @@ def span(counts: Collection[int]) -> str:
 
 
 def tasks_of(lines: Sequence[Line]) -> list[str]:
-    """Lists the tasks that any of the lines has."""
     return sorted({task for line in lines for task in line.runs})
 
 
 def decimals(lines: Sequence[Line]) -> int:
     """How many a return needs. Those of a user's environment may be small."""
     largest = max(abs(value) for run in _runs(lines) for value in run.samples["return"].values)
-    return 0 if largest >= 100 or lines[0].family == "dm_control" else 1 if largest >= 10 else 2
+    if largest >= 100 or lines[0].family in NORMALISED_FAMILIES:
+        return 0
+    return 1 if largest >= 10 else 2
 
 
 def setting_text(line: Line, lines: Sequence[Line]) -> str:
@@ -112,7 +119,7 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
             if hurt := [(t, s.value) for t, s in shares.items() if s and s.value < HARM_BELOW]:
                 kept = ", ".join(f"{share:.1%} on {task}" for task, share in hurt)
                 yield f"Clean input is worse behind {line.adapter}: {line.method} keeps {kept}."
-    if lines[0].family != "dm_control" and _has(lines, "recovery"):
+    if lines[0].family not in NORMALISED_FAMILIES and _has(lines, "recovery"):
         if any(run.floored for run in _runs(lines)):
             yield "Recovery counts from a random policy's return on the same episodes."
         if not all(run.floored for run in _runs(lines)):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -23,6 +23,7 @@ from allweather.core.timing import seconds_per_call
 from allweather.corruptions.draws import BatchDraws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
+from allweather.envs import stock
 from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
 from allweather.fitting.data import Frames
@@ -31,10 +32,11 @@ from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_tensor
 from allweather.workflows.bench.agents import AGENTS, agent_calls, memory_growth
-from allweather.workflows.bench.sims import TASKS, sim_calls
 
 TASK = "walker-walk"
+ARM_TASKS = ("robosuite-door", "robosuite-lift", "robodesk-tv")
 POSES = 16
+ARM_POSES = 4
 STEPS = 50
 GPU_BATCH = 4096
 
@@ -51,16 +53,9 @@ class Timing(NamedTuple):
     note: str = ""
 
 
-class Bench(NamedTuple):
-    """The timings, and lines that describe the machine and the memory used."""
-
-    timings: list[Timing]
-    notes: list[str]
-
-
 def bench(
     seconds: float = 1.0, device: str = "auto", agents: bool = False, sims: bool = False
-) -> Bench:
+) -> tuple[list[Timing], list[str]]:
     """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
 
     Args:
@@ -68,6 +63,9 @@ def bench(
         device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
         agents: Measures the agents instead: an update, an action, and the memory of training.
         sims: Measures the manipulation tasks instead, beside stock robosuite and RoboDesk.
+
+    Returns:
+        The timings, and lines that describe the machine and the memory used.
     """
     check_range("seconds", seconds, 0.001, 600)
     if agents and sims:
@@ -89,12 +87,11 @@ def bench(
     timings: list[Timing] = []
     notes = [f"Device: {describe_device(where)}"]
     try:
-        parts: Sequence[Iterator[Timing]]
         if agents:
             notes += memory_growth(device)
             parts = [_agent(ms, agent, where) for agent in AGENTS]
         elif sims:
-            parts = [_simulator(ms, task) for task in TASKS]
+            parts = [_simulator(ms, task) for task in ARM_TASKS]
             notes.append(f"Renderer: {describe_gl()}")
         else:
             frames = _poses()
@@ -109,7 +106,7 @@ def bench(
         torch.set_num_threads(threads)
     if peak := peak_memory():
         notes.append(f"Peak memory: {peak / 2**20:.0f} MiB")
-    return Bench(timings, notes)
+    return timings, notes
 
 
 def _poses() -> Frames:
@@ -119,17 +116,23 @@ def _poses() -> Frames:
     return Frames(*map(torch.from_numpy, columns))
 
 
+def _error(env: gym.Env, exact: gym.Env, draw: Callable[[], object], poses: int) -> str:
+    """Says how far an environment's frames are from what `draw` shows of the same poses."""
+    errors = []
+    for seed in range(poses):
+        exact.reset(seed=seed)
+        errors.append(np.abs(env.reset(seed=seed)[0] - np.array(draw(), float)).mean())
+    return f"mean error {np.mean(errors):.2f} levels"
+
+
 def _rendering(ms: Timer) -> Iterator[Timing]:
     exact, fast = make(TASK, render="exact"), make(TASK)
     foreground = make(TASK, scene="foreground")
-    stock = functools.partial(exact.get_wrapper_attr("physics").render, 84, 84, camera_id=0)
-    errors = []
-    for seed in range(POSES):
-        frames = np.array([env.reset(seed=seed)[0] for env in (exact, fast, foreground)], float)
-        errors.append(np.abs(frames[:2] - stock()).mean((1, 2, 3)))
-    exact_note, fast_note = (f"mean error {error:.2f} levels" for error in np.mean(errors, 0))
+    foreground.reset(seed=0)
+    draw = functools.partial(exact.get_wrapper_attr("physics").render, 84, 84, camera_id=0)
+    exact_note, fast_note = (_error(env, exact, draw, POSES) for env in (exact, fast))
     exact_ms = ms(exact.unwrapped.render)
-    yield Timing("render, exact", exact_ms, "dm_control", ms(stock), exact_note)
+    yield Timing("render, exact", exact_ms, "dm_control", ms(draw), exact_note)
     yield Timing("render, fast", ms(fast.unwrapped.render), "exact", exact_ms, fast_note)
     yield Timing("render, foreground", ms(foreground.unwrapped.render), "exact", exact_ms)
 
@@ -139,22 +142,22 @@ def _stepping(ms: Timer) -> Iterator[Timing]:
     envs = {name: make(TASK, name) for name in ("clean", "video-hard+vdcs")}
     from dm_control import suite
 
-    stock, rng = suite.load(*TASK.split("-"), task_kwargs={"random": 0}), np.random.default_rng(0)
+    theirs, rng = suite.load(*TASK.split("-"), task_kwargs={"random": 0}), np.random.default_rng(0)
 
-    def step_stock() -> None:
+    def step_theirs() -> None:
         action = rng.uniform(-1, 1, 6)
-        stock.step(action), stock.step(action)
-        stock.physics.render(84, 84, camera_id=0)
+        theirs.step(action), theirs.step(action)
+        theirs.physics.render(84, 84, camera_id=0)
 
-    stock_ms = ms(step_stock)
+    def steps(env: gym.Env) -> None:
+        for _ in range(STEPS):  # in runs, so that the median is of a mix of operators
+            env.step(rng.uniform(-1, 1, 6))
+
+    their_ms = ms(step_theirs)
     for name, env in envs.items():
-
-        def steps(env: gym.Env = env) -> None:
-            for _ in range(STEPS):  # in runs, so that the median is of a mix of operators
-                env.step(rng.uniform(-1, 1, 6))
-
         env.reset(seed=0)
-        yield Timing(f"step, {name}", ms(steps) / STEPS, "dm_control", stock_ms)
+        step_ms = ms(functools.partial(steps, env)) / STEPS
+        yield Timing(f"step, {name}", step_ms, "dm_control", their_ms)
 
 
 def _operators(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timing]:
@@ -198,8 +201,31 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
 
 
 def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
-    for name, ours, baseline, theirs, note in sim_calls(task):
-        yield Timing(name, ms(ours), baseline, ms(theirs), note)
+    """Times a frame and an agent step, beside the simulator as it ships."""
+    fast, exact, rng = make(task), make(task, render="exact"), np.random.default_rng(0)
+    note = _error(fast, exact, exact.unwrapped.render, ARM_POSES)
+    simulator, _, name = task.partition("-")
+    if simulator == "robosuite":
+        theirs = stock.robosuite_with_camera(name.title())
+        height, width, _ = fast.observation_space.shape or ()
+        draw = functools.partial(theirs.sim.render, width, height, camera_name="agentview")
+    else:
+        theirs = stock.robodesk()
+        draw = functools.partial(theirs.render, resize=False)
+    theirs.reset()
+
+    def step_ours() -> None:
+        if fast.step(rng.uniform(-1, 1, fast.action_space.shape))[3]:
+            fast.reset()
+
+    def step_theirs() -> None:
+        action = rng.uniform(-1, 1, fast.action_space.shape)
+        theirs.step(action), theirs.step(action)
+        if simulator == "robodesk":  # robosuite's steps draw by themselves
+            draw()
+
+    yield Timing(f"render, {task}", ms(fast.unwrapped.render), simulator, ms(draw), note)
+    yield Timing(f"step, {task}", ms(step_ours), simulator, ms(step_theirs))
 
 
 def _agent(ms: Timer, agent: str, device: torch.device) -> Iterator[Timing]:
