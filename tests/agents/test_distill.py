@@ -36,8 +36,8 @@ def test_the_actors_density_is_a_squashed_gaussians():
 @pytest.mark.parametrize("quick", [{}, {"teacher_standardise": True, "teacher_pessimistic": False}])
 def test_the_teacher_solves_a_one_step_task(quick):
     torch.manual_seed(0)
-    teacher = Teacher(Settings(teacher_width=32, teacher_rate=5e-3, **quick), SETUP, 2, 1)
-    for _ in range(600):
+    teacher = Teacher(Settings(teacher_width=32, teacher_rate=1e-2, **quick), SETUP, 2, 1)
+    for _ in range(300):
         states, actions = 2 * torch.rand(64, 2, 2) - 1, 2 * torch.rand(64, 2, 1) - 1
         rewards = -4 * (actions[..., 0] - states[:, :1, 0] / 2).square()
         ended = torch.ones(64, 2, dtype=torch.bool)

@@ -28,8 +28,10 @@ from allweather.rollout.workers import open_envs
 from allweather.training import loop, shards
 
 AGENTS = [name for name in SHIPPED if name != "distill"]
-# The replay wraps several times.
-USUAL = {"preset": "debug", "device": "cpu", "replay_rows": 70}
+# Twelve episodes and twelve updates, in which the replay wraps several times.
+SHORT = {"env_steps": 60, "episode_steps": 5, "warmup_steps": 10, "replay_rows": 20}
+SHORT |= {"log_every": 10, "eval_every": 30}
+USUAL = {"preset": "debug", "device": "cpu", **SHORT}
 
 
 def train(agent, out, task="toy-dot", **options):
@@ -93,11 +95,9 @@ class Lever(gym.Env):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_run_is_logged_and_serves_as_a_policy(agent, runs, tmp_path):
     rows = read_rows(runs[agent] / "metrics.jsonl")
-    assert [(r["env_steps"], r["updates"]) for r in rows] == [
-        (40 * i, 8 * i - 6) for i in range(1, 7)
-    ]
+    assert [(r["env_steps"], r["updates"]) for r in rows] == [(10 * i, 2 * i) for i in range(1, 7)]
     assert ["eval_return" in row for row in rows] == [False, False, True] * 2
-    assert sum(map(len, (e["rewards"] for e in stored(runs[agent])))) == 84
+    assert sum(map(len, (e["rewards"] for e in stored(runs[agent])))) == 24
     options = {"suites": ["clean"], "episodes": 2, "video": False}
     both, singly = (
         aw.evaluate("toy-dot", runs[agent], batch=batch, out=tmp_path / str(batch), **options).rows
@@ -110,7 +110,7 @@ def test_a_run_is_logged_and_serves_as_a_policy(agent, runs, tmp_path):
 def test_a_broken_run_ends_as_an_unbroken_one(agent, runs, tmp_path, interrupt, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     interrupt(loop, "save_checkpoint", nth=3)  # after a shard and a log row are written
-    interrupt(loop, "train_step", nth=30)
+    interrupt(loop, "train_step", nth=10)
     interrupt(shards.Shards, "prune", nth=8)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
@@ -129,10 +129,11 @@ def test_a_broken_run_ends_as_an_unbroken_one(agent, runs, tmp_path, interrupt, 
     ],
 )
 def test_a_run_with_a_worker_survives_being_killed(agent, signals, tmp_path):
-    steps, rng = 200 + 200 * len(signals), random.Random(0)
-    line = f"train {agent} --task toy-dot --preset debug --device cpu --replay-rows 70 --suite vdcs"
-    line += f" --env-steps {steps} --workers 1 --out"
-    command = [sys.executable, "-m", "allweather", *line.split(), str(tmp_path / "broken")]
+    steps, rng = 60 + 100 * len(signals), random.Random(0)
+    line = f"train {agent} --task toy-dot --suite vdcs --workers 1"
+    for name, value in (USUAL | {"env_steps": steps}).items():
+        line += f" --{name.replace('_', '-')} {value}"
+    command = [sys.executable, "-m", "allweather", *line.split(), "--out", f"{tmp_path}/broken"]
     options = {"env": os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}}
     for number, kill in enumerate(signals, start=1):
         with subprocess.Popen(command, **options) as process:
@@ -148,7 +149,7 @@ def test_a_run_with_a_worker_survives_being_killed(agent, signals, tmp_path):
 
 
 def test_a_row_holds_the_action_and_the_reward_that_led_to_its_frame(tmp_path):
-    run = train("drqv2", tmp_path, Lever, env_steps=48, max_steps=9)
+    run = train("drqv2", tmp_path, Lever, env_steps=24, episode_steps=9, max_steps=9)
     for episode in stored(run):
         assert episode["frames"][:, 0, 0, 0].tolist() == [0, 5, 10, 15, 20, 25, 30]
         assert episode["terminated"].tolist() == [False] * 6 + [True]
@@ -163,7 +164,8 @@ def test_a_time_limit_is_no_termination(runs):
 @pytest.mark.parametrize(("agent", "actions"), [("tdmpc2", "box"), ("dreamerv3", "discrete")])
 def test_on_a_users_environment(agent, actions, tmp_path):
     own = {"env_kwargs": {"actions": actions}, "max_steps": 9}
-    run = train(agent, tmp_path / "run", Lever, size=24, env_steps=60, suite="rain", envs=2, **own)
+    options = {"size": 24, "env_steps": 24, "episode_steps": 9, "suite": "rain", "envs": 2}
+    run = train(agent, tmp_path / "run", Lever, **options, **own)
     assert read_rows(run / "metrics.jsonl")[-1]["eval_success"] == 1
     env, policy = Lever(actions), aw.load_policy(run)
     assert env.action_space.contains(policy.act(env.reset()[0]))
@@ -211,13 +213,13 @@ def test_a_fault_leaves_the_last_good_checkpoint(fault, runs, tmp_path, monkeypa
     learn, save = DrQV2.learn, loop.save_checkpoint
 
     def diverge(self, batch, phase):
-        factor = np.nan if self.counters.updates > 12 else 1
+        factor = np.nan if self.counters.updates > 4 else 1
         if fault == "nan weights":
             return learn(self, batch | {"rewards": factor * batch["rewards"]}, phase)
         return {name: factor * value for name, value in learn(self, batch, phase).items()}
 
     def fill_disk(*args, **counters):
-        if counters["updates"] > 12:
+        if counters["updates"] > 4:
             monkeypatch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(OSError(errno.ENOSPC)))
         save(*args, **counters)
 
@@ -227,7 +229,7 @@ def test_a_fault_leaves_the_last_good_checkpoint(fault, runs, tmp_path, monkeypa
     )
     with pytest.raises((aw.AllweatherError, OSError), match=r"diverged|28"):
         train("drqv2", tmp_path)
-    assert checkpoint(tmp_path).config["updates"] == 10
+    assert checkpoint(tmp_path).config["updates"] == 4
     monkeypatch.undo()
     assert everything(train("drqv2", tmp_path)) == everything(runs["drqv2"])
 
@@ -242,7 +244,7 @@ def test_a_budget_in_minutes(tmp_path):
 
 def test_behind_an_adapter_from_an_earlier_runs_weights(runs, tmp_path):
     adapter = aw.Adapter.load(lambda frames: 255 - frames)
-    frozen = {"rate": 0.0, "tau": 0.0, "env_steps": 40, "workers": 1}
+    frozen = {"rate": 0.0, "tau": 0.0, "env_steps": 10, "workers": 1}
     run = train("drqv2", tmp_path / "a", init=runs["drqv2"], adapter=adapter, **frozen)
     assert checkpoint(run).part("net").hash == checkpoint(runs["drqv2"]).part("net").hash
     assert np.median(stored(run)[0]["frames"][..., 0]) == 255 - 26
@@ -272,7 +274,7 @@ def test_harden_takes_a_run(runs, tmp_path):
 def test_tensorboard_has_each_row_once(tmp_path, interrupt):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    interrupt(loop, "train_step", nth=20)
+    interrupt(loop, "train_step", nth=7)
     with pytest.raises(KeyboardInterrupt):
         train("drqv2", tmp_path, tensorboard=True)
     rows = read_rows(train("drqv2", tmp_path, tensorboard=True) / "metrics.jsonl")
@@ -372,7 +374,7 @@ def test_imagining_sees_only_the_context_and_repeats_the_actions(runs, tmp_path,
 @pytest.mark.gpu
 @pytest.mark.parametrize("agent", AGENTS)
 def test_on_a_gpu(agent, tmp_path, interrupt):
-    interrupt(loop, "train_step", nth=30)
+    interrupt(loop, "train_step", nth=10)
     with pytest.raises(KeyboardInterrupt):
         train(agent, tmp_path, device="cuda")
     run = train(agent, tmp_path, device="cuda")

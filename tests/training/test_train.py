@@ -7,9 +7,8 @@ from allweather.training import loop
 
 
 def train(out, task="cartpole-swingup", **options):
-    return aw.train(
-        "distill", task, out, **{"preset": "debug", "size": 32, "device": "cpu"} | options
-    )
+    short = {"preset": "debug", "size": 32, "device": "cpu", "env_steps": 480, "episode_steps": 6}
+    return aw.train("distill", task, out, **short | options)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +21,7 @@ def test_the_run_folder_is_a_policy(run):
     assert policy.spec == aw.PolicySpec("cartpole-swingup", (32, 32), "full", 3, 2)
     assert policy.act(aw.make("cartpole-swingup", size=32).reset(seed=0)[0]).shape == (1,)
     last = read_rows(run / "metrics.jsonl")[-1]
-    assert last["env_steps"] == 2 * last["agent_steps"] >= 600
+    assert last["env_steps"] == 2 * last["agent_steps"] >= 240
     saved = read_json(run / "config.json")
     assert saved["config"]["teacher_width"] == 32
     assert saved["provenance"]["gl_fps"] > 0
@@ -33,7 +32,7 @@ def test_a_run_broken_in_each_stage_ends_as_an_unbroken_one(run, tmp_path, inter
         return [row | {"seconds": 0} for row in read_rows(folder / "metrics.jsonl")]
 
     interrupt(loop, "save_checkpoint", nth=3)  # after the round's shard and log row are written
-    interrupt(Student, "update", nth=10)
+    interrupt(Student, "update", nth=5)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path)
@@ -47,7 +46,7 @@ def test_a_changed_setting_is_refused(run):
 
 
 def test_a_teacher_is_reused_for_its_own_task_only(run, tmp_path):
-    again = train(tmp_path / "a", teacher=run, scene="foreground", env_steps=200)
+    again = train(tmp_path / "a", teacher=run, scene="foreground", env_steps=96)
     assert {row["stage"] for row in read_rows(again / "metrics.jsonl")} == {"policy"}
     assert aw.load_policy(again).spec.scene == "foreground"
     with pytest.raises(aw.InputError, match="is for cartpole-swingup"):

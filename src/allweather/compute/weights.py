@@ -102,7 +102,8 @@ class Weights:
         """12 hex digits of the SHA-256 of the tensors and their stored names, not of the header."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
-            digest.update(name.encode() + tensor.numpy().tobytes())
+            digest.update(name.encode())
+            digest.update(tensor.contiguous().numpy())
         return digest.hexdigest()[:12]
 
     @contextlib.contextmanager
