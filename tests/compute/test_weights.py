@@ -95,6 +95,7 @@ def test_diverged_weights_leave_the_last_checkpoint(tmp_path):
     assert net.bias.isfinite().all()
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="PyTorch has Muon from 2.9")
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(True, 0), (False, 2e-3)])
 def test_muon_on_a_kernel_equals_muon_on_its_matrix(monkeypatch, bfloat16, tolerance):
     monkeypatch.setattr("allweather.compute.optim.has_bfloat16", lambda device: bfloat16)

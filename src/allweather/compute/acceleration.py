@@ -49,7 +49,7 @@ class Acceleration:
                 cast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
                 stack.enter_context(cast)
             if self.compiler:
-                limit = torch._dynamo.config.patch(recompile_limit=_VARIANTS_OF_A_CELL)
+                limit = torch._dynamo.config.patch(cache_size_limit=_VARIANTS_OF_A_CELL)
                 stack.enter_context(limit)
             yield
 

@@ -20,7 +20,7 @@ from allweather.compute.weights import Weights
 from allweather.envs.script import Script
 from allweather.media.frames import Size, channels_first
 from allweather.rollout.exploration import NoisyPolicy
-from allweather.rollout.policy import Policy, PolicySpec, Rngs
+from allweather.rollout.policy import Policy, PolicySpec, Rngs, ScriptPolicy
 from allweather.rollout.runner import Info
 
 MAX_ACTION_NOISE = 0.5
@@ -162,8 +162,10 @@ class Student(Learner):
         driver = self.policy()
         self._teacher_drives = progress < self.teacher_drives_until
         if self._teacher_drives:
-            scripted = isinstance(self.teacher, Script)
-            driver = self.teacher if scripted else TeacherPolicy(self.teacher, explore=False)
+            if isinstance(self.teacher, Script):
+                driver = ScriptPolicy(self.teacher)
+            else:
+                driver = TeacherPolicy(self.teacher, explore=False)
         strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
         return NoisyPolicy(driver, strengths.tolist(), 0.5, self._action_space)
 
