@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from allweather.adapter.backends.base import Output
 from allweather.adapter.backends.network import Network, load_net, read_off
-from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, open_session
+from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, Session
 from allweather.adapter.models.aco_moe import to_unit
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
@@ -21,7 +21,6 @@ from allweather.core.errors import AllweatherError
 from allweather.core.files import replacing
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import VDCS, corrupt
-from allweather.media.frames import Size
 
 OPSET = 18
 MAX_STRAY_SHARE = 1e-3
@@ -31,7 +30,6 @@ class Export(NamedTuple):
     """An exported file, and how its output compares with PyTorch's on the test frames.
 
     Attributes:
-        path: The file.
         largest_error: In grey levels.
         stray_share: The share of pixels that are off by more than one level.
     """
@@ -47,20 +45,27 @@ def write_onnx(network: Network, output: Output, task: str | None, path: Path) -
 
     weights, reference = network.weights, Adapter(network, path.name, output)
     names: list[str] = [output, "confidence"] if reference.has_monitor else [output]
-    frames = _test_frames(network.size)
+    # Generated scenes, clean and under each VDCS operator, so that several experts are met.
+    clips = GeneratedClips("train")
+    *scenes, clean = (clips.open(n, network.size)(0) for n in range(len(VDCS) + 1))
+    corrupted = [corrupt(scene, op.name, seed=0) for scene, op in zip(scenes, VDCS, strict=True)]
+    frames = np.stack([clean, *corrupted])
 
     with replacing(path) as scratch, tempfile.TemporaryDirectory() as folder:
         _trace(_Graph(network, names), torch.from_numpy(frames[:2]), names, scratch)
         config = weights.config | {"output": reference.output, "exported_task": task}
         dataclasses.replace(weights, config=config).save(inner := Path(folder, "weights"))
         model = onnx.load(scratch)
-        _fix_shapes(model, network.size)
+        # Tracing leaves the first output's shape unknown.
+        sides = model.graph.output[0].type.tensor_type.shape.dim[1:]
+        for side, length in zip(sides, frames.shape[1:], strict=True):
+            side.dim_value = length
         onnx.helper.set_model_props(
             model, {WEIGHTS_KEY: base64.b64encode(inner.read_bytes()).decode()}
         )
         onnx.save(model, scratch)
 
-        theirs = open_session(scratch).run(None, {INPUT: frames})
+        theirs = Session(scratch).graph.run(None, {INPUT: frames})
         ours, confidence = reference.with_confidence(frames)
         errors = np.abs(theirs[0].astype(int) - ours).max(-1)
         result = Export(path, int(errors.max()), float((errors > 1).mean()))
@@ -102,17 +107,3 @@ def _trace(graph: _Graph, example: Tensor, names: list[str], path: Path) -> None
             opset_version=OPSET,
             dynamo=False,
         )
-
-
-def _fix_shapes(model: object, size: Size) -> None:
-    """Writes out the first output's shape, which tracing leaves unknown."""
-    sides = model.graph.output[0].type.tensor_type.shape.dim[1:]  # type: ignore[attr-defined]
-    for side, length in zip(sides, (*size, 3), strict=True):
-        side.dim_value = length
-
-
-def _test_frames(size: Size) -> np.ndarray:
-    """Generated scenes, clean and under each VDCS operator, so that several experts are met."""
-    scenes = [GeneratedClips("train").open(n, size)(0) for n in range(len(VDCS) + 1)]
-    pairs = zip(scenes, VDCS, strict=False)
-    return np.stack([scenes[-1], *(corrupt(scene, op.name, seed=0) for scene, op in pairs)])

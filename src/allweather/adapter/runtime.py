@@ -1,7 +1,6 @@
 """`Adapter`: a trained adapter, frozen, from NumPy frames to NumPy frames."""
 
 import copy
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, get_args
@@ -15,11 +14,9 @@ from allweather.adapter.scaling import BLEND, TILE, Rescaled
 from allweather.adapter.sources import FILE_NAME, Source, open_restorer, source_name
 from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
-from allweather.media.frames import MAX_SIDE, Size, check_frames, to_frames, to_tensor
+from allweather.media.frames import MAX_SIDE, check_frames, to_frames, to_tensor
 
 __all__ = ["FILE_NAME", "Adapter", "Output", "Outputs"]
-
-log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 Scale = Annotated[float, Interval(ge=0.001, le=1)]
@@ -87,7 +84,6 @@ class Adapter:
                 f"The adapter {name} has no mask, so it cannot give the {self.output} output. Use "
                 "it with a policy that saw the full scene, or fit one on frames with masks."
             )
-        self._told_of_scaling = False
 
     @classmethod
     def load(
@@ -130,8 +126,8 @@ class Adapter:
         self, frames: np.ndarray, state: State, is_first: np.ndarray, names: Collection[str]
     ) -> tuple[Arrays, State]:
         """`Restorer.step` on (B, H, W, 3) uint8 frames. What it cannot make is left out."""
-        size, device = (frames.shape[1], frames.shape[2]), self.restorer.traits.device
-        working = self._working_size(size)
+        size, device = (frames.shape[1], frames.shape[2]), self.restorer.inner.traits.device
+        working = self.restorer.working_size(size)
         can_make = {"foreground": self.has_mask, "mask": self.has_mask}
         can_make["confidence"] = self.has_monitor
         parts: dict[str, list[np.ndarray]] = {n: [] for n in names if can_make.get(n, True)}
@@ -151,15 +147,13 @@ class Adapter:
         """Returns the same adapter with another output."""
         other = Adapter(self.restorer.inner, self.name, output)
         other.restorer = self.restorer
-        other._told_of_scaling = self._told_of_scaling
         return other
 
     @checked
     def with_scale(self, scale: Scale | None = None, tile: Tile = TILE) -> "Adapter":
         """Returns the same adapter for frames of any size. The arguments are `restore`'s."""
         other = copy.copy(self)
-        other.restorer = Rescaled(self.restorer.inner, scale, tile)
-        other._told_of_scaling = True
+        other.restorer = Rescaled(self.restorer.inner, scale, tile, quiet=True)
         return other
 
     def warnings(self, task: str, scene: str) -> list[str]:
@@ -176,17 +170,6 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"Adapter({self.name!r}, output={self.output!r})"
-
-    def _working_size(self, size: Size) -> Size:
-        working = self.restorer.working_size(size)
-        if working != size and not self._told_of_scaling:
-            self._told_of_scaling = True
-            log.warning(
-                "The adapter works at %d×%d, so frames of %d×%d are scaled to that and back.",
-                *working,
-                *size,
-            )
-        return working
 
     def _run(self, frames: np.ndarray, names: Collection[str]) -> Arrays:
         """Takes each frame as the first of a stream."""

@@ -7,7 +7,9 @@ x of another size is repaired there, and takes the correction and the mask m sca
 """
 
 import itertools
+import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,29 +18,35 @@ from torch import Tensor
 from allweather.adapter.backends.base import Restorer, Results, State
 from allweather.media.frames import MIN_SIDE, Size, resize
 
+log = logging.getLogger(__name__)
+
 TILE = 768
 BLEND = 32
 
 
+@dataclass
 class Rescaled:
     """A restorer that takes frames of any size.
 
-    Args:
-        inner: What repairs them.
+    Attributes:
+        inner: What repairs them. A frame of its working size is never cut into tiles.
         scale: It runs on frames scaled by this. The default brings their short side to that of
             its working size, and is 1 if it has none.
         tile: The side of a tile, without its margin.
+        quiet: Whether the user already knows that frames are scaled.
     """
 
-    def __init__(self, inner: Restorer, scale: float | None = None, tile: int = TILE) -> None:
-        self.inner = inner
-        self.traits = inner.traits
-        self.scale = scale
-        self.tile = tile
+    inner: Restorer
+    scale: float | None = None
+    tile: int = TILE
+    quiet: bool = False
 
     def working_size(self, size: Size) -> Size:
         """(H, W) at which frames of `size` are repaired."""
-        side = min(self.traits.size or size)
+        traits = self.inner.traits
+        if traits.size and traits.fixed_size:
+            return traits.size
+        side = min(traits.size or size)
         if self.scale:
             side = max(round(self.scale * min(size)), MIN_SIDE)
         factor = side / min(size)
@@ -50,6 +58,10 @@ class Rescaled:
         size = frames.shape[2], frames.shape[3]
         if (working := self.working_size(size)) == size:
             return self._tiled(frames, state, is_first, names)
+        if not self.quiet:
+            self.quiet = True
+            message = "The adapter works at %d×%d, so frames of %d×%d are scaled to that and back."
+            log.warning(message, *working, *size)
         needed = {"restored"} | ({"mask", "confidence"} & {*names})
         if {"foreground", "masked"} & {*names}:
             needed.add("mask")
@@ -68,9 +80,9 @@ class Rescaled:
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         """Equals one pass over the frames, unless the router chooses differently among tiles."""
-        if max(frames.shape[2:]) <= self.tile:
+        if max(frames.shape[2:]) <= self.tile or frames.shape[2:] == self.inner.traits.size:
             return self.inner.step(frames, state, is_first, names)
-        stride, reach = self.traits.stride, self.traits.reach
+        stride, reach = self.inner.traits.stride, self.inner.traits.reach
         rows, columns = (_windows(side, self.tile, stride, reach) for side in frames.shape[2:])
         per_tile = len(state) // (len(rows) * len(columns))
         totals: Results = {}

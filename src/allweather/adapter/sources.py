@@ -10,7 +10,7 @@ import torch
 from allweather.adapter.backends.base import Restorer
 from allweather.adapter.backends.foreign import CallableRestorer, OnnxRestorer
 from allweather.adapter.backends.network import Network
-from allweather.adapter.backends.onnx import Exported, embedded_weights, open_session
+from allweather.adapter.backends.onnx import Exported, Session
 from allweather.compute import hub
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
@@ -26,22 +26,22 @@ def open_restorer(source: Source, device: str | torch.device, task: str | None) 
     """Opens any of the sources that `Adapter.load` describes."""
     if callable(source):
         return CallableRestorer(source, source_name(source))
-    if isinstance(source, str) and _names_code(source):
-        return CallableRestorer(import_object(source, "restorer"), source)
+    is_import = isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source)
+    if is_import and not str(source).startswith(hub.PREFIX) and not Path(source).exists():
+        return CallableRestorer(import_object(str(source), "restorer"), str(source))
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
         return Network(Weights.load(path, "adapter"), device, task)
-    session = open_session(path)
-    weights = embedded_weights(path, session)
-    if weights is None:
-        return OnnxRestorer(path, session)
+    session = Session(path)
+    if not (weights := session.weights()):
+        return OnnxRestorer(session)
     exported = weights.config.get("exported_task")
     network = Network(weights, device, task or exported)
     # The graph is for a CPU, and holds only the mask head of the task that it was exported for.
     other_head = weights.config.get("task_heads") and task not in (None, exported)
     if other_head or network.device.type != "cpu":
         return network
-    return Exported(path, network, session)
+    return Exported(session, network)
 
 
 def load_weights(source: StrPath) -> Weights:
@@ -49,7 +49,7 @@ def load_weights(source: StrPath) -> Weights:
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
         return Weights.load(path, "adapter")
-    if weights := embedded_weights(path, open_session(path)):
+    if weights := Session(path).weights():
         return weights
     raise InputError(f"{path} is someone else's restorer. Give an adapter that allweather fitted.")
 
@@ -78,8 +78,3 @@ def find_file(source: StrPath) -> Path:
                 f"{source} holds no {FILE_NAME}. If its fit was stopped, repeat the command."
             )
     return path
-
-
-def _names_code(source: str) -> bool:
-    is_import = re.fullmatch(r"[\w.]+:\w+", source) and not source.startswith(hub.PREFIX)
-    return bool(is_import) and not Path(source).exists()

@@ -30,9 +30,6 @@ class Fallback:
         check_fields(self)
 
 
-NO_FALLBACK = Fallback()
-
-
 @dataclass
 class _Stream:
     """What is remembered of one camera's episode."""
@@ -71,17 +68,17 @@ class RestoreTransform(FrameTransform):
         self,
         adapter: Adapter,
         cameras: Sequence[Camera] = (),
-        rule: Fallback = NO_FALLBACK,
+        rule: Fallback | None = None,
         trace: bool = False,
     ) -> None:
         super().__init__(cameras)
-        if rule.fallback and not adapter.has_monitor:
+        self._rule = rule or Fallback()
+        if self._rule.fallback and not adapter.has_monitor:
             raise InputError(
                 f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
                 "back on. Leave `fallback` out, or fit an adapter with its monitor."
             )
         self.adapter = adapter
-        self._rule = rule
         self._trace = trace
         self._names = [adapter.output, "confidence", *(["restored", "mask"] if trace else [])]
         self._streams: dict[tuple[int, str, tuple[int, ...]], _Stream] = {}
@@ -129,11 +126,7 @@ class RestoreTransform(FrameTransform):
             output, report["fallback"] = stream.select(
                 self._rule, frame, output, report["confidence"]
             )
-        for name, value in report.items():
-            if len(self.cameras) > 1:
-                sample.added.setdefault(name, {})[camera] = value
-            else:
-                sample.added[name] = value
+        self.report(sample, camera, report)
         if self._trace and camera == self.cameras[0].name:
             sample.added["adapter"] = made | {"input": frame, "output": output}
         return output

@@ -28,13 +28,11 @@ from allweather.envs.registry import (
 )
 from allweather.envs.simulated import PixelEnv, StateEnv
 from allweather.envs.simulator import RenderMode, Scene, Simulator, WithDefaults
-from allweather.envs.task import MAX_RENDER_SIDE, EnvConfig, Task, task_clips
-from allweather.media.frames import check_size
+from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
 from allweather.wrappers.cameras import find_cameras, frame_space
 from allweather.wrappers.corrupt import Corrupt
 
 TaskSource = str | Callable[..., gym.Env] | Task
-SHORT_EPISODE = 124
 _FACTORY = re.compile(r"[\w.]+:\w+")
 
 
@@ -87,7 +85,7 @@ def make(
     config = EnvConfig(
         suite=suite,
         scene=scene,
-        size=None if size is None else check_size(size, MAX_RENDER_SIDE),
+        size=frame_size(size),
         action_repeat=action_repeat,
         render=render,
         clips=task_clips(name, [suite], backgrounds, split),
@@ -168,8 +166,7 @@ def _make_simulator(name: str, entry: Entry, config: EnvConfig) -> Simulator:
     for package in entry.requires:
         requirements.require(package)
     build = pkgutil.resolve_name(entry.build) if isinstance(entry.build, str) else entry.build
-    size = config.size or config.suite.size
-    size = None if size is None else check_size(size, MAX_RENDER_SIDE)
+    size = frame_size(config.size or config.suite.size)
     clips = {"clips": config.clips} if plays_clips(name) else {}
     simulator = build(*entry.args, size, config.render, **written_options(name), **clips)
     return simulator if Simulator in type(simulator).__mro__ else WithDefaults(simulator)
@@ -208,7 +205,6 @@ def _simulator_task(name: str) -> Task:
             has_success=simulator.has_success,
             may_terminate=simulator.may_terminate,
             needs_baseline=simulator.needs_baseline,
-            short_episode=SHORT_EPISODE,
             lightweight=True,
             requires=entry.requires,
         )

@@ -6,7 +6,7 @@ files tell the variants of a task apart with no field of their own.
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import wrapt
@@ -69,32 +69,26 @@ CAMERAS = (
 DISTRACTORS = ("video", "button", "flicker", "swing", "jitter")
 
 
-def _dm_control(domain: str, task: str) -> Entry:
-    build = "allweather.envs.mujoco.dmc:DmControl"
-    return Entry(build, (domain, task), "dm_control", ("dm_control",))
-
-
-def _robosuite(task: str) -> Entry:
-    build, options = (
-        "allweather.envs.robosuite.simulator:Robosuite",
-        {"robot": ROBOTS, "camera": CAMERAS},
-    )
-    return Entry(build, (task,), "robosuite", ("robosuite",), options)
-
-
 def plain_name(name: str) -> str:
     """The spelling of task names: lower case, with hyphens."""
     return name.replace("_", "-").lower()
 
 
+_DM_CONTROL = Entry("allweather.envs.mujoco.dmc:DmControl", (), "dm_control", ("dm_control",))
+_ROBOSUITE = Entry(
+    "allweather.envs.robosuite.simulator:Robosuite",
+    family="robosuite",
+    requires=("robosuite",),
+    options={"robot": ROBOTS, "camera": CAMERAS},
+)
 SIMULATORS = {
     **{
-        plain_name(f"{domain}-{task}"): _dm_control(domain, task)
+        plain_name(f"{domain}-{task}"): replace(_DM_CONTROL, args=(domain, task))
         for domain, tasks in DMC_DOMAINS.items()
         for task in tasks.split()
     },
-    "robosuite-door": _robosuite("Door"),
-    "robosuite-lift": _robosuite("Lift"),
+    "robosuite-door": replace(_ROBOSUITE, args=("Door",)),
+    "robosuite-lift": replace(_ROBOSUITE, args=("Lift",)),
     "robodesk-tv": Entry(
         "allweather.envs.robodesk.simulator:RoboDesk",
         requires=("robodesk",),
@@ -157,9 +151,8 @@ def task_family(task: str) -> str:
 def plays_clips(task: str) -> bool:
     """Whether a task shows the backgrounds whatever the suite, as RoboDesk does on its TV."""
     entry = SIMULATORS.get(base_name(task))
-    return bool(
-        entry and entry.clips_option and written_options(task).get(entry.clips_option) != "off"
-    )
+    option = entry.clips_option if entry else None
+    return option is not None and written_options(task).get(option) != "off"
 
 
 def written_options(task: str) -> dict[str, str]:

@@ -87,21 +87,18 @@ class PixelEnv(StateEnv):
 
     def __init__(self, simulator: Simulator, action_repeat: int, config: EnvConfig) -> None:
         super().__init__(simulator, action_repeat)
-        self.scene = config.scene
         self._config = config
         # New colours for each episode, or a video behind the agent.
-        self._change: Colours | Backdrop | None = None
-        if isinstance(config.suite.scene, Video):
-            clips = config.clips or open_clips(None, "test")
-            self._change = simulator.backdrop(Backdrop(config.suite.scene, clips))
-        else:
-            self._change = config.suite.scene
+        change: Any = config.suite.scene
+        if isinstance(change, Video):
+            change = simulator.backdrop(Backdrop(change, config.clips or open_clips(None, "test")))
+        self._change: Colours | Backdrop | None = change
         self._episodes = EpisodeSeeds("scene")
         self.observation_space = frame_space(simulator.size)
         self.render_mode = "rgb_array"
         fps = 1 / (simulator.step_seconds * action_repeat)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(fps)}
-        self.metadata["allweather"] = {"task": simulator.name, "scene": self.scene}
+        self.metadata["allweather"] = {"task": simulator.name, "scene": config.scene}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -118,11 +115,8 @@ class PixelEnv(StateEnv):
             self._change.advance()
         return super().step(action)
 
-    def render(self) -> Any:
-        return self._draw()
-
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        frame = self._draw()
+        frame = self.render()
         info = dict(self.simulator.facts())
         if self._config.state:
             info |= {"state": self.simulator.state(), **self.simulator.distractions()}
@@ -130,7 +124,7 @@ class PixelEnv(StateEnv):
             foreground, mask = self.simulator.draw_foreground()
             clean = frame
             if self._change:
-                clean = self.simulator.draw_full() if self.scene == "full" else foreground
+                clean = self.simulator.draw_full() if self._config.scene == "full" else foreground
             info |= {"mask": mask, "clean": clean.copy(), "foreground": foreground}
         if isinstance(self._change, Colours):
             info |= {"corruption": self._change.name}
@@ -139,13 +133,13 @@ class PixelEnv(StateEnv):
             info |= self._change.facts() if self._config.state else {}
         return frame, info
 
-    def _draw(self) -> np.ndarray:
+    def render(self) -> Any:
         simulator, change = self.simulator, self._change
         if isinstance(change, Backdrop):
-            if self.scene == "foreground":
+            if self._config.scene == "foreground":
                 return change(*simulator.draw_foreground())
             return change(*simulator.draw_cutout(change.video.keeps_floor(simulator.treads_floor)))
-        if self.scene == "foreground":
+        if self._config.scene == "foreground":
             return simulator.draw_foreground(painted=change is not None)[0]
         return simulator.draw_full(painted=change is not None)
 

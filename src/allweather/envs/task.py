@@ -29,13 +29,10 @@ class EnvConfig:
     """One environment of a task.
 
     Attributes:
-        suite: What corrupts its frames.
-        scene: What the camera shows.
         size: (H, W) of its largest camera, or None for the task's.
         action_repeat: Env steps to an agent step, or None for the task's.
-        render: The render mode.
         clips: The backgrounds, for a suite or a task that shows any.
-        fixed_pixels: Whether the operators keep their figures for 84 px.
+        fixed_pixels: Whether the operators keep their lengths and counts as at 84 px.
         masks: Whether `info` has the `mask`, and what else the task knows of the clean frame.
         state: Whether `info` has the true `state`.
         pixels: False skips the drawing, for a policy that looks at no frame. The observation is
@@ -68,10 +65,8 @@ class Task:
 
     Attributes:
         name: What results call it.
-        make: Builds an environment.
         has_masks: Says whether an environment can give foreground masks.
-        observation_space: At its own size.
-        action_space: What a policy gives.
+        observation_space: At its default size.
         cameras: The images in that observation.
         max_env_steps: Where an episode is truncated.
         step_seconds: The time that an env step stands for.
@@ -85,7 +80,6 @@ class Task:
         has_success: Whether `info` tells of success, or None if only an episode can show that.
         may_terminate: Whether episodes can end before their limit.
         needs_baseline: Whether returns count from a random policy's, being far from 0 by chance.
-        short_episode: Agent steps that show all that its episodes look like, if that is known.
         lightweight: Whether many of its environments may be open at once without being asked for.
         is_named: Whether its name says what it is. A factory may build anything.
         requires: The optional packages that it needs.
@@ -111,7 +105,6 @@ class Task:
     has_success: bool | None = None
     may_terminate: bool = True
     needs_baseline: bool = True
-    short_episode: int | None = None
     lightweight: bool = False
     is_named: bool = True
     requires: tuple[str, ...] = ()
@@ -199,6 +192,11 @@ class Task:
         """Identifies the suite as an environment applies it."""
         clips = self.clips_shown(config)
         return config.suite.hash(config.fixed_pixels, clips.hash if clips else None)
+
+
+def frame_size(size: int | Sequence[int] | None) -> Size | None:
+    """Reads a `size` to draw at: a side, (H, W), or None for the default."""
+    return None if size is None else check_size(size, MAX_RENDER_SIDE)
 
 
 def task_clips(

@@ -125,7 +125,7 @@ def controller(state: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def anchors(episodes: int = 400) -> tuple[float, float]:
+def anchors() -> tuple[float, float]:
     """Measures the mean returns of random actions and of `controller`."""
     toy, rng = ToyDot(), np.random.default_rng(0)
 
@@ -136,7 +136,7 @@ def anchors(episodes: int = 400) -> tuple[float, float]:
             for _ in range(toy.max_env_steps)
         )
 
-    random, best = (np.mean([play(s, c) for s in range(episodes)]) for c in (False, True))
+    random, best = (np.mean([play(s, c) for s in range(400)]) for c in (False, True))
     return float(random), float(best)
 
 

@@ -15,6 +15,7 @@ from allweather.rollout.runner import Columns, Episode
 from allweather.wrappers.transform import Sample
 
 _IMAGES = ("frames", "output", "restored", "mask")
+_TEXTS = ("captions", "corruptions")
 
 
 class Film(NamedTuple):
@@ -39,25 +40,20 @@ class Film(NamedTuple):
         """One of its images at a step."""
         return self.columns[name][step - self.length]
 
-    def cut(self, steps: int, still: bool) -> "Film":
-        """Returns its first steps."""
+    def save(self, path: Path, steps: int, still: bool) -> None:
+        """Writes its first steps as an episode file."""
         columns = {name: column[: steps + 1] for name, column in self.columns.items()}
         if still:
             columns |= {name: columns[name][-1:] for name in _IMAGES if name in columns}
-        return Film(columns, self.fps)
-
-    def save(self, path: Path) -> None:
-        """Writes an episode file."""
-        texts = {key: np.char.encode(self.columns[key]) for key in ("captions", "corruptions")}
         with write_episodes(path, {"fps": self.fps}) as add:
-            add(self.columns | texts)
+            add(columns | {name: np.char.encode(columns[name]) for name in _TEXTS})
 
     @classmethod
     def load(cls, path: Path) -> "Film":
         """Undoes `save`."""
         file = EpisodeFile(path)
         (columns,) = file.read()
-        texts = {key: np.char.decode(columns[key]) for key in ("captions", "corruptions")}
+        texts = {key: np.char.decode(columns[key]) for key in _TEXTS}
         return cls(columns | texts, file.header["fps"])
 
 
@@ -65,8 +61,6 @@ class Recorder:
     """A `watch` for `Protocol.run`, which films some members of the batch.
 
     Args:
-        protocol: What runs.
-        condition: What it runs under.
         steps: By member, how many steps to film.
         size: (H, W) to keep the images at. The default is the camera's.
     """

@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from allweather.adapter.runtime import Adapter, Output, open_adapter, output_for
+from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.core.files import StrPath
 from allweather.corruptions.suites import get_suite
-from allweather.envs.simulator import RenderMode, Scene
-from allweather.envs.task import EnvConfig, Task, task_clips
+from allweather.envs.simulator import Scene
+from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.protocol import Protocol
 from allweather.media.frames import check_size
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
@@ -20,32 +20,19 @@ def plan_protocol(
     task: Task,
     policy: PolicySource,
     adapter: StrPath | Adapter | None,
+    config: EnvConfig | None = None,
     *,
-    scene: Scene | None = None,
-    size: int | None = None,
-    render: RenderMode = "fast",
-    seed: int = 0,
-    device: str = "auto",
-    fixed_pixels: bool = False,
     suites: Sequence[str] = (),
-    backgrounds: StrPath | None = None,
-    split: str = "test",
-    vecnormalize: StrPath | None = None,
-    adapter_output: Output | None = None,
+    scene: Scene | None = None,
+    seed: int = 0,
+    device: str = "cpu",
 ) -> Protocol:
-    """Loads a policy and an adapter, picks the scenes, and refuses or flags what does not match."""
-    # The policy comes first, as its module may register a suite.
-    policy = load_policy(policy, task, device, vecnormalize)
-    config = EnvConfig(
-        scene=scene or "full",
-        size=None if size is None else check_size(size),
-        render=render,
-        clips=task_clips(task.name, suites, backgrounds, split),
-        fixed_pixels=fixed_pixels,
-    )
+    """Picks the scenes for a policy and an adapter, and refuses or flags what does not match."""
+    policy = load_policy(policy, task, device)
+    config = dataclasses.replace(config or EnvConfig(), scene=scene or "full")
     sides = {get_suite(suite).size for suite in suites if suite != "clean"}
     task, config = suit_policy(policy, task, config, sides.pop() if len(sides) == 1 else None)
-    adapter = open_adapter(adapter, adapter_output, device, task.name)
+    adapter = open_adapter(adapter, None, device, task.name)
     trained_on = policy.spec.scene or config.scene
     seen = bare_scene = scene or (trained_on if trained_on in task.scenes else "full")
     warnings = []
@@ -71,7 +58,7 @@ def plan_protocol(
                 f"{suite.name} is defined for frames of {suite.size} px, and these are of another "
                 "size, which changes how strong it is."
             )
-    if config.clips and split == "train":
+    if config.clips and config.clips.split == "train":
         warnings.append("These are the training clips, so the scores say nothing of unseen ones.")
     bare = dataclasses.replace(config, scene=bare_scene)
     return Protocol(task, bare, policy, adapter, config.scene, seed, tuple(warnings))

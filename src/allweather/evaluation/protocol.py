@@ -1,11 +1,13 @@
 """What an evaluation runs: its conditions, and the episodes that they share."""
 
-import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import gymnasium as gym
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.transform import RestoreTransform
@@ -18,11 +20,14 @@ from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.statistics import Metric
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, run_episodes
+from allweather.rollout.workers import open_envs
 from allweather.wrappers.transform import Transform
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+
+Watch = Transform | None
 
 
 class Condition(NamedTuple):
@@ -42,10 +47,8 @@ class Protocol:
     """A policy and an adapter that have been checked against a task.
 
     Attributes:
-        task: What the policy is scored on.
         config: The environment without the adapter. A condition sets its suite and its scene.
-        policy: What is scored.
-        adapter: What stands in front of it, with the output that the policy needs.
+        adapter: With the output that the policy needs.
         adapted_scene: The scene of the episodes with the adapter.
         seed: Episode i has the same start and corruption in every condition.
         warnings: How the policy or the adapter is used outside what it was made for.
@@ -82,32 +85,16 @@ class Protocol:
         suite, pixels = get_suite(condition.suite), not condition.baseline
         return dataclasses.replace(self.config, suite=suite, scene=condition.scene, pixels=pixels)
 
-    def suite_hash(self, condition: Condition) -> str:
-        """Identifies the suite as it is applied here."""
-        return self.task.suite_hash(self.env_config(condition))
-
     def run(
-        self,
-        condition: Condition,
-        episodes: Sequence[int],
-        watch: Transform | None = None,
-        max_steps: int | None = None,
-        on_step: Callable[[int], None] | None = None,
+        self, condition: Condition, numbers: Sequence[int], watch: Watch = None, **options: Any
     ) -> Iterator[Episode]:
         """Runs the numbered episodes as one batch, and yields each as it ends.
 
-        `watch` is shown what the policy is, with the adapter's trace.
+        `watch` is shown what the policy is, with the adapter's trace. `options` are the runner's.
         """
-        config = self.env_config(condition)
-        with contextlib.ExitStack() as closing:
-            yield from run_episodes(
-                [closing.enter_context(self.task.make(config)) for _ in episodes],
-                [episode_seed(self.seed, "evaluate", number) for number in episodes],
-                RandomPolicy(self.task.action_space) if condition.baseline else self.policy,
-                transforms=self._transforms(condition, watch),
-                max_steps=max_steps,
-                on_step=on_step,
-            )
+        make_env = functools.partial(self.task.make, self.env_config(condition))
+        with open_envs(make_env, len(numbers), workers=0) as envs:
+            yield from self._play(envs, condition, numbers, watch, **options)
 
     def try_out(self, suites: Sequence[str], metric: Metric = "return") -> dict[str, Any]:
         """Logs the warnings, and takes a step under each suite, to find what fails at once.
@@ -125,13 +112,7 @@ class Protocol:
             # Success may be told only at the end.
             to_end = condition == clean and metric == "success" and not self.task.has_success
             with self.task.make(self.env_config(condition)) as env:
-                (episode,) = run_episodes(
-                    [env],
-                    [episode_seed(self.seed, "evaluate", 0)],
-                    self.policy,
-                    transforms=self._transforms(condition),
-                    max_steps=None if to_end else 1,
-                )
+                (episode,) = self._play([env], condition, [0], max_steps=None if to_end else 1)
                 rendering = rendering or describe_rendering(env)
             if to_end and episode.success is None:
                 raise InputError(
@@ -140,11 +121,22 @@ class Protocol:
                 )
         return rendering
 
-    def _transforms(self, condition: Condition, watch: Transform | None = None) -> list[Transform]:
+    def _play(
+        self,
+        envs: Sequence[gym.Env],
+        condition: Condition,
+        numbers: Sequence[int],
+        watch: Watch = None,
+        **options: Any,
+    ) -> Iterator[Episode]:
+        seeds = [episode_seed(self.seed, "evaluate", number) for number in numbers]
+        policy = RandomPolicy(self.task.action_space) if condition.baseline else self.policy
         transforms: list[Transform] = []
         if self.adapter and condition.adapted:
             transforms.append(RestoreTransform(self.adapter, self.task.cameras, trace=bool(watch)))
-        return [*transforms, watch] if watch else transforms
+        if watch:
+            transforms.append(watch)
+        return run_episodes(envs, seeds, policy, transforms=transforms, **options)
 
     def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
         """Describes a finished episode, with all that tells it from another run's."""

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,15 @@ from allweather.evaluation.statistics import Metric, Score, summarise
 
 log = logging.getLogger(__name__)
 
-EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
+FILES = EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
 CLIP_STEPS = 160
 MAX_CLIPS = 8
 MAX_FILM_WIDTH = 226
-# Any episode of a severity sweep may be the worst, so a whole batch's films are held in memory.
-BATCH_FILM_PIXELS = 40_000_000
+# Any episode of a severity sweep may be the worst, so whole batches are filmed, up to this size.
+MAX_FILM_PIXELS = 40_000_000
 
 Row = dict[str, Any]
+Clip = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Design:
         tabled: How many of them the table of scores shows.
         severities: By operator, the suites of its severity sweep, each with its severity.
         episodes: How many in each condition.
-        metric: What is scored.
         video: Whether clips move, or are stills.
     """
 
@@ -60,7 +60,6 @@ class Results:
     """A finished evaluation, from its files alone.
 
     Attributes:
-        design: What was asked.
         about: What ran and where, and the clips of the page.
         rows: One for each episode of the design.
         scores: Those of the table.
@@ -83,12 +82,10 @@ class Results:
         stored = {_key(row): row for row in files.read_rows(folder / EPISODES)}
         rows = []
         for condition, number in itertools.product(design.conditions, range(design.episodes)):
-            # An earlier run may have had other names for the same weights.
-            names = {
-                "policy": about["policy"],
-                "adapter": about["adapter"] if condition.adapted else None,
-            }
-            rows.append(stored[condition, number] | ({} if condition.baseline else names))
+            row = stored[condition, number]
+            if not condition.baseline:  # an earlier run may have had other names for the weights
+                row |= {"policy": about["policy"], "adapter": row["adapter"] and about["adapter"]}
+            rows.append(row)
         scores = summarise(rows, design.metric)
         sweeps = read_severities(design.severities, scores)
         return cls(design, about, rows, scores[: design.tabled], sweeps)
@@ -101,38 +98,36 @@ class Runs:
         self._folder = folder
         self._protocol = protocol
         self._design = design
-        self._batch = min(batch, design.episodes) if protocol.policy.batched else 1
+        self._batch = batch if protocol.policy.batched else 1
         self._rows = {_key(row): row for row in self._kept_rows()}
         self._swept = {suite for steps in design.severities.values() for suite in steps}
         height, width = protocol.task.cameras[0].layout.size
         scale = min(MAX_FILM_WIDTH / width, 1)
         self._size = max(round(scale * height), 1), round(scale * width)
-        self._worst_steps = max(BATCH_FILM_PIXELS // (self._batch * math.prod(self._size)), 1)
+        self._steps = protocol.task.max_steps(protocol.config)
+        self._worst_steps = min(self._steps, MAX_FILM_PIXELS // math.prod(self._size))
+        self._filmed = design.suites[1 : 1 + MAX_CLIPS] or ["clean"]
         self._held: dict[tuple[Condition, int], Film] = {}
 
     def complete(self, about: Mapping[str, Any]) -> None:
         """Runs the missing episodes, and writes `report.json` with `about` in it."""
-        steps, counted = self._protocol.task.max_steps(self._protocol.config), 0
-        jobs = list(self._missing())
-        with progress("Evaluating", steps * sum(len(numbers) for _, numbers in jobs)) as bar:
+        jobs, counted = list(self._missing()), 0
+        with progress("Evaluating", self._steps * sum(len(numbers) for _, numbers in jobs)) as bar:
             for condition, numbers in jobs:
                 label = condition.suite + (" with the adapter" if condition.adapted else "")
                 bar.update(counted, "a random policy" if condition.baseline else label)
                 self._run(condition, numbers, bar.advance)
-                counted += steps * len(numbers)
-        clips = self._clips()
-        self._save_films(clips, shoot_missing=True)
-        shown = {name for clip in clips for name in clip["films"].values()}
-        for path in (self._folder / FILMS).glob("*.h5"):
-            if path.name not in shown:
-                path.unlink()
+                counted += self._steps * len(numbers)
+        clips = self._save_clips(shoot_missing=True)
+        self._remove_films(keep={name for clip in clips for name in clip["films"].values()})
         summary = {"format": FORMAT, "design": vars(self._design), **about, "clips": clips}
         files.write_json(self._folder / SUMMARY, summary)
 
     def _kept_rows(self) -> list[Row]:
         """Reads the rows of an earlier run, and refuses those that do not compare with new ones."""
         path, protocol = self._folder / EPISODES, self._protocol
-        hashes = {c.suite: protocol.suite_hash(c) for c in self._design.conditions}
+        conditions = self._design.conditions
+        hashes = {c.suite: protocol.task.suite_hash(protocol.env_config(c)) for c in conditions}
         output = protocol.adapter and protocol.adapter.output
         rows = files.read_rows(path)
         for line, row in enumerate(rows, start=1):
@@ -158,57 +153,51 @@ class Runs:
         if rows:
             log.info("Keeping the %d finished episodes in %s.", len(rows), path)
         else:
-            for film in (self._folder / FILMS).glob("*.h5"):
-                film.unlink()
+            self._remove_films(keep=())
         files.write_rows(path, rows)  # without any half-written last row
         return rows
 
     def _missing(self) -> Iterator[tuple[Condition, list[int]]]:
-        """Yields batches. Conditions take turns, so that a stopped run has pairs."""
+        """Yields batches. Conditions alternate, so that a stopped run has pairs."""
         design = self._design
-        for first, condition in itertools.product(
-            range(0, design.episodes, self._batch), design.conditions
-        ):
+        for first in range(0, design.episodes, self._batch):
             numbers = range(first, min(first + self._batch, design.episodes))
-            if missing := [i for i in numbers if (condition, i) not in self._rows]:
-                yield condition, missing
+            for condition in design.conditions:
+                if missing := [i for i in numbers if (condition, i) not in self._rows]:
+                    yield condition, missing
 
     def _run(
         self, condition: Condition, numbers: list[int], on_step: Callable[[int], None]
     ) -> None:
-        protocol, steps = self._protocol, {}
-        clean = protocol.condition("clean")
+        protocol, clean = self._protocol, self._protocol.condition("clean")
+        steps, length = {}, CLIP_STEPS
         if self._swept and (condition == clean or condition.suite in self._swept):
-            steps = dict.fromkeys(range(len(numbers)), self._worst_steps)
-        if numbers[0] == 0 and any(condition in self._shown(s) for s in self._filmed_suites()):
-            steps[0] = max(steps.get(0, 0), CLIP_STEPS)
+            length = max(length, self._worst_steps)
+            if len(numbers) * self._worst_steps * math.prod(self._size) <= MAX_FILM_PIXELS:
+                steps = dict.fromkeys(range(len(numbers)), length)
+        is_shown = any(condition in compared(protocol, suite).values() for suite in self._filmed)
+        if is_shown and numbers[0] == 0:
+            steps[0] = length
         # The worst episode is shown beside the clean run and the bare one, which come just before.
         beside = {clean, protocol.condition(condition.suite)}
         self._held = {
             k: film for k, film in self._held.items() if k[0] in beside and k[1] in numbers
         }
         recorder = Recorder(protocol, condition, steps, self._size)
-        for episode in protocol.run(
-            condition, numbers, recorder if steps else None, on_step=on_step
-        ):
+        watch = recorder if steps else None
+        for episode in protocol.run(condition, numbers, watch, on_step=on_step):
             key = condition, numbers[episode.index]
             self._rows[key] = protocol.row(*key, episode)
             files.append_row(self._folder / EPISODES, self._rows[key])
             if episode.index in steps:
                 self._held[key] = recorder.film(episode)
         if steps:
-            self._save_films(self._clips(), shoot_missing=False)
+            self._save_clips(shoot_missing=False)
 
-    def _filmed_suites(self) -> list[str]:
-        return self._design.suites[1 : 1 + MAX_CLIPS] or ["clean"]
-
-    def _shown(self, suite: str) -> list[Condition]:
-        return list(compared(self._protocol, suite).values())
-
-    def _clips(self) -> list[dict[str, Any]]:
-        """Lists the first episode of each suite, and the worst so far of the severity sweeps."""
+    def _save_clips(self, shoot_missing: bool) -> list[Clip]:
+        """Saves the first episode of each suite, and the worst so far of the severity sweeps."""
         design, adapted = self._design, self._protocol.adapter is not None
-        clips = [self._clip(suite, 0, None) for suite in self._filmed_suites()]
+        clips = [self._save_clip(suite, 0, CLIP_STEPS, shoot_missing) for suite in self._filmed]
         candidates = [
             (float(row.get(design.metric) or 0), condition.suite, number)
             for (condition, number), row in self._rows.items()
@@ -218,37 +207,25 @@ class Runs:
         ]
         if candidates:
             score, suite, number = min(candidates)
-            clips.append(self._clip(suite, number, score))
+            clip = self._save_clip(suite, number, self._worst_steps, shoot_missing)
+            clips.append(clip | {"worst": score})
         return clips
 
-    def _clip(self, suite: str, number: int, worst_score: float | None) -> dict[str, Any]:
-        steps = CLIP_STEPS if worst_score is None else self._worst_steps
-        films = {
-            title: files.short_hash(json.dumps([condition, number, steps, self._design.video]))
-            + ".h5"
-            for title, condition in compared(self._protocol, suite).items()
-        }
-        return {
-            "suite": suite,
-            "episode": number,
-            "steps": steps,
-            "worst": worst_score,
-            "films": films,
-        }
-
-    def _save_films(self, clips: Sequence[Mapping[str, Any]], shoot_missing: bool) -> None:
-        """A film is missing at the end only if its episode is from an earlier run."""
-        for clip in clips:
-            number, steps = clip["episode"], clip["steps"]
-            for name, condition in zip(
-                clip["films"].values(), self._shown(clip["suite"]), strict=True
-            ):
-                path = self._folder / FILMS / name
-                film = self._held.get((condition, number))
-                if path.exists() or not (film or shoot_missing):
-                    continue
+    def _save_clip(self, suite: str, number: int, steps: int, shoot_missing: bool) -> Clip:
+        """A film is missing if its episode is from an earlier run, or its batch was too large."""
+        films, video = {}, self._design.video
+        for title, condition in compared(self._protocol, suite).items():
+            films[title] = files.short_hash(json.dumps([condition, number, steps, video])) + ".h5"
+            path, film = self._folder / FILMS / films[title], self._held.get((condition, number))
+            if not path.exists() and (film or shoot_missing):
                 film = film or shoot(self._protocol, condition, steps, number, self._size)
-                film.cut(steps, still=not self._design.video).save(path)
+                film.save(path, steps, still=not video)
+        return {"suite": suite, "episode": number, "films": films}
+
+    def _remove_films(self, keep: Collection[str]) -> None:
+        for path in (self._folder / FILMS).glob("*.h5"):
+            if path.name not in keep:
+                path.unlink()
 
 
 def unhashed(protocol: Protocol) -> str | None:
@@ -261,7 +238,5 @@ def unhashed(protocol: Protocol) -> str | None:
 
 
 def _key(row: Row) -> tuple[Condition, int]:
-    condition = Condition(
-        row["suite"], bool(row["adapter"]), row["scene"], bool(row.get("baseline"))
-    )
-    return condition, row["episode"]
+    adapted, baseline = bool(row["adapter"]), bool(row.get("baseline"))
+    return Condition(row["suite"], adapted, row["scene"], baseline), row["episode"]

@@ -1,4 +1,4 @@
-"""Users' own policies: a function, an object with `reset` and `act`, or a `Policy` subclass."""
+"""Users' policies: a function, an object with `reset` and `act`, or a `Policy` subclass."""
 
 import logging
 from typing import Any
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.usercode import import_object, wrap_user_errors
-from allweather.rollout.batches import unstack
+from allweather.core.usercode import wrap_user_errors
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
+from allweather.wrappers.batches import unstack
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,8 @@ class UserPolicy(Policy):
     """Calls a user's code, checks what it returns, and reports its errors in one line."""
 
     def __init__(self, target: Any, name: str) -> None:
-        self.name, self._target = name, target
+        self.name = name
+        self._target = target
         # In a network, `act` is often an activation layer.
         act = getattr(target, "act", None)
         self._act = target if act is None or isinstance(act, torch.nn.Module) else act
@@ -75,7 +76,7 @@ def _as_array(action: Any) -> np.ndarray:
 
 
 def wrap_callable(target: Any, name: str | None = None) -> Policy:
-    """Returns a `Policy` for a function, a class or an object. Our own pass unchanged."""
+    """Returns a `Policy` for a function, a class or an object. Ours pass unchanged."""
     name = name or getattr(target, "__name__", type(target).__name__)
     if isinstance(target, type):
         with wrap_user_errors(f"Creating the policy {name}"):
@@ -87,8 +88,3 @@ def wrap_callable(target: Any, name: str | None = None) -> Policy:
     if type(target).__module__.startswith("allweather."):
         return target
     return UserPolicy(target, name if target.name == Policy.name else target.name)
-
-
-def import_policy(source: str) -> Policy:
-    """Imports `module:name`, looking in the current folder too."""
-    return wrap_callable(import_object(source, "policy"), source)

@@ -12,11 +12,11 @@ from allweather.compute.devices import pick_device
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
+from allweather.core.usercode import import_object
 from allweather.envs.make import TaskSource, find_task, is_variant, task_name
 from allweather.envs.registry import base_name
-from allweather.envs.task import EnvConfig, Task
-from allweather.media.frames import check_size
-from allweather.policies.callables import import_policy, wrap_callable
+from allweather.envs.task import EnvConfig, Task, frame_size
+from allweather.policies.callables import wrap_callable
 from allweather.policies.sb3 import load_sb3
 from allweather.rollout.interface import Interface, InterfacedPolicy
 from allweather.rollout.policy import Policy, RandomPolicy
@@ -47,9 +47,11 @@ def load_policy(
     ('foreground', (84, 84))
     """
     name = None if task is None else task_name(task)
-    is_path = isinstance(source, str | os.PathLike)
-    path = Path(str(source)) if is_path else None
-    if _is_sb3_model(source) or (path and _is_zip(path)):
+    path = Path(str(source)) if isinstance(source, str | os.PathLike) else None
+    # No file is unpickled that was not named as a zip.
+    is_zip = path and path.suffix.lower() == ".zip" and path.is_file()
+    sb3 = sys.modules.get("stable_baselines3.common.base_class")  # whoever holds a model has it
+    if is_zip or (sb3 and isinstance(source, sb3.BaseAlgorithm)):
         title = str(source) if path else type(source).__name__
         statistics = None if vecnormalize is None else Path(vecnormalize)
         return load_sb3(path or source, title, statistics, pick_device(device))
@@ -66,7 +68,7 @@ def load_policy(
     elif path.exists():
         policy = _from_file(policy_file(path), str(source), device)
     elif re.fullmatch(r"[\w.]+:\w+", str(source)):
-        policy = import_policy(str(source))
+        policy = wrap_callable(import_object(str(source), "policy"), str(source))
     else:
         raise InputError(
             f"There is no policy {str(source)!r}. Give reference, random, module:name, or the "
@@ -86,8 +88,7 @@ def suit_policy(
 ) -> tuple[Task, EnvConfig]:
     """Does `task.configure` for a policy, or refuses it. `side` is for one that has no size."""
     spec = policy.spec
-    wanted = spec.size or side
-    size = None if wanted is None else check_size(wanted)
+    size = frame_size(spec.size or side)
     if config.size and spec.size and config.size != size:
         raise InputError(f"The policy takes frames of size {spec.size}. Leave `size` out.")
     task, config = task.configure(config, size, spec.action_repeat)
@@ -110,16 +111,6 @@ def policy_warnings(policy: Policy, task: str) -> list[str]:
     if made_for and made_for != task and base_name(made_for) == base_name(task):
         return [f"The policy was trained on {made_for}, and this is {task}."]
     return []
-
-
-def _is_sb3_model(source: object) -> bool:
-    sb3 = sys.modules.get("stable_baselines3.common.base_class")  # whoever holds one has it
-    return sb3 is not None and isinstance(source, sb3.BaseAlgorithm)
-
-
-def _is_zip(path: Path) -> bool:
-    """Goes by the name alone, so that no file is unpickled that was not given as a zip."""
-    return path.suffix.lower() == ".zip" and path.is_file()
 
 
 def _reference(task: str) -> Path:

@@ -43,20 +43,19 @@ class Sb3Policy(Policy):
     """
 
     def __init__(self, network: Any, name: str, normaliser: Any = None) -> None:
-        self.name, self._network = name, network
+        self.name = name
+        self._network = network
         self._spaces = _entries(network.observation_space)
         self._routes: dict[str, _Route] = {}
         self._normaliser = normaliser
-        self._statistics = (
-            _entries(normaliser.obs_rms) if normaliser and normaliser.norm_obs else {}
-        )
+        normalises = normaliser and normaliser.norm_obs
+        self._statistics = _entries(normaliser.obs_rms) if normalises else {}
         if (shape := network.observation_space.shape) and len(shape) == 3:
             self.spec = PolicySpec(size=shape[1:] if shape[0] == min(shape) else shape[:2])
 
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
         given = self._network.action_space
-        same = type(given) is type(actions) and given.shape == actions.shape
-        if not same or not (_same_bounds(given, actions) or given == actions):
+        if not _same_actions(given, actions):
             raise InputError(
                 f"The policy {self.name} gives actions in {given}, and the environment takes "
                 f"{actions}. Pass a factory that builds the environment that it was trained on."
@@ -128,10 +127,10 @@ def _entries(value: Any) -> dict[str, Any]:
     return dict(value.items()) if isinstance(value, Mapping) else {"": value}
 
 
-def _same_bounds(a: gym.Space, b: gym.Space) -> bool:
-    if isinstance(a, gym.spaces.Box) and isinstance(b, gym.spaces.Box):
-        return np.allclose(a.low, b.low) and np.allclose(a.high, b.high)
-    return False
+def _same_actions(a: gym.Space, b: gym.Space) -> bool:
+    if isinstance(a, gym.spaces.Box) and isinstance(b, gym.spaces.Box):  # of any dtypes
+        return a.shape == b.shape and np.allclose(a.low, b.low) and np.allclose(a.high, b.high)
+    return a == b
 
 
 def _route(given: Shape | None, wanted: Shape) -> _Route | None:

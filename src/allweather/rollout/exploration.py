@@ -11,7 +11,7 @@ from allweather.core.seeds import episode_seed
 from allweather.rollout.policy import Policy, RandomPolicy, Rngs, is_continuous
 from allweather.rollout.runner import Episode, run_episodes
 
-# From the policy's own poses to the fallen ones that an adapter meets after a mistake.
+# From the policy's poses to the fallen ones that an adapter meets after a mistake.
 NOISE_STRENGTHS = (0.0, 1.0, 0.2, 0.6, 0.1, 2.0, 0.4, 0.8)
 NOISE_CORRELATION = 0.7
 
@@ -20,18 +20,15 @@ class NoisyPolicy(Policy):
     """Adds Gaussian noise to a policy's actions. Episode i of a batch has `strengths[i]`.
 
     The noise drifts: `correlation` is its correlation from one step to the next. Its unit is half
-    the range of `space`. A discrete action is instead replaced by a random
-    one, with a chance of half the strength.
+    the range of `space`. A discrete action is instead replaced by a random one, with a chance of
+    half the strength.
     """
 
     def __init__(
-        self,
-        policy: Policy,
-        strengths: Sequence[float],
-        correlation: float,
-        space: gym.Space,
+        self, policy: Policy, strengths: Sequence[float], correlation: float, space: gym.Space
     ) -> None:
-        self._policy, self._correlation = policy, correlation
+        self._policy = policy
+        self._correlation = correlation
         self._strengths = np.array(strengths)
         self._random = None if is_continuous(space) else RandomPolicy(space)
         bounds: Any = (space.low, space.high) if is_continuous(space) else (-1, 1)

@@ -11,8 +11,8 @@ import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.media.frames import Size, resize_frames, resize_masks
-from allweather.rollout.batches import unstack
 from allweather.rollout.policy import Policy, Rngs
+from allweather.wrappers.batches import unstack
 from allweather.wrappers.cameras import Camera
 from allweather.wrappers.layout import Layout
 from allweather.wrappers.transform import Info, Sample
@@ -27,7 +27,7 @@ class Actions:
 
     @property
     def space(self) -> gym.Space:
-        """The same, as Gymnasium says it."""
+        """Their Gymnasium space."""
         if self.discrete:
             return gym.spaces.Discrete(self.size)
         return gym.spaces.Box(-1.0, 1.0, (self.size,), np.float32)
@@ -148,7 +148,9 @@ class InterfacedPolicy(Policy):
     """An agent's policy, as the user's environment needs it."""
 
     def __init__(self, policy: Policy, interface: Interface) -> None:
-        self.inner, self.interface, self.spec = policy, interface, policy.spec
+        self.inner = policy
+        self.interface = interface
+        self.spec = policy.spec
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         frames = np.stack([self.interface.frame(member) for member in unstack(obs)])

@@ -13,7 +13,7 @@ import torch
 from allweather.envs.script import Script
 from allweather.envs.simulator import Scene
 from allweather.media.frames import Size
-from allweather.rollout.batches import stack
+from allweather.wrappers.batches import stack
 
 Rngs = Sequence[np.random.Generator]
 

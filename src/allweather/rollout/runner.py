@@ -9,9 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.seeds import derive_rng
-from allweather.rollout.batches import stack
 from allweather.rollout.policy import Policy
 from allweather.rollout.workers import RemoteEnv
+from allweather.wrappers.batches import stack
 from allweather.wrappers.transform import Info, Sample, Transform
 
 Columns = dict[str, np.ndarray]
@@ -33,7 +33,7 @@ class Episode:
 
     index: int
     seed: int
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[dict[str, Any]]
     info: Info = field(default_factory=dict)
     success: bool | None = None
 
@@ -82,24 +82,23 @@ def run_episodes(
     """
     rngs = [derive_rng(seed, "policy") for seed in seeds]
     obs: list[Any] = [None] * len(seeds)
-    episodes = [Episode(index, seed) for index, seed in enumerate(seeds)]
+    no_action = np.zeros(envs[0].action_space.shape or (), np.float32)
+    first_row = {"actions": no_action, "rewards": 0.0, "terminated": False}
+    episodes = [Episode(index, seed, [dict(first_row)]) for index, seed in enumerate(seeds)]
 
-    def observe(samples: list[Sample], rows: list[dict[str, Any]]) -> None:
+    def observe(samples: list[Sample]) -> None:
         for transform in transforms:
             transform(samples)
-        for sample, row in zip(samples, rows, strict=True):
+        for sample in samples:
             episode = episodes[sample.member]
             obs[sample.member] = sample.obs
             episode.info = info = sample.info | sample.added
             if (success := info.get("is_success", info.get("success"))) is not None:
                 episode.success = bool(success)
-            episode.rows.append(row | (record(sample.obs, info) if record else {}))
+            if record:
+                episode.rows[-1] |= record(sample.obs, info)
 
-    no_action = np.zeros(envs[0].action_space.shape or (), np.float32)
-    observe(
-        [Sample(i, *envs[i].reset(seed=seed), is_first=True) for i, seed in enumerate(seeds)],
-        [{"actions": no_action, "rewards": 0.0, "terminated": False} for _ in seeds],
-    )
+    observe([Sample(i, *envs[i].reset(seed=seed), is_first=True) for i, seed in enumerate(seeds)])
     running, state = episodes, None
     while running:
         # An episode that has ended keeps its place in the batch, so the policy's state lines up.
@@ -112,15 +111,15 @@ def run_episodes(
             on_step(len(running))
         stop = until is not None and until()
         samples = []
-        rows = []
         ended = set()
         for i, result in results.items():
             next_obs, reward, terminated, truncated, info = result()
             samples.append(Sample(i, next_obs, info))
-            rows.append({"actions": actions[i], "rewards": float(reward), "terminated": terminated})
-            if terminated or truncated or stop or len(episodes[i].rows) == max_steps:
+            row = {"actions": actions[i], "rewards": float(reward), "terminated": terminated}
+            episodes[i].rows.append(row)
+            if terminated or truncated or stop or episodes[i].length == max_steps:
                 ended.add(i)
-        observe(samples, rows)
+        observe(samples)
         yield from (episode for episode in running if episode.index in ended)
         running = [episode for episode in running if episode.index not in ended]
 

@@ -33,26 +33,23 @@ class _Worker:
     """A process that answers requests in the order in which they were made."""
 
     def __init__(self) -> None:
-        self._process = subprocess.Popen(
+        self._process: Any = subprocess.Popen(
             [sys.executable, "-c", _START, json.dumps([*map(str, sys.path), str(Path.cwd())])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
         )
-        assert self._process.stdin
-        assert self._process.stdout
-        self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def ask(self, *request: Any) -> Callable[[], Any]:
         """Sends a request, and returns what waits for its answer."""
         with contextlib.suppress(BrokenPipeError):  # told of when the answer is wanted
-            _send(self._requests, request)
+            _send(self._process.stdin, request)
         return self._answer
 
     def _answer(self) -> Any:
         try:
-            answer = pickle.load(self._replies)
+            answer = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             raise AllweatherError(
                 f"An environment's worker process died with status {self._process.wait()}. The "
@@ -64,7 +61,7 @@ class _Worker:
         return answer
 
     def close(self) -> None:
-        for stream in (self._requests, self._replies):
+        for stream in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(BrokenPipeError):
                 stream.close()
         try:

@@ -23,9 +23,9 @@ from allweather.data.episodes import write_episodes
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import RenderMode
-from allweather.envs.task import EnvConfig, Task, task_clips
+from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
 from allweather.fitting.data import DataSpec
-from allweather.media.frames import check_size, resize_frames, resize_masks
+from allweather.media.frames import resize_frames, resize_masks
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
 from allweather.rollout.exploration import noisy_episodes
 from allweather.rollout.policy import Policy, ScriptPolicy
@@ -35,6 +35,7 @@ from allweather.workflows.command import command
 log = logging.getLogger(__name__)
 
 BATCH = 4
+EPISODE_STEPS = 124
 MIN_LONG_EPISODES = 8
 
 
@@ -99,9 +100,6 @@ def resolve(
         split: The share of the backgrounds to use: train, test or all.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
-
-    Returns:
-        The file.
     """
     task = find_task(task, env_options)
     check_replaceable(Path(out), overwrite)
@@ -112,7 +110,7 @@ def resolve(
     policy = load_policy(policy, task, "cpu", vecnormalize)
     config = EnvConfig(
         suite=get_suite(tuples or "clean"),
-        size=None if size is None else check_size(size),
+        size=frame_size(size),
         render=render,
         clips=task_clips(task.name, [tuples or "clean"], backgrounds, split),
         masks=True,
@@ -121,7 +119,7 @@ def resolve(
     task, config = suit_policy(policy, task, config)
     # A late phase of an unknown task may look like no other, so its episodes run long.
     long_episode = max(frames // len(task.cameras) // MIN_LONG_EPISODES, 1)
-    steps = episode_steps or task.short_episode or long_episode
+    steps = episode_steps or (EPISODE_STEPS if task.has_state else long_episode)
     minutes = math.inf if max_minutes is None else max_minutes
     return Plan(task, config, policy, Path(out), frames, steps, seed, minutes, tuples)
 

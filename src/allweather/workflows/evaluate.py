@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.runtime import Adapter, Output
+from allweather.adapter.runtime import Adapter, Output, open_adapter
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core import files
 from allweather.core.bounds import Natural, checked
@@ -23,26 +23,18 @@ from allweather.corruptions.operators import UNSEEN
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import BASELINE, Protocol
-from allweather.evaluation.results import (
-    EPISODES,
-    FILMS,
-    SUMMARY,
-    Design,
-    Results,
-    Row,
-    Runs,
-    unhashed,
-)
+from allweather.evaluation.results import FILES, Design, Results, Row, Runs, unhashed
 from allweather.evaluation.severity import SeveritySweep, plan_severities
 from allweather.evaluation.statistics import Metric, Score
 from allweather.evaluation.verdict import shortfalls, verdict
-from allweather.policies.load import PolicySource
+from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.evaluation_page import PAGE, write_evaluation_page
 from allweather.workflows.command import command
 
-OUTPUTS = (EPISODES, PAGE, SUMMARY, FILMS)
+OUTPUTS = (*FILES, PAGE)
 
 Episodes = Annotated[int, Interval(ge=1, le=10_000)]
 BatchSize = Annotated[int, Interval(ge=1, le=256)]
@@ -66,7 +58,7 @@ class Evaluation:
     sweeps: list[SeveritySweep]
     verdict: list[str]
     report: Path
-    failures: list[str] = field(default_factory=list)
+    failures: list[str]
 
     def score(self, suite: str, adapted: bool = False) -> Score:
         """Returns a suite's score without the adapter, or with it."""
@@ -82,8 +74,6 @@ class Plan:
     """An evaluation.
 
     Attributes:
-        protocol: What is scored.
-        design: Under what.
         suites: Those that the user named, which `fail_under` judges.
         config: The settings that a resumed run must share. The other fields are `evaluate`'s.
     """
@@ -164,22 +154,12 @@ def resolve(
     suites, task = suite_names(suites), find_task(task, env_options)
     if metric == "success" and task.has_success is False:
         raise InputError(f"{task.name} has no notion of success. Leave `metric` out.")
-    protocol = plan_protocol(
-        task,
-        policy,
-        adapter,
-        scene=scene,
-        size=size,
-        render=render,
-        seed=seed,
-        device=device,
-        fixed_pixels=fixed_pixels,
-        suites=suites,
-        backgrounds=backgrounds,
-        split=split,
-        vecnormalize=vecnormalize,
-        adapter_output=adapter_output,
-    )
+    # The policy comes first, as its module may register a suite.
+    policy = load_policy(policy, task, device, vecnormalize)
+    adapter = open_adapter(adapter, adapter_output, device, task.name)
+    clips = task_clips(task.name, suites, backgrounds, split)
+    env = EnvConfig(size=frame_size(size), render=render, clips=clips, fixed_pixels=fixed_pixels)
+    protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
     swept = plan_severities(suites, severities)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
     if task.needs_baseline and metric == "return":
@@ -199,7 +179,6 @@ def resolve(
         **({"adapter_output": adapter_output} if adapter_output else {}),
     }
     if out is None:
-        clips = protocol.config.clips
         identity = config | ({"backgrounds": clips.hash} if clips and backgrounds else {})
         out = f"runs/{folder_name(task.name)}-{files.short_hash(files.to_json(identity), 8)}"
     return Plan(protocol, design, suites, config, Path(out), batch, pick_device(device), fail_under)

@@ -17,6 +17,8 @@ from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.seeds import derive_seed
 from allweather.envs.make import TaskSource, find_task
+from allweather.envs.task import EnvConfig, task_clips
+from allweather.evaluation.film import compared
 from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Condition, Protocol
 from allweather.media.clips import PICTURES, write_picture
@@ -77,9 +79,6 @@ def resolve(
         backgrounds: A folder of clips, for a video suite or RoboDesk's TV.
         overwrite: Replaces `out` if it exists.
         **env_options: For your own environment, the fields of `EnvOptions`.
-
-    Returns:
-        The picture's file.
     """
     path = Path(out)
     check_choice("picture format", path.suffix.lower(), PICTURES)
@@ -89,22 +88,18 @@ def resolve(
     if not (isinstance(inner, ControllerPolicy) and isinstance(inner.net, WorldModel)):
         raise InputError(f"{run} has no decoder to draw with. Give a run of dreamerv3 or belief.")
     task = find_task(task or trained_task(policy), env_options)
-    protocol = plan_protocol(
-        task, policy, adapter, seed=seed, suites=[suite], device="cpu", backgrounds=backgrounds
-    )
+    env = EnvConfig(clips=task_clips(task.name, [suite], backgrounds, "test"))
+    protocol = plan_protocol(task, policy, adapter, env, suites=[suite], seed=seed)
     return Plan(protocol, inner.net, suite, context, horizon, path)
 
 
 def run(plan: Plan) -> Path:
     protocol, context, steps = plan.protocol, plan.context, plan.context + plan.horizon
     protocol.try_out([plan.suite])
-    conditions = [protocol.condition("clean"), protocol.condition(plan.suite)]
-    if protocol.adapter:
-        conditions.append(protocol.condition(plan.suite, adapted=True))
     actions: list[np.ndarray] = []
     rows: list[list[np.ndarray]] = []
-    for condition in dict.fromkeys(conditions):
-        frames = _watch(protocol, condition, _Witness(bare_policy(protocol.policy), actions), steps)
+    for condition in compared(protocol, plan.suite).values():
+        frames = _watch(protocol, condition, actions, steps)
         if len(frames) <= context:
             raise InputError(f"The episode ends after {len(frames)} steps. Lower --context.")
         if len(frames) < steps and not rows:
@@ -122,27 +117,31 @@ def run(plan: Plan) -> Path:
 imagine = command(resolve, run)
 
 
-class _Witness(Policy):
-    """Keeps the frames that an agent is shown. It repeats `actions`, and adds to them after."""
+@dataclass
+class _Replay(Policy):
+    """Repeats `actions`, and then adds those of `policy` to them. It keeps the frames it sees."""
 
-    def __init__(self, policy: Policy, actions: list[np.ndarray]) -> None:
-        self._policy, self._actions, self.spec = policy, actions, policy.spec
-        self.frames: list[np.ndarray] = []
+    policy: Policy
+    actions: list[np.ndarray]
+    frames: list[np.ndarray]
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         self.frames.append(obs[0])
-        if len(self.frames) > len(self._actions):
-            action, state = self._policy.step(obs, state, rng)
-            self._actions.append(action)
-        return self._actions[len(self.frames) - 1], state
+        if len(self.frames) > len(self.actions):
+            action, state = self.policy.step(obs, state, rng)
+            self.actions.append(action)
+        return self.actions[len(self.frames) - 1], state
 
 
-def _watch(protocol: Protocol, condition: Condition, witness: _Witness, steps: int) -> np.ndarray:
-    policy: Policy = witness
+def _watch(
+    protocol: Protocol, condition: Condition, actions: list[np.ndarray], steps: int
+) -> np.ndarray:
+    frames: list[np.ndarray] = []
+    policy: Policy = _Replay(bare_policy(protocol.policy), actions, frames)
     if isinstance(protocol.policy, InterfacedPolicy):
-        policy = InterfacedPolicy(witness, protocol.policy.interface)
+        policy = InterfacedPolicy(policy, protocol.policy.interface)
     list(dataclasses.replace(protocol, policy=policy).run(condition, [0], max_steps=steps))
-    return np.stack(witness.frames)
+    return np.stack(frames)
 
 
 def _rows(

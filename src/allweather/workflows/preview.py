@@ -18,13 +18,15 @@ from allweather.core.files import StrPath, check_replaceable
 from allweather.core.memory import check_fits
 from allweather.corruptions.suites import suite_names
 from allweather.envs.make import TaskSource, find_task
+from allweather.envs.registry import simulator_name
 from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.film import compared, shoot
 from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Protocol
 from allweather.media.clips import ANIMATIONS, PICTURES, VIDEOS, write_clip, write_picture
 from allweather.media.panels import grid, panel
-from allweather.policies.load import PolicySource
+from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.clips import Comparison
 from allweather.workflows.command import command
 from allweather.workflows.gallery import SAMPLE, all_suites, possible, write_gallery
@@ -87,14 +89,11 @@ def resolve(
         overwrite: Replaces the file if it exists.
         vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
         **env_options: For your own environment, the fields of `EnvOptions`.
-
-    Returns:
-        The file.
     """
     path = Path(out)
     suffix = path.suffix.lower()
     if suite != "all":
-        check_choice("file ending", suffix, [*PICTURES, *VIDEOS, *ANIMATIONS])
+        check_choice("file suffix", suffix, [*PICTURES, *VIDEOS, *ANIMATIONS])
     elif suffix != ".md" or adapter or raw:
         raise InputError("A gallery is a Markdown page, with no adapter. Pass --out gallery.md.")
     if also and suite != "all":
@@ -105,26 +104,18 @@ def resolve(
     if raw and (adapter or suffix in PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
     suites = all_suites() if suite == "all" else suite_names(suite)
-    protocol = plan_protocol(
-        find_task(task, env_options),
-        policy,
-        adapter,
-        scene=scene,
-        size=size,
-        render=render,
-        seed=seed,
-        device="cpu",
-        suites=suites,
-        backgrounds=backgrounds,
-        vecnormalize=vecnormalize,
-    )
+    task = find_task(task, env_options)
+    policy = load_policy(policy, task, "cpu", vecnormalize)  # its module may register a suite
+    clips = task_clips(task.name, suites, backgrounds, "test")
+    env = EnvConfig(size=frame_size(size), render=render, clips=clips)
+    protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
     if suite == "all":
         suites = [name for name in suites if possible(protocol, name)]
     else:
         pixels = math.prod(protocol.task.size) * (25 if adapter else 6)
         check_fits("The footage", steps * pixels, "Ask for fewer steps.")
-    names = [also] if isinstance(also, str) else also
-    others = [plan_protocol(find_task(n), "random", None, seed=seed, suites=SAMPLE) for n in names]
+    tasks = [find_task(simulator_name(n)) for n in ([also] if isinstance(also, str) else also)]
+    others = [plan_protocol(one, "random", None, seed=seed, suites=SAMPLE) for one in tasks]
     return Plan(protocol, suites, others, path, steps, raw, overwrite)
 
 

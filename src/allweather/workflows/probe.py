@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ import torch
 from annotated_types import Interval
 
 from allweather.adapter.runtime import Adapter, output_for
-from allweather.agents.controller import Controller, WorldModel
+from allweather.agents.controller import Controller, ControllerPolicy, WorldModel
 from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
 from allweather.core import files
@@ -32,29 +31,17 @@ from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation import probes
 from allweather.policies.load import load_policy, policy_file, trained_task
 from allweather.reporting.probe_page import write_probe_page, write_views
-from allweather.rollout.interface import InterfacedPolicy
+from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy
 from allweather.rollout.runner import Columns
 from allweather.workflows.command import command
-from allweather.workflows.probe_episodes import Subject
+from allweather.workflows.probe_episodes import Plan
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 OUTPUTS = ("probe.json", "probe-config.json", "report.html", "picture.png", "clip.webp")
 PIXEL_CELLS, SHOWN_STEPS = 16, 100
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A probe of `subject`. The rest is `probe`'s."""
-
-    subject: Subject
-    out: Path
-    frames: int
-    episode_steps: int
-    baselines: bool
-    seed: int
 
 
 @checked
@@ -136,38 +123,33 @@ def resolve(
             )
     check_fits("The episodes", 7 * frames * math.prod(spec.size), "Lower --frames.")
     setup = dataclasses.replace(setup, interface=interface)
-    subject = Subject(saved["agent"], agent, trained, setup, driver, stored)
-    return Plan(subject, Path(out), frames, episode_steps, baselines, seed)
+    settings = Path(out), frames, episode_steps, baselines, seed
+    return Plan(saved["agent"], agent, trained, setup, driver, stored, *settings)
 
 
 def run(plan: Plan) -> dict[str, dict[str, float]]:
-    subject, folder, seed = plan.subject, plan.out, plan.seed
-    episodes = subject.episodes(plan.frames, plan.episode_steps, seed)
-    targets, notes = _targets(episodes, subject)
-    notes += subject.warnings(episodes)
+    inner, folder, seed = bare_policy(plan.policy), plan.out, plan.seed
+    net = inner.net if isinstance(inner, ControllerPolicy) else None
+    episodes = plan.episodes()
+    targets, notes = _targets(episodes, plan.setup)
+    notes += plan.warnings(episodes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "probe"))
-        latents = _latents(subject.net, episodes) if subject.net else {}
-        views = _views(subject.net, episodes[-1])
+        latents = _latents(net, episodes) if net else {}
+        views = _views(net, episodes[-1])
         if not latents:
-            notes.append(
-                f"{subject.agent} has no latent, so its frames' pixels are probed instead."
-            )
-        elif plan.baselines and subject.net:
-            fresh = _latents(subject.net.fresh(), episodes)
+            notes.append(f"{plan.agent} has no latent, so its frames' pixels are probed instead.")
+        elif plan.baselines and net:
+            fresh = _latents(net.fresh(), episodes)
             latents |= {f"untrained {name}": values for name, values in fresh.items()}
     if plan.baselines or not latents:
         latents["pixels"] = [probes.thumbnails(e["frames"], None, PIXEL_CELLS) for e in episodes]
     for note in notes:
         log.warning("%s", note)
     scores = _scores(latents, targets)
-    config = subject.describe() | {
-        "frames": plan.frames,
-        "episode_steps": plan.episode_steps,
-        "seed": seed,
-    }
-    record = {"format": FORMAT, "config": config, "provenance": provenance(cpu_name(), seed=seed)}
-    record["page"] = {"facts": subject.facts(episodes, seed), "notes": notes, "views": list(views)}
+    facts = provenance(cpu_name(), seed=seed)
+    page = {"facts": plan.facts(episodes), "notes": notes, "views": list(views)}
+    record = {"format": FORMAT, "config": plan.describe(), "provenance": facts, "page": page}
     files.write_json(folder / "probe-config.json", record)
     files.write_json(folder / "probe.json", scores)
     write_views(folder, views)
@@ -192,14 +174,13 @@ def _check_stored(stored: StoredEpisodes, agent: Policy) -> None:
 
 
 def _targets(
-    episodes: Sequence[Columns], subject: Subject
+    episodes: Sequence[Columns], setup: Setup
 ) -> tuple[dict[str, probes.Episodes], list[str]]:
     """Returns the targets that these episodes have, and a note on each that they should have."""
     targets: dict[str, probes.Episodes] = {}
     known, notes = episodes[0].keys(), []
     if "states" in known:
-        task = subject.setup.task
-        shown = task.positions if task.has_state else slice(None)
+        shown = setup.task.positions if setup.task.has_state else slice(None)
         targets["state"] = [e["states"][:, shown] for e in episodes]
     else:
         notes.append(
@@ -213,7 +194,7 @@ def _targets(
         ]
     elif "backgrounds" in known:
         targets["distractor"] = probes.components([e["backgrounds"] for e in episodes])
-    elif subject.setup.config.swaps_background and "masks" in known:
+    elif setup.config.swaps_background and "masks" in known:
         rest = [probes.thumbnails(e["unrepaired"], e["masks"], THUMBNAIL) for e in episodes]
         targets["distractor"] = probes.components(rest)
     modes = np.unique(np.concatenate([e.get("audit_mode", []) for e in episodes]))
@@ -230,10 +211,10 @@ def _inputs(episode: Columns, steps: int | None = None) -> list[torch.Tensor]:
 def _latents(net: Controller, episodes: Sequence[Columns]) -> dict[str, list[np.ndarray]]:
     latents: dict[str, list[np.ndarray]] = {}
     with progress("Reading the latents", len(episodes)) as bar:
-        for number, episode in enumerate(episodes, start=1):
+        for episode in episodes:
             for name, values in net.beliefs(*_inputs(episode)).items():
                 latents.setdefault(name, []).append(values[0].numpy())
-            bar.update(number)
+            bar.advance()
     return latents
 
 
@@ -244,7 +225,7 @@ def _scores(
     with progress("Fitting the probes", len(latents)) as bar:
         for name, features in latents.items():
             scores[name] = {key: probes.score(features, truth) for key, truth in targets.items()}
-            bar.update(len(scores))
+            bar.advance()
     return scores | {"chance": {key: probes.chance(truth) for key, truth in targets.items()}}
 
 

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from allweather.adapter.transform import RestoreTransform
-from allweather.agents.controller import Controller, ControllerPolicy
 from allweather.agents.setup import Setup
 from allweather.core.errors import InputError
 from allweather.core.progress import progress
@@ -20,6 +20,7 @@ from allweather.rollout.exploration import NOISE_STRENGTHS, noisy_episodes
 from allweather.rollout.interface import bare_policy
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Columns, Info
+from allweather.rollout.workers import open_envs
 
 STEADY_EPISODES = 10
 # The columns that come straight from `info`.
@@ -33,14 +34,12 @@ _TRUTH = {
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A trained agent, and where it is probed.
+class Plan:
+    """A trained agent, and where it is probed. The last fields are `probe`'s.
 
     Attributes:
         agent: Its algorithm's name.
-        policy: What it learnt.
         trained: The conditions that it learnt under.
-        setup: The environment, and the adapter.
         driver: What moves in new episodes, if not the agent.
         stored: The episodes to use in place of new ones.
     """
@@ -51,12 +50,11 @@ class Subject:
     setup: Setup
     driver: Policy | None
     stored: StoredEpisodes | None
-
-    @property
-    def net(self) -> Controller | None:
-        """Its networks, if it learnt from pixels."""
-        inner = bare_policy(self.policy)
-        return inner.net if isinstance(inner, ControllerPolicy) else None
+    out: Path
+    frames: int
+    episode_steps: int
+    baselines: bool
+    seed: int
 
     def describe(self) -> dict[str, Any]:
         """What tells one probe from another."""
@@ -70,13 +68,15 @@ class Subject:
             "adapter": adapter and (adapter.hash or adapter.name),
             "policy": self.driver and self.driver.name,
             "data": self.stored and self.stored.hash,
+            "frames": self.frames,
+            "episode_steps": self.episode_steps,
+            "seed": self.seed,
         }
 
-    def facts(self, episodes: Sequence[Columns], seed: int) -> dict[str, str]:
+    def facts(self, episodes: Sequence[Columns]) -> dict[str, str]:
         """What tells it to a reader."""
-        source = (
-            f"{self.driver.name if self.driver else 'the agent'} under action noise, seed {seed}"
-        )
+        driver = self.driver.name if self.driver else "the agent"
+        source = f"{driver} under action noise, seed {self.seed}"
         rows, held_out = sum(len(e["frames"]) for e in episodes), len(split(episodes)[1])
         return {
             "Agent": f"{self.agent}, from {self.policy.name}",
@@ -113,14 +113,14 @@ class Subject:
             )
         return warnings
 
-    def episodes(self, frames: int, steps: int, seed: int) -> list[Columns]:
+    def episodes(self) -> list[Columns]:
         """Returns episodes whose `frames` are what the agent sees, beside the `unrepaired` ones."""
         episodes, rows = [], 0
-        with progress("Gathering episodes", frames) as bar:
-            for episode in self._read(self.stored) if self.stored else self._play(steps, seed):
+        with progress("Gathering episodes", self.frames) as bar:
+            for episode in self._read(self.stored) if self.stored else self._play():
                 episodes.append(episode)
                 bar.update(rows := rows + len(episode["frames"]))
-                if rows >= frames and len(episodes) >= MIN_EPISODES:
+                if rows >= self.frames and len(episodes) >= MIN_EPISODES:
                     break
         return episodes
 
@@ -132,7 +132,7 @@ class Subject:
                 episode["frames"] = np.stack([transform.restore(frame)[0] for frame in frames])
             yield episode
 
-    def _play(self, steps: int, seed: int) -> Iterator[Columns]:
+    def _play(self) -> Iterator[Columns]:
         setup, state_sizes = self.setup, set()
 
         def record(obs: np.ndarray, info: Info) -> dict[str, Any]:
@@ -151,11 +151,11 @@ class Subject:
         if isinstance(driver, RandomPolicy):
             driver = RandomPolicy(setup.actions.space)
         make_env = setup.env_factory(state=True, masks=setup.config.swaps_background)
-        with contextlib.ExitStack() as closing:
-            count = len(NOISE_STRENGTHS) if setup.task.lightweight else 1
-            envs = [closing.enter_context(make_env()) for _ in range(count)]
-            options = {"transforms": setup.transforms(trace=True), "record": record}
-            for episode in noisy_episodes(envs, driver, seed, "probe", max_steps=steps, **options):
+        count = len(NOISE_STRENGTHS) if setup.task.lightweight else 1
+        options = {"transforms": setup.transforms(trace=True), "record": record}
+        options["max_steps"] = self.episode_steps
+        with open_envs(make_env, count, workers=0) as envs:
+            for episode in noisy_episodes(envs, driver, self.seed, "probe", **options):
                 yield episode.columns()
 
 

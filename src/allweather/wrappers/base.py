@@ -1,6 +1,5 @@
 """The base of the wrappers that change frames, for every kind of environment."""
 
-import abc
 import inspect
 import sys
 from collections.abc import Sequence
@@ -10,66 +9,71 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.media.frames import (
-    MIN_SIDE,
-    Size,
-    check_size,
-    resize_frames,
-)
-from allweather.wrappers.cameras import Camera, find_cameras, frame_space
+from allweather.media.frames import MIN_SIDE, Size, check_size, resize_frames
+from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, frame_space
 from allweather.wrappers.stacks import stack_size
 from allweather.wrappers.transform import FrameTransform, Info, Sample
 from allweather.wrappers.vector import VectorFrameWrapper
 
 
-class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
-    """Passes every observation through a `FrameTransform`.
+class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Passes every observation through `transform`, which a subclass makes for `_cameras`.
 
     Given a vector environment, of Gymnasium or of Stable-Baselines3, the constructor returns a
-    wrapper of that library's own kind around the same transform. A subclass's `__init__` therefore
-    does nothing but hand its arguments on, by name.
+    wrapper of that library's kind around the same transform.
     """
 
+    transform: FrameTransform
+
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
-        wrapper = _vector_wrapper(env)
-        if wrapper is None:
-            return super().__new__(cls)
-        call = inspect.signature(cls.__init__).bind(None, env, *args, **kwargs)
-        call.apply_defaults()
-        options = dict(list(call.arguments.items())[2:])
-        space, stack = wrapper.describe(env)
-        cameras = _cameras(space, stack, options)
-        if not cameras:
+        self = super().__new__(cls)
+        if wrapper := _vector_wrapper(env):
+            cls.__init__(self, env, *args, **kwargs)
+            return wrapper(env, self.transform)
+        # Gymnasium's spec rebuilds a wrapper from its arguments by name.
+        _, _, *names = inspect.signature(cls.__init__).parameters
+        kwargs |= dict(zip(names, args, strict=False))
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **kwargs)
+        return self
+
+    def __init__(
+        self,
+        env: Any,
+        cameras: Names,
+        layout: Axes,
+        value_range: Ranges,
+        size: int | Sequence[int] | None,
+    ) -> None:
+        name = type(self).__name__
+        if vector := _vector_wrapper(env):
+            space, stack = vector.describe(env)
+        elif isinstance(env, gym.Env):
+            super().__init__(env)
+            space = env.observation_space
+            stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
+            self._autoresets = env.has_wrapper_attr("autoreset")
+            self._ended = False
+        else:
+            raise InputError(
+                f"{name} wraps a gymnasium.Env, a Gymnasium vector environment or a "
+                f"Stable-Baselines3 VecEnv; got {env!r}. Build one first, as with gymnasium.make."
+            )
+        self._cameras = find_cameras(space, cameras, layout, value_range, stack)
+        if self._cameras and size is not None:
+            raise InputError(
+                "`size` is for an environment that is observed through render(), and this one has "
+                "images in its observations. Leave it out, and resize those before this wrapper."
+            )
+        if vector and not self._cameras:
             raise InputError(
                 f"{_no_image(space)} A vector environment cannot render the final frame of an "
-                f"episode, so wrap each member in {cls.__name__}, as in gymnasium.make_vec(id, n, "
-                f'"sync", wrappers=[aw.{cls.__name__}], render_mode="rgb_array").'
+                f'episode, so wrap each member in {name}, as in gymnasium.make_vec(id, n, "sync", '
+                f'wrappers=[aw.{name}], render_mode="rgb_array").'
             )
-        return wrapper(env, cls.build_transform(env, cameras, env.num_envs, options))
-
-    def __init__(self, env: gym.Env, **options: Any) -> None:
-        if not isinstance(env, gym.Env):
-            raise InputError(
-                f"{type(self).__name__} wraps a gymnasium.Env, a Gymnasium vector environment or "
-                f"a Stable-Baselines3 VecEnv; got {env!r}. Build one first, as with gymnasium.make."
-            )
-        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
-        super().__init__(env)
-        stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
-        cameras = _cameras(env.observation_space, stack, options)
-        self._render_size = None if cameras else rendered_size(env, options["size"])
+        self._render_size = None if self._cameras else rendered_size(env, size)
         if self._render_size:
             self.observation_space = frame_space(self._render_size)
-            cameras = find_cameras(self.observation_space)
-        self.transform = self.build_transform(env, cameras, 1, options)
-        self._autoresets, self._ended = env.has_wrapper_attr("autoreset"), False
-
-    @staticmethod
-    @abc.abstractmethod
-    def build_transform(
-        env: Any, cameras: list[Camera], members: int, options: Info
-    ) -> FrameTransform:
-        """Returns the transform for an environment, from the constructor's arguments by name."""
+            self._cameras = find_cameras(self.observation_space)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._ended = False
@@ -77,7 +81,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, info = self._observe(obs, info, self._ended)
+        obs, info = self._observe(obs, info, self._ended, None)
         self._ended = self._autoresets and (terminated or truncated)
         return obs, reward, terminated, truncated, info
 
@@ -88,12 +92,10 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, abc.ABC):
         )
         return self.transform.as_seen(0, picture)
 
-    def _observe(
-        self, obs: Any, info: Info, first: bool, seed: int | None = None
-    ) -> tuple[Any, Info]:
+    def _observe(self, obs: Any, info: Info, is_first: bool, seed: int | None) -> tuple[Any, Info]:
         if self._render_size:
             obs = render_frame(self.env, self._render_size)
-        sample = Sample(0, obs, info, first, seed)
+        sample = Sample(0, obs, info, is_first, seed)
         self.transform([sample])
         return sample.obs, info | sample.added
 
@@ -109,17 +111,6 @@ def _vector_wrapper(env: object) -> Any:
 
         return VecFrameWrapper
     return None
-
-
-def _cameras(space: gym.Space, stack: int, options: Info) -> list[Camera]:
-    names, layout, value_range = options["cameras"], options["layout"], options["value_range"]
-    cameras = find_cameras(space, names, layout, value_range, stack)
-    if cameras and options["size"] is not None:
-        raise InputError(
-            "`size` is for an environment that is observed through render(), and this one has "
-            "images in its observations. Leave it out, and resize those before this wrapper."
-        )
-    return cameras
 
 
 def _no_image(space: gym.Space) -> str:

@@ -31,13 +31,11 @@ class Camera:
     Attributes:
         name: Its keys joined by "/", or "" where it is the whole observation.
         keys: The way to it through nested dicts and tuples.
-        layout: How it holds its frames.
 
     >>> space = spaces.Dict(top=spaces.Box(0, 1, (3, 48, 64)), joints=spaces.Box(-1, 1, (7,)))
     >>> (camera,), obs = find_cameras(space), space.sample()
-    >>> frames = camera.read(obs)
-    >>> camera.name, frames.shape, float(camera.write(0 * frames + 255, obs)["top"].round().min())
-    ('top', (1, 48, 64, 3), 1.0)
+    >>> camera.name, camera.read(obs).shape
+    ('top', (1, 48, 64, 3))
     """
 
     name: str
@@ -45,12 +43,8 @@ class Camera:
     layout: Layout
 
     def read(self, obs: Any) -> np.ndarray:
-        """Returns this camera's frames in one observation, (T, H, W, 3) uint8."""
-        return self.layout.read(self.get(obs))
-
-    def write(self, frames: np.ndarray, obs: Any) -> Any:
-        """Returns a copy of one observation in which this camera shows `frames`."""
-        return self.put(self.layout.write(frames, self.get(obs)), obs)
+        """Returns this camera's frames in one observation, (T, H, W, 3) uint8, perhaps a view."""
+        return self.layout.to_rgb(self.layout.split(self.get(obs)))
 
     def get(self, obs: Any) -> np.ndarray:
         """Returns this camera's array as it is, from one observation or from a batch."""
@@ -120,11 +114,9 @@ def _plain_images(entries: dict[str, spaces.Space], given: list[str]) -> list[st
     plain: list[str] = []
     ambiguous: list[str] = []
     for name, space in entries.items():
-        found = readings(space.shape) if isinstance(space, spaces.Box) else {}
         if name in given:
             plain.append(name)
-        elif found:
-            assert isinstance(space, spaces.Box)
+        elif isinstance(space, spaces.Box) and (found := readings(space.shape)):
             colour = any(lengths[3] == 3 for lengths in found.values())
             levels = space.dtype == np.uint8 and space.high.max() == 255
             is_picture = (colour or levels) and not _NOT_A_PICTURE.search(name.split("/")[-1])

@@ -68,18 +68,10 @@ class Corrupt(FrameWrapper):
         split: str = "test",
         mask: MaskSource = None,
     ) -> None:
-        super().__init__(
-            env,
-            suite=suite,
-            cameras=cameras,
-            layout=layout,
-            value_range=value_range,
-            size=size,
-            fixed_pixels=fixed_pixels,
-            backgrounds=backgrounds,
-            split=split,
-            mask=mask,
-        )
+        super().__init__(env, cameras, layout, value_range, size)
+        settings: Info = {"fixed_pixels": fixed_pixels, "backgrounds": backgrounds, "split": split}
+        new_stream = functools.partial(Stream, suite, **settings)
+        self.transform = CorruptTransform(self._cameras, new_stream, mask)
 
     @property
     def streams(self) -> dict[str, Stream]:
@@ -93,74 +85,45 @@ class Corrupt(FrameWrapper):
             raise AttributeError("There are several cameras. Use `streams`, a dict by camera.")
         return next(iter(self.streams.values()))
 
-    @staticmethod
-    def build_transform(
-        env: Any, cameras: list[Camera], members: int, options: Info
-    ) -> FrameTransform:
-        settings = {key: options[key] for key in ("suite", "fixed_pixels", "backgrounds", "split")}
-        return CorruptTransform(
-            cameras, members, functools.partial(Stream, **settings), options["mask"]
-        )
-
 
 class CorruptTransform(FrameTransform):
     """Gives each camera of each member a stream."""
 
     def __init__(
-        self, cameras: list[Camera], members: int, stream: Callable[..., Stream], mask: MaskSource
+        self, cameras: list[Camera], new_stream: Callable[..., Stream], mask: MaskSource
     ) -> None:
         super().__init__(cameras)
-        self._several, self._mask = len(cameras) > 1, mask
-        self.streams = [
-            {c.name: stream(camera=c.name if self._several else "") for c in cameras}
-            for _ in range(members)
-        ]
+        self._new_stream = new_stream
+        self._mask = mask
+        self.streams = {0: self._new_streams()}
 
     def apply(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
+            if sample.member not in self.streams:
+                self.streams[sample.member] = self._new_streams()
             streams = self.streams[sample.member]
             masks = self._masks(sample) if streams[self.cameras[0].name].needs_mask else {}
-            for camera in self.cameras:
-                stream = streams[camera.name]
+            for camera, stream in streams.items():
                 if sample.is_first:
                     stream.reset(sample.seed)
-                self._corrupt(sample, camera, stream, masks.get(camera.name))
-                self._report(sample, camera.name, stream)
+                self._corrupt(sample, camera, stream, masks.get(camera))
+                self.report(sample, camera, _describe(stream, sample.info, camera))
+
+    def _new_streams(self) -> dict[str, Stream]:
+        return {c.name: self._new_stream(camera=c.name if self.keyed else "") for c in self.cameras}
 
     def _corrupt(
-        self, sample: Sample, camera: Camera, stream: Stream, masks: np.ndarray | None
+        self, sample: Sample, camera: str, stream: Stream, masks: np.ndarray | None
     ) -> None:
-        frames = sample.frames[camera.name]
-        known = {} if self._several else _truth(sample.info, frames.shape[1:])
-        result = sample.frames[camera.name] = np.empty(frames.shape, np.uint8)
+        frames = sample.frames[camera]
+        known = {} if self.keyed else _truth(sample.info, frames.shape[1:])
+        result = sample.frames[camera] = np.empty(frames.shape, np.uint8)
         for t, frame in enumerate(frames):
             truth = known if t == len(frames) - 1 else {}  # `info` is about the newest frame
             result[t], moved = stream.step(
                 frame, truth if masks is None else truth | {"mask": masks[t]}
             )
         sample.added |= {key: moved[key] for key in known}
-
-    def _report(self, sample: Sample, camera: str, stream: Stream) -> None:
-        """Adds the stream's state to `info`, on top of what an inner environment reported."""
-        entries: Info = {"corruption": stream.corruption, "severity": float(stream.severity)}
-        before = _for_camera(sample.info.get("corruption"), camera)
-        if isinstance(before, str) and before != "clean":
-            names = [before] if stream.corruption == "clean" else [before, stream.corruption]
-            severity = _for_camera(sample.info.get("severity"), camera) or 0
-            entries = {
-                "corruption": "+".join(names),
-                "severity": max(float(severity), entries["severity"]),
-            }
-        if stream.clip is not None:
-            entries["clip"] = stream.clip
-        for key, value in entries.items():
-            inner = sample.info.get(key)
-            if isinstance(inner, dict):
-                sample.added.setdefault(key, dict(inner))[camera] = value
-            elif self._several:
-                sample.added.setdefault(key, {})[camera] = value
-            else:
-                sample.added[key] = value
 
     def _masks(self, sample: Sample) -> dict[str, np.ndarray]:
         """Returns each camera's masks for its new frames, (N, H, W) bool."""
@@ -171,8 +134,8 @@ class CorruptTransform(FrameTransform):
             name, places = camera.name, sample.places[camera.name]
             stack, size = camera.layout.lengths[0], camera.layout.size
             mask = _for_camera(given, name)
-            if mask is None or (self._several and not isinstance(given, Mapping)):
-                wanted = "a dict of masks by camera" if self._several else "an (H, W) bool mask"
+            if mask is None or (self.keyed and not isinstance(given, Mapping)):
+                wanted = "a dict of masks by camera" if self.keyed else "an (H, W) bool mask"
                 raise InputError(
                     f"This suite swaps the background, so it needs the foreground mask"
                     f'{f" of {name!r}" if name else ""}. Put {wanted} in info["mask"], or pass '
@@ -191,6 +154,17 @@ class CorruptTransform(FrameTransform):
                     f"are new in this observation; got {mask.shape}."
                 )
         return masks
+
+
+def _describe(stream: Stream, info: Info, camera: str) -> Info:
+    """The stream's entries for `info`, on top of what an inner environment reported."""
+    corruption, severity = stream.corruption, float(stream.severity)
+    inner = _for_camera(info.get("corruption"), camera)
+    if isinstance(inner, str) and inner != "clean":
+        corruption = inner if corruption == "clean" else f"{inner}+{corruption}"
+        severity = max(severity, float(_for_camera(info.get("severity"), camera) or 0))
+    entries = {"corruption": corruption, "severity": severity}
+    return entries if stream.clip is None else entries | {"clip": stream.clip}
 
 
 def _for_camera(value: Any, camera: str) -> Any:

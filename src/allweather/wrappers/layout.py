@@ -27,13 +27,12 @@ class Layout:
 
     Attributes:
         axes: Such as "HWC", "THW" or "(TC)HW", where "(TC)" is one axis of RGB frames end to end.
-        shape: The array's shape.
         lengths: (T, H, W, C). T is 1 where nothing is stacked, and C is 1 for grey.
         value_range: The values of black and of white.
         bounds: The lowest and the highest value of the space.
 
     >>> layout = Layout.of(Box(0, 1, (9, 48, 64)), "(TC)HW")
-    >>> frames = layout.read(np.ones((9, 48, 64), np.float32))
+    >>> frames = layout.to_rgb(layout.split(np.ones((9, 48, 64), np.float32)))
     >>> frames.shape, int(frames.max())
     ((3, 48, 64, 3), 255)
     """
@@ -48,14 +47,7 @@ class Layout:
     def of(
         cls, space: Box, axes: str | None = None, value_range: Range | None = None, stack: int = 1
     ) -> "Layout":
-        """Describes a space. What is not given is inferred, or refused if it is ambiguous.
-
-        Args:
-            space: Of one observation, with no batch axis.
-            axes: See the class.
-            value_range: The default is the space's bounds, if they are one of `RANGES`.
-            stack: How many frames a wrapper is known to have stacked.
-        """
+        """Infers what `find_cameras` was not given, or refuses a space that is ambiguous."""
         axes = _infer_axes(space.shape, stack) if axes is None else axes
         lengths = _lengths(axes, space.shape)
         if lengths is None:
@@ -73,16 +65,8 @@ class Layout:
         """(H, W) of a frame."""
         return self.lengths[1], self.lengths[2]
 
-    def read(self, array: np.ndarray) -> np.ndarray:
-        """Returns an array's frames, (T, H, W, 3) uint8. They may share its memory."""
-        return self.to_rgb(self.split(array))
-
-    def write(self, frames: np.ndarray, array: np.ndarray) -> np.ndarray:
-        """Returns an array like `array` that holds `frames`, (T, H, W, 3) uint8."""
-        return self.join(self.from_rgb(frames, self.split(array)))
-
     def split(self, array: np.ndarray) -> np.ndarray:
-        """Rearranges an array into (T, H, W, C), with its own dtype and values."""
+        """Rearranges an array into (T, H, W, C), keeping its dtype and values."""
         if not isinstance(array, np.ndarray) or array.shape != self.shape:
             raise InputError(
                 f"The observation space promises a NumPy array of shape {self.shape}; got "

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
+from allweather.wrappers.batches import unstack
 from allweather.wrappers.stacks import stack_size
 from allweather.wrappers.transform import FrameTransform, Info, Sample
 from allweather.wrappers.vector import put_members
@@ -35,7 +36,7 @@ class VecFrameWrapper(VecEnvWrapper):
         # `seed()` leaves them in the innermost VecEnv, even if it was called before wrapping.
         seeds = list(self.unwrapped._seeds)
         obs, infos = self.venv.reset(), self._inner_reset_infos()
-        samples = [Sample(i, _member(obs, i), infos[i], True, seed) for i, seed in enumerate(seeds)]
+        samples = [Sample(i, one, infos[i], True, seeds[i]) for i, one in enumerate(unstack(obs))]
         self.transform(samples)
         self.reset_infos = [sample.info | sample.added for sample in samples]
         return put_members(self.transform.cameras, obs, samples)
@@ -45,8 +46,8 @@ class VecFrameWrapper(VecEnvWrapper):
         # Where an episode ends, the step's info belongs to its final observation.
         starts, infos = self._inner_reset_infos(), list(infos)
         samples = [
-            Sample(i, _member(obs, i), starts[i] if done else infos[i], bool(done))
-            for i, done in enumerate(dones)
+            Sample(i, one, starts[i] if dones[i] else infos[i], bool(dones[i]))
+            for i, one in enumerate(unstack(obs))
         ]
         finals = [
             Sample(i, info[_FINAL], info)
@@ -55,9 +56,8 @@ class VecFrameWrapper(VecEnvWrapper):
         ]
         self.transform([*finals, *samples])
         for sample in samples:
-            (self.reset_infos if sample.is_first else infos)[sample.member] = (
-                sample.info | sample.added
-            )
+            target = self.reset_infos if sample.is_first else infos
+            target[sample.member] = sample.info | sample.added
         for sample in finals:
             infos[sample.member] = sample.info | sample.added | {_FINAL: sample.obs}
         return put_members(self.transform.cameras, obs, samples), rewards, dones, infos
@@ -85,9 +85,3 @@ def _layers(venv: VecEnv) -> Iterator[VecEnvWrapper]:
     while isinstance(venv, VecEnvWrapper):
         yield venv
         venv = venv.venv
-
-
-def _member(batch: Any, index: int) -> Any:
-    if isinstance(batch, dict):
-        return {key: part[index] for key, part in batch.items()}
-    return tuple(part[index] for part in batch) if isinstance(batch, tuple) else batch[index]

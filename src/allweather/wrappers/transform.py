@@ -1,6 +1,7 @@
 """What `Corrupt`, `Adapt` and the runner share: a step that changes an observation's frames."""
 
 import abc
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,9 +47,10 @@ class FrameTransform(abc.ABC):
 
     def __init__(self, cameras: Sequence[Camera]) -> None:
         self.cameras = list(cameras)
-        # Both are keyed by member and camera.
+        self.keyed = len(cameras) > 1  # whether its entries in `info` are dicts by camera
         self._stacks: dict[tuple[int, str], StackMemory] = {}
-        self._newest: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
+        # By member and camera: the newest frame, and what it became.
+        self._newest: dict[int, dict[str, tuple[np.ndarray, ...]]] = collections.defaultdict(dict)
 
     @abc.abstractmethod
     def apply(self, samples: Sequence[Sample]) -> None:
@@ -60,7 +62,7 @@ class FrameTransform(abc.ABC):
         self.apply(samples)
         for sample, camera, parts, frames, slots in taken:
             changed = sample.frames[camera.name]
-            self._newest[sample.member, camera.name] = frames[-1], changed[-1].copy()
+            self._newest[sample.member][camera.name] = frames[-1], changed[-1].copy()
             parts = camera.layout.from_rgb(changed, parts)
             if slots:
                 for place, part in zip(sample.places[camera.name], parts, strict=True):
@@ -70,15 +72,20 @@ class FrameTransform(abc.ABC):
 
     def as_seen(self, member: int, picture: Any) -> Any:
         """Returns what became of a rendered picture if it is a camera's newest frame, else it."""
-        for camera in self.cameras:
-            frame, seen = self._newest.get((member, camera.name), (picture, None))
-            if (
-                seen is not None
-                and isinstance(picture, np.ndarray)
-                and np.array_equal(picture, frame)
-            ):
+        for frame, seen in self._newest[member].values():
+            if isinstance(picture, np.ndarray) and np.array_equal(picture, frame):
                 return seen.copy()
         return picture
+
+    def report(self, sample: Sample, camera: str, entries: Info) -> None:
+        """Adds one camera's entries to `info`, beside those that it has for other cameras."""
+        for key, value in entries.items():
+            if isinstance(inner := sample.info.get(key), dict):
+                sample.added.setdefault(key, dict(inner))[camera] = value
+            elif self.keyed:
+                sample.added.setdefault(key, {})[camera] = value
+            else:
+                sample.added[key] = value
 
     def _take(self, sample: Sample, camera: Camera) -> tuple[np.ndarray, np.ndarray, list[Slot]]:
         parts = camera.layout.split(camera.get(sample.obs))

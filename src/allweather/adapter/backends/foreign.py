@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,16 @@ import torch
 from torch import Tensor
 
 from allweather.adapter.backends.base import Results, State, Traits
-from allweather.adapter.backends.onnx import open_session
+from allweather.adapter.backends.onnx import Session
 from allweather.core.errors import InputError
 from allweather.core.files import file_hash
 from allweather.core.usercode import wrap_user_errors
-from allweather.media.frames import resize, to_frames, to_tensor
+from allweather.media.frames import to_frames, to_tensor
 
 log = logging.getLogger(__name__)
 
 _DARK = 32  # a restorer may rightly make a frame black if none of it is brighter than this
+_DTYPES = {"tensor(uint8)": "uint8", "tensor(float)": "float32", "tensor(float16)": "float16"}
 
 
 class CallableRestorer:
@@ -65,50 +65,40 @@ class OnnxRestorer:
     """Runs an ONNX file whose one input is RGB images, and whose first output is their repair.
 
     They are uint8, or floats in [0, 1], with the channels first or last. A fixed batch size is
-    kept to, and frames are scaled to a fixed frame size and back.
+    kept to.
     """
 
-    def __init__(self, path: Path, session: Any = None) -> None:
-        self._path, self._session = path, session or open_session(path)
-        inputs = self._session.get_inputs()
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        inputs = session.graph.get_inputs()
         shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
-        dtypes = {
-            "tensor(uint8)": "uint8",
-            "tensor(float)": "float32",
-            "tensor(float16)": "float16",
-        }
-        is_image = len(shape) == 4 and 3 in (shape[1], shape[3]) and inputs[0].type in dtypes
+        is_image = len(shape) == 4 and 3 in (shape[1], shape[3]) and inputs[0].type in _DTYPES
         if len(inputs) > 1 or not is_image:
             found = "; ".join(f"{one.name} {one.type} {one.shape}" for one in inputs)
             raise InputError(
-                f"{path} is not a restorer. It needs one input, uint8 or float, of shape "
+                f"{session.path} is not a restorer. It needs one input, uint8 or float, of shape "
                 f"(B, 3, H, W) or (B, H, W, 3); it has {found}."
             )
-        self._input, self._dtype, self._batch = inputs[0].name, dtypes[inputs[0].type], shape[0]
+        self._input, self._dtype, self._batch = inputs[0].name, _DTYPES[inputs[0].type], shape[0]
         self._channels_first = shape[1] == 3
         height, width = shape[2:] if self._channels_first else shape[1:3]
         size = (height, width) if height and width else None
-        self.traits = Traits(size=size, hash=file_hash(path))
+        self.traits = Traits(size=size, fixed_size=True, hash=file_hash(session.path))
 
     def step(
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
-        size = frames.shape[2], frames.shape[3]
-        scaled = to_frames(resize(frames, self.traits.size or size))
-        batch = self._batch or 1
-        padded = np.concatenate([scaled, scaled[:1].repeat(-len(scaled) % batch, 0)])
+        given, batch = to_frames(frames), self._batch or 1
+        padded = np.concatenate([given, given[:1].repeat(-len(given) % batch, 0)])
         parts = [self._infer(part) for part in np.split(padded, len(padded) // batch)]
-        result = _checked(np.concatenate(parts)[: len(frames)], scaled, str(self._path))
-        return {"restored": resize(to_tensor(result), size).round()}, state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OnnxRestorer, (self._path.resolve(),)
+        result = _checked(np.concatenate(parts)[: len(frames)], given, str(self._session.path))
+        return {"restored": to_tensor(result)}, state
 
     def _infer(self, frames: np.ndarray) -> np.ndarray:
         x = frames if self._dtype == "uint8" else (frames / 255).astype(self._dtype)
         x = np.ascontiguousarray(np.moveaxis(x, -1, 1)) if self._channels_first else x
-        with wrap_user_errors(f"The restorer {self._path}"):
-            y = self._session.run(None, {self._input: x})[0]
+        with wrap_user_errors(f"The restorer {self._session.path}"):
+            y = self._session.graph.run(None, {self._input: x})[0]
             y = np.moveaxis(y, 1, -1) if y.shape[1] == 3 else y
         return y if y.dtype == np.uint8 else 255 * y.astype(np.float32)
 

@@ -59,17 +59,17 @@ class Network:
         with weights.trusting_config():
             self.size = config["size"][0], config["size"][1]
             self.traits = Traits(
-                config["output"],
-                self.size,
-                tuple(config["tasks"]),
-                tuple(config["scenes"]),
-                weights.hash,
-                weights.provenance,
-                config.get("masks", True),
-                net.monitor is not None,
-                net.shape.stride,
-                net.shape.reach,
-                self.device,
+                output=config["output"],
+                size=self.size,
+                tasks=tuple(config["tasks"]),
+                scenes=tuple(config["scenes"]),
+                hash=weights.hash,
+                provenance=weights.provenance,
+                has_mask=config.get("masks", True),
+                has_monitor=net.monitor is not None,
+                stride=net.shape.stride,
+                reach=net.shape.reach,
+                device=self.device,
             )
         if net.mask_heads > 1 and task not in self.traits.tasks:
             raise InputError(
@@ -84,16 +84,14 @@ class Network:
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         x = to_unit(frames)
-        repair = self._infer(x, judge="confidence" in names)
+        # A CPU keeps float32, so that results do not depend on which processor it is.
+        judge = "confidence" in names
+        repair = self._graphed(x) if x.is_cuda else self._frozen(x, self.head, judge)
         return {name: read_off(name, x, repair) for name in names}, state
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker process builds its own network and CUDA graphs.
         return Network, self._arguments
-
-    def _infer(self, x: Tensor, judge: bool) -> Repair:
-        # A CPU keeps float32, so that results do not depend on which processor it is.
-        return self._graphed(x) if x.is_cuda else self._frozen(x, self.head, judge)
 
     def _infer_on_gpu(self, x: Tensor) -> Repair:
         with autocast(self.device):

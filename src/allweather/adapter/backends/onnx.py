@@ -21,36 +21,43 @@ INPUT = "frames"
 WEIGHTS_KEY = "allweather.weights"
 
 
-def open_session(path: Path) -> Any:
-    """Opens a file in ONNX Runtime on the CPU, with as many threads as PyTorch has."""
-    runtime = require("onnxruntime", f"Running {path.name}")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # Threads that spin between frames would take the simulator's core.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        return runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    except Exception as error:  # noqa: BLE001 (its error types share no base)
-        reason = str(error).strip().splitlines()[0].rpartition("failed:")[2]
-        raise InputError(
-            f"{path} is truncated, or is not an ONNX file that runs here ({reason})."
-        ) from None
+class Session:
+    """A file in ONNX Runtime on the CPU, with as many threads as PyTorch has. It can be pickled."""
 
-
-def embedded_weights(path: Path, session: Any) -> Weights | None:
-    """Returns the weight file inside an ONNX file, or None if `export` did not write it."""
-    metadata = session.get_modelmeta().custom_metadata_map
-    if WEIGHTS_KEY not in metadata:
-        return None
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, path.name)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._resolved = path.resolve()
+        runtime = require("onnxruntime", f"Running {path.name}")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4
+        # Threads that spin between frames would take the simulator's core.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            copy.write_bytes(base64.b64decode(metadata[WEIGHTS_KEY]))
-            return Weights.load(copy, "adapter")
-        except ValueError as error:
+            self.graph = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        except Exception as error:  # noqa: BLE001 (its error types share no base)
+            reason = str(error).strip().splitlines()[0].rpartition("failed:")[2]
             raise InputError(
-                f"{path}: {str(error).replace(str(copy), 'its weight file')}"
+                f"{path} is truncated, or is not an ONNX file that runs here ({reason})."
             ) from None
+        self.pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (self._resolved,)
+
+    def weights(self) -> Weights | None:
+        """Returns the weight file inside it, or None if `export` did not write it."""
+        metadata = self.graph.get_modelmeta().custom_metadata_map
+        if WEIGHTS_KEY not in metadata:
+            return None
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, self.path.name)
+            try:
+                copy.write_bytes(base64.b64decode(metadata[WEIGHTS_KEY]))
+                return Weights.load(copy, "adapter")
+            except ValueError as error:
+                reason = str(error).replace(str(copy), "its weight file")
+                raise InputError(f"{self.path}: {reason}") from None
 
 
 class Exported:
@@ -59,27 +66,22 @@ class Exported:
     The graph gives one output at one size. PyTorch serves whatever else is asked for.
     """
 
-    def __init__(self, path: Path, network: Network, session: Any = None) -> None:
+    def __init__(self, session: Session, network: Network) -> None:
         self.traits = network.traits
-        self._path = path.resolve()
+        self._session = session
         self._network = network
-        self._session = session or open_session(path)
-        self._names = {output.name for output in self._session.get_outputs()}
-        self._pid = os.getpid()
+        self._names = {output.name for output in session.graph.get_outputs()}
 
     def step(
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         # A session's threads do not survive a fork.
-        fits = frames.shape[2:] == self.traits.size and os.getpid() == self._pid
+        fits = frames.shape[2:] == self.traits.size and os.getpid() == self._session.pid
         in_graph = [name for name in names if fits and name in self._names]
         results: Results = {}
         if others := [name for name in names if name not in in_graph]:
             results, state = self._network.step(frames, state, is_first, others)
-        arrays = self._session.run(in_graph, {INPUT: to_frames(frames)}) if in_graph else []
+        arrays = self._session.graph.run(in_graph, {INPUT: to_frames(frames)}) if in_graph else []
         for name, array in zip(in_graph, arrays, strict=True):
             results[name] = torch.from_numpy(array) if name == "confidence" else to_tensor(array)
         return results, state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Exported, (self._path, self._network)

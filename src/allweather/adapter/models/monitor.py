@@ -20,12 +20,12 @@ def evidence(x: Tensor, repair: Repair, bottleneck: Tensor) -> Tensor:
     """Returns (B, D): how sure the mask is, how large the repair is, and what the encoder saw."""
     m = repair.mask_logit.sigmoid()
     chosen, change = (m > 0.5).float(), (repair.restored - x).abs().mean(1, keepdim=True)
-    area, overlap, union, doubt, size, size_inside = (
+    area, overlap, union, variance, size, size_inside = (
         image.mean((1, 2, 3)) + 1e-5
         for image in (m, m * chosen, torch.maximum(m, chosen), m * (1 - m), change, m * change)
     )
     # If m is calibrated, overlap / union is about the IoU to expect.
-    ratios = [1.001 - overlap / union, doubt / area, area, size, size_inside / area]
+    ratios = [1.001 - overlap / union, variance / area, area, size, size_inside / area]
     return torch.cat([torch.stack(ratios, 1).log(), bottleneck.float().mean((2, 3))], 1)
 
 

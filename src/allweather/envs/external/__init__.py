@@ -1,1 +1,1 @@
-"""Users' own Gymnasium environments as tasks."""
+"""Users' Gymnasium environments as tasks."""

@@ -1,4 +1,4 @@
-"""Foreground masks for a user's own environment."""
+"""Foreground masks for a user's environment."""
 
 import copy
 import logging

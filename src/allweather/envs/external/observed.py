@@ -1,4 +1,4 @@
-"""The wrapper between a user's own environment and everything else."""
+"""The wrapper between a user's environment and everything else."""
 
 from typing import Any, SupportsFloat
 
@@ -18,29 +18,22 @@ class Observed(gym.Wrapper):
     """Checks the actions of a user's environment, and reports its errors in one line.
 
     Args:
-        env: The environment.
         name: What errors call it.
-        max_steps: Where its episodes are truncated.
         size: Makes `render()`, scaled to this (H, W), the observation.
         masker: Puts a mask for each camera in `info["mask"]`.
     """
 
     def __init__(
-        self,
-        env: gym.Env,
-        name: str,
-        max_steps: int | None = None,
-        size: Size | None = None,
-        masker: Masker | None = None,
+        self, env: gym.Env, name: str, size: Size | None = None, masker: Masker | None = None
     ) -> None:
         super().__init__(env)
-        self._name, self._max_steps, self._size, self._steps = name, max_steps, size, 0
+        self._name = name
+        self._size = size
         self._masks = masker(env) if masker else None
         if size:
             self.observation_space = frame_space(size)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        self._steps = 0
         with self._user_code():
             obs, info = self.env.reset(seed=seed, options=options)
         return self._observe(obs, info)
@@ -52,9 +45,8 @@ class Observed(gym.Wrapper):
             reward = float(np.asarray(reward).item())
         if not np.isfinite(reward):
             raise InputError(f"{self._name} gave a reward of {reward}, which cannot be scored.")
-        self._steps += 1
         obs, info = self._observe(obs, info)
-        return obs, reward, bool(terminated), truncated or self._steps == self._max_steps, info
+        return obs, reward, bool(terminated), truncated, info
 
     def render(self) -> Any:
         with self._user_code():

@@ -1,4 +1,4 @@
-"""What a user may say of their own environment."""
+"""What a user may say of their environment."""
 
 import dataclasses
 from collections.abc import Mapping

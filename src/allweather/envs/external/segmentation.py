@@ -9,7 +9,7 @@ import numpy as np
 
 from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.renderer import Buffers
-from allweather.media.frames import Size, resize, to_tensor
+from allweather.media.frames import Size, resize, resize_masks, to_tensor
 
 MIN_AGREEMENT = 0.85
 _COMPARED_SIDE = 40
@@ -44,7 +44,7 @@ def find_physics(env: gym.Env) -> tuple[mujoco.MjModel, mujoco.MjData] | None:
 
 
 class Segmenter:
-    """Draws one environment in our own GL context, without multisampling, which blends labels."""
+    """Draws one environment in our GL context, without multisampling, which blends labels."""
 
     def __init__(self, env: gym.Env) -> None:
         self._env = env
@@ -58,9 +58,7 @@ class Segmenter:
         for geom in self._scene.geoms[: self._scene.ngeom]:
             if geom.segid >= 0:
                 kept[geom.segid + 1] = int(geom.type) not in _GROUND
-        mask = kept[labels.clip(max=len(kept) - 1)]
-        if mask.shape != size:
-            mask = resize(to_tensor(mask[None, ..., None]), size)[0, 0].numpy() > 0.5
+        mask = resize_masks(kept[labels.clip(max=len(kept) - 1)][None], size)[0]
         return mask[::-1].copy() if view.flipped else mask
 
     def agreement(self, frame: np.ndarray) -> dict[View, float]:
@@ -69,7 +67,8 @@ class Segmenter:
         scale = _COMPARED_SIDE / min(frame.shape[:2])
         size = round(scale * frame.shape[0]), round(scale * frame.shape[1])
         seen, found = _edges(frame, size), {}
-        for camera in [*[None] * bool(self._viewer()), *range(-1, self._model.ncam)]:
+        viewers = [None] if self._viewer() else []
+        for camera in [*viewers, *range(-1, self._model.ncam)]:
             drawn = self._draw(camera, (3 * size[0], 3 * size[1]), segment=False)
             for flipped in (False, True):
                 edges = _edges(drawn[::-1] if flipped else drawn, size)

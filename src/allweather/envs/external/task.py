@@ -1,10 +1,11 @@
-"""A user's own environment, from a Gymnasium id or a factory, as a task."""
+"""A user's environment, from a Gymnasium id or a factory, as a task."""
 
 import contextlib
 import functools
 import inspect
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -47,7 +48,7 @@ def external_task(name: str, factory: Factory | None, options: EnvOptions) -> Ta
             size = rendered_size(env, None)
         space = frame_space(size)
         cameras = find_cameras(space)
-    max_steps = limit or DEFAULT_MAX_STEPS
+    max_steps = int(limit or DEFAULT_MAX_STEPS)
     builder = _Builder(name, build, options, cameras, size, max_steps)
     kwargs = json.dumps(dict(options.env_kwargs or {}), default=repr, sort_keys=True)
     no_limit = (
@@ -75,43 +76,35 @@ def external_task(name: str, factory: Factory | None, options: EnvOptions) -> Ta
     )
 
 
+@dataclass(frozen=True)
 class _Builder:
     """Puts a user's environment under a suite. `size` is that of `render()`, if it is observed."""
 
-    def __init__(
-        self,
-        name: str,
-        build: Factory,
-        options: EnvOptions,
-        cameras: Sequence[Camera],
-        size: Size | None,
-        max_steps: int,
-    ) -> None:
-        self._name = name
-        self._build = functools.partial(build, render=size is not None)
-        self._options = options
-        self._cameras = cameras
-        self._size = size
-        self._max_steps = max_steps
-        self._maskers: dict[Size | None, Masker | None] = {}
+    name: str
+    build: Factory
+    options: EnvOptions
+    cameras: Sequence[Camera]
+    size: Size | None
+    max_steps: int
+    maskers: dict[Size | None, Masker | None] = field(default_factory=dict)
 
     def make(self, config: EnvConfig) -> gym.Env:
         if not config.pixels:
-            return Observed(self._build(), self._name, self._max_steps)
+            return self._observed(None)
         masker = self.masker(config) if config.masks or config.swaps_background else None
         if config.swaps_background and not masker:
             raise InputError(
-                f"{config.suite.name} swaps the background, and {self._name} has no masks. "
+                f"{config.suite.name} swaps the background, and {self.name} has no masks. "
                 "Pass --masks module:function, or use a suite of operators, such as vdcs."
             )
-        env = Observed(self._build(), self._name, self._max_steps, self._frame_size(config), masker)
+        env = self._observed(self.size and (config.size or self.size), masker)
         try:
             return Corrupt(
                 env,
                 config.suite,
-                cameras=[camera.name for camera in self._cameras if camera.name] or None,
-                layout=self._options.layout,
-                value_range=self._options.value_range,
+                cameras=[camera.name for camera in self.cameras if camera.name] or None,
+                layout=self.options.layout,
+                value_range=self.options.value_range,
                 fixed_pixels=config.fixed_pixels,
                 backgrounds=config.clips if config.swaps_background else None,
             )
@@ -121,14 +114,15 @@ class _Builder:
 
     def masker(self, config: EnvConfig) -> Masker | None:
         """The source of its masks, checked on a few frames, or None if there is none."""
-        if (size := self._frame_size(config)) not in self._maskers:
-            cameras = find_cameras(frame_space(size)) if size else self._cameras
-            with Observed(self._build(), self._name, self._max_steps, size) as env:
-                self._maskers[size] = choose_masks(self._options.masks, env, cameras)
-        return self._maskers[size]
+        if (size := self.size and (config.size or self.size)) not in self.maskers:
+            cameras = find_cameras(frame_space(size)) if size else self.cameras
+            with self._observed(size) as env:
+                self.maskers[size] = choose_masks(self.options.masks, env, cameras)
+        return self.maskers[size]
 
-    def _frame_size(self, config: EnvConfig) -> Size | None:
-        return self._size and (config.size or self._size)
+    def _observed(self, size: Size | None, masker: Masker | None = None) -> gym.Env:
+        env = Observed(self.build(render=self.size is not None), self.name, size, masker)
+        return gym.wrappers.TimeLimit(env, self.max_steps)
 
 
 def _build(name: str, factory: Factory | None, options: EnvOptions, render: bool) -> gym.Env:
