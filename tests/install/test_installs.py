@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="n
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 (TESTED_TORCH,) = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)
-WALK = "allweather evaluate --task walker-walk --policy reference --adapter dmc --episodes 1"
+WALK = "allweather preview --task walker-walk --policy reference --adapter dmc --out walker.png"
 
 
 class Environment:

@@ -58,8 +58,9 @@ class Ball(gym.Env):
 def write_video(name, frames, matrix=6, color_range=1):
     with av.open(name, "w") as file:
         stream = file.add_stream("libx264", 10, {"qp": "0"})
-        stream.width, stream.height = frames[0].width, frames[0].height
-        stream.colorspace, stream.color_range = matrix, color_range
+        encoder = stream.codec_context
+        encoder.width, encoder.height = frames[0].width, frames[0].height
+        encoder.colorspace, encoder.color_range = matrix, color_range
         for frame in [*frames, None]:
             file.mux(stream.encode(frame))
 

@@ -240,6 +240,18 @@ def test_audio_stays_in_step(suffix, name, codec, start, copied_to):
         assert b"".join(audio_packets(out)) == b"".join(audio_packets(name))
 
 
+def test_tags_that_are_not_utf_8_do_no_harm():
+    def tagged(video):
+        video.container.metadata["title"] = video.metadata["title"] = "cafe!"
+        audio = video.container.add_stream("pcm_s16le", 48000, layout="mono")
+        audio.metadata["title"] = "cafe!"
+
+    source = make("in.mkv", setup=tagged)
+    source.write_bytes(source.read_bytes().replace(b"cafe!", b"caf\xe9!"))
+    copy(source, "out.mkv")
+    assert np.array_equal(list(read_frames(Path("out.mkv"))), NOISE)
+
+
 def test_subtitles_are_noted():
     Path("words.srt").write_text("1\n00:00:00,000 --> 00:00:00,200\nHello\n")
 

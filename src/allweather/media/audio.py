@@ -40,14 +40,15 @@ class Audio:
         if output.format.name == "avi" and (start or source.format.name != "avi"):
             copied = ()  # AVI has no timestamps for audio, so it must be cut or padded to fit
         for stream in source.streams.audio:
-            if not (stream.codec_context and stream.rate and stream.channels):
+            decoder = stream.codec_context
+            if not (decoder and decoder.rate and decoder.channels):
                 footage.warn("sound in an unknown format was dropped")
-            elif (codec := stream.codec.canonical_name) in copied:
+            elif (codec := decoder.codec.canonical_name) in copied:
                 self._tracks[stream.index] = _Track(stream, output.add_stream_from_template(stream))
             else:
                 footage.warn(f"its {codec} sound was re-encoded as {encoder.removeprefix('lib')}")
-                if stream.channels not in _LAYOUTS:
-                    footage.warn(f"its {stream.channels} sound channels were mixed to stereo")
+                if decoder.channels not in _LAYOUTS:
+                    footage.warn(f"its {decoder.channels} sound channels were mixed to stereo")
                 self._tracks[stream.index] = _Recoded(stream, output, encoder, start)
         self._packets = self._read(source) if self._tracks else iter(())
 
@@ -101,10 +102,11 @@ class _Recoded(_Track):
     """An audio stream that is decoded and encoded. Gaps in it become silence."""
 
     def __init__(self, source: Any, output: Any, codec: str, start: Fraction) -> None:
-        rate = _RATE if codec in ("aac", "libopus") else source.rate  # these take few rates
-        stream = output.add_stream(codec, rate, layout=_LAYOUTS.get(source.channels, "stereo"))
+        decoder = source.codec_context
+        rate = _RATE if codec in ("aac", "libopus") else decoder.rate  # these take few rates
+        stream = output.add_stream(codec, rate, layout=_LAYOUTS.get(decoder.channels, "stereo"))
         stream.codec_context.time_base = Fraction(1, rate)
-        stream.bit_rate = _BITS_PER_CHANNEL * stream.channels
+        stream.codec_context.bit_rate = _BITS_PER_CHANNEL * stream.codec_context.channels
         super().__init__(source, stream)
         self._start = start
         self._pad = output.format.name == "avi"
@@ -134,13 +136,14 @@ class _Recoded(_Track):
     def _converter(self, samples: str, layout: str, rate: int, tick: Fraction) -> Any:
         import av
 
-        graph, stream = av.filter.Graph(), self._stream
+        graph = av.filter.Graph()
+        encoder = self._stream.codec_context
         pad = ":first_pts=0" if self._pad and self._kind is None else ""
         source = f"sample_fmt={samples}:channel_layout={layout}:sample_rate={rate}:time_base={tick}"
         graph.link_nodes(
             graph.add("abuffer", source),
-            graph.add("aresample", f"{stream.rate}:async=1:min_hard_comp=0.02{pad}"),
-            graph.add("aformat", f"f={stream.format.name}:cl={stream.layout.name}"),
+            graph.add("aresample", f"{encoder.rate}:async=1:min_hard_comp=0.02{pad}"),
+            graph.add("aformat", f"f={encoder.format.name}:cl={encoder.layout.name}"),
             graph.add("abuffersink"),
         ).configure()
         return graph

@@ -177,7 +177,7 @@ class _Encoder:
         picture.colorspace = self._colors.colorspace
         picture = self._scaler.reformat(
             picture,
-            format=self._stream.pix_fmt,
+            format=self._stream.codec_context.pix_fmt,
             interpolation=PRECISE,
             src_colorspace=RGB_MATRIX,
             dst_color_range=self._colors.color_range,

@@ -77,10 +77,10 @@ def open_container(path: Path, **options: str) -> Any:
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Check the name.")
     options |= {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    # Tags may not be UTF-8. From 19 on PyAV bears that, and has no such option.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        return av.open(
-            file_url(path), options=_LIMIT, container_options=options, metadata_errors="replace"
-        )
+        return av.open(file_url(path), options=_LIMIT, container_options=options, **lenient)
     except av.FFmpegError as error:
         raise _unreadable(path, error.strerror) from None
 
@@ -197,7 +197,7 @@ class _Reader:
 
     def _stamped(self, frames: Iterator[Any]) -> Iterator[tuple[Any, int | None]]:
         """Pairs frames with their stamps. AVI's come in decoding order, so they are sorted."""
-        shuffled = self._is_avi and self._stream.has_b_frames
+        shuffled = self._is_avi and self._stream.codec_context.has_b_frames
         waiting: collections.deque[Any] = collections.deque()
         stamps: list[int] = []
         for frame in itertools.chain(frames, [None]):
