@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 
 import allweather as aw
-from allweather.agents.registry import AGENTS
+from allweather.agents.registry import AGENTS, get_agent
 from allweather.cli import main
 from allweather.compute.weights import SHIPPED
+from allweather.envs import make
 from allweather.fitting.recipe import PRESETS
 from allweather.workflows import evaluate
 from allweather.workflows.sweep import checks, options, run
@@ -255,7 +256,7 @@ WRONG = [
     (SCORE + 'suites = ["rain@2"]', "in [0, 1]"),
     (SCORE + "episodes = 0", "from 1 to 10000"),
     (SCORE + "max_steps = 5", "is for a Gymnasium id"),
-    ("[fit.f]", "Give either --data"),
+    ("[fit.f]", '--videos. In a sweep file, write flags as in data = ["@frames"]'),
     ('[fit.f]\ndata = "grid.toml"\nsteps = 5\nminutes = 1', "not both"),
     ('[fit.f]\ndata = "grid.toml"\nablation = "mask_only"', "Did you mean mask-only"),
     (FRAMES + '[fit.f]\ndata = "@c"\ninit = "dcm"', "There is no adapter 'dcm'"),
@@ -301,6 +302,7 @@ def test_a_dry_run_lists_each_job_on_a_line(write, capsys):
 
 
 def test_a_missing_simulator_stops_a_run_but_not_a_dry_one(plan, monkeypatch):
+    monkeypatch.setattr(make, "_shipped_task", make._simulator_task)  # which has no cache
     monkeypatch.setattr("allweather.envs.requirements.installed", lambda package: None)
     assert plan('[train.a]\nagent = "distill"\ntask = "robosuite-lift"\nteacher = "script"')
     with pytest.raises(aw.AllweatherError, match="needs robosuite"):
@@ -392,7 +394,7 @@ def test_jobs_that_differ_only_in_their_seed_are_resolved_once(plan):
 
 
 def test_every_option_has_a_type_that_a_file_can_give():
-    stages = [("train", {"agent": agent}, AGENTS[agent].presets["default"]) for agent in AGENTS]
+    stages = [("train", {"agent": agent}, get_agent(agent).presets["default"]) for agent in AGENTS]
     stages += [("fit", {}, PRESETS["compact"]), ("collect", {}, None)]
     stages += [("evaluate", {}, None), ("probe", {}, None)]
     for command, fixed, preset in stages:

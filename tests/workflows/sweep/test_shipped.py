@@ -8,6 +8,8 @@ import pytest
 
 import allweather as aw
 from allweather.core.files import read_json, read_rows
+from allweather.envs import make
+from allweather.envs.toy import ToyDot
 
 FOLDER = Path(__file__).parents[3] / "sweeps"
 NAMES = sorted(p.relative_to(FOLDER).with_suffix("").as_posix() for p in FOLDER.rglob("*.toml"))
@@ -59,6 +61,8 @@ def test_tables_share_their_training():
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in NAMES])
 def test_the_reduced_form_runs(name, shared_folder, monkeypatch):
     monkeypatch.chdir(shared_folder)
+    monkeypatch.setattr(ToyDot, "max_env_steps", 16)
+    monkeypatch.setattr(make, "_shipped_task", functools.cache(make._simulator_task))
     jobs = aw.sweep(FOLDER / f"{name}.toml", reduced=True, jobs=0)
     assert [(job.id, job.error) for job in jobs if job.status != "done"] == []
     scored = [job for job in jobs if job.command == "evaluate"]

@@ -136,7 +136,7 @@ class Checker:
         if task is None or source == "random":
             return {"task": task}
         policy = RandomPolicy(task.action_space)
-        if isinstance(source, Job):
+        if isinstance(source, Job) and job.command != "probe":
             policy.name = source.id
             policy.spec = self._results[source] or PolicySpec()
         return {"task": task, "policy": policy}
@@ -157,7 +157,13 @@ class Checker:
             arguments = {key: arguments.get(key) for key in ("task", "adapter", "backgrounds")}
             policy = sources.get("policy", "random")
             arguments |= {"policy": policy, "suites": suites_of(job), "video": False}
-        plan = workflow(command).resolve(**arguments | _OVERRIDES.get(command, {}))
+        try:
+            plan = workflow(command).resolve(**arguments | _OVERRIDES.get(command, {}))
+        except AllweatherError as error:
+            if " --" not in str(error):
+                raise
+            examples = 'data = ["@frames"] or video = false'
+            raise type(error)(f"{error} In a sweep file, write flags as in {examples}.") from None
         if command == "train":
             return plan.setup.spec
         # An SB3 zip decides the size of the frames, and has not been opened.
@@ -179,6 +185,8 @@ class Checker:
             arguments["data"] = known or _ANY_FRAMES
         if isinstance(init := options.get("init"), Job) and (spec := self._results[init]):
             arguments["size"] = options.get("size") or spec.size
+        if job.command == "train" and isinstance(options.get("data"), Job):
+            arguments.setdefault("suite", *suites_of(options["data"]))
         if adapter := arguments.get("adapter"):
             arguments["adapter"] = self._adapter(adapter, None, "cpu", job.task)
         if backgrounds := arguments.get("backgrounds"):

@@ -12,6 +12,7 @@ from typing import Any
 
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import short_hash
+from allweather.core.formats import original_settings
 from allweather.envs.external.options import ENV_OPTIONS
 from allweather.envs.make import task_name
 from allweather.workflows.sweep.file import Stage, located
@@ -207,8 +208,10 @@ def _no_match(reference: str, task: str | None) -> InputError:
 def _words(stage: Stage, variant: str, options: Mapping[str, Any]) -> dict[tuple[str, str], str]:
     """The parts of a folder's name that a stage adds. Their order is not the file's."""
     words = {(stage.name, "variants"): variant} if variant else {}
-    for key in sorted(stage.grid.keys() & options.keys() - {"task"}):
-        words[stage.name, key] = _word(key, options[key])
+    # A renamed setting renames no folder.
+    for name, key in sorted(zip(original_settings(options), options, strict=True)):
+        if key in stage.grid and key != "task":
+            words[stage.name, key] = _word(name, options[key])
     return words
 
 

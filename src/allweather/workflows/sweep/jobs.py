@@ -12,11 +12,12 @@ from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
+from allweather.core.formats import original_settings, upgrade_settings
 from allweather.core.provenance import COMMAND
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 LABELS_FORMAT = 1
 RECORD = "job.json"
 LABELS = "labels.json"
@@ -103,7 +104,8 @@ class Job:
 
     @functools.cached_property
     def _reference(self) -> str:
-        return f"@{self.id}#{files.short_hash(json.dumps(self.identity, sort_keys=True), 8)}"
+        described = json.dumps(original_settings(self.identity), sort_keys=True)
+        return f"@{self.id}#{files.short_hash(described, 8)}"
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -216,7 +218,7 @@ def _record(folder: Path) -> dict[str, Any]:
     files.check_format(path, record.get("format"), FORMAT)
     if "error" not in record or not isinstance(record.get("options"), dict):
         raise InputError(f"{path} is not a job's record. Delete it.")
-    return record
+    return record | {"options": upgrade_settings(record["options"])}
 
 
 def _finished(folder: Path, identity: dict[str, Any]) -> bool:
