@@ -53,16 +53,14 @@ def write_onnx(network: Network, output: Output, task: str | None, path: Path) -
 
     with replacing(path) as scratch, tempfile.TemporaryDirectory() as folder:
         _trace(_Graph(network, names), torch.from_numpy(frames[:2]), names, scratch)
-        config = weights.config | {"output": reference.output, "exported_task": task}
+        config = weights.config | {"output": output, "exported_task": task}
         dataclasses.replace(weights, config=config).save(inner := Path(folder, "weights"))
         model = onnx.load(scratch)
         # Tracing leaves the first output's shape unknown.
         sides = model.graph.output[0].type.tensor_type.shape.dim[1:]
         for side, length in zip(sides, frames.shape[1:], strict=True):
             side.dim_value = length
-        onnx.helper.set_model_props(
-            model, {WEIGHTS_KEY: base64.b64encode(inner.read_bytes()).decode()}
-        )
+        model.metadata_props.add(key=WEIGHTS_KEY, value=base64.b64encode(inner.read_bytes()))
         onnx.save(model, scratch)
 
         theirs = Session(scratch).graph.run(None, {INPUT: frames})
@@ -95,8 +93,7 @@ class _Graph(nn.Module):
 
 def _trace(graph: _Graph, example: Tensor, names: list[str], path: Path) -> None:
     # The tracing exporter takes batches whose size depends on the data, as routing makes them.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             graph.eval(),
             (example,),

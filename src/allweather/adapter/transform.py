@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from allweather.adapter.backends.base import State
-from allweather.adapter.runtime import Adapter, Arrays
+from allweather.adapter.runtime import Adapter
 from allweather.core.bounds import Count, Share, check_fields
 from allweather.core.errors import InputError
 from allweather.wrappers.cameras import Camera
@@ -57,7 +57,6 @@ class RestoreTransform(FrameTransform):
     """Steps an adapter on each new frame of each camera. Frames of one size form a batch.
 
     Args:
-        adapter: What repairs them.
         cameras: Where they lie in an observation. `restore` needs none.
         rule: What to do where the confidence is low.
         trace: Adds to `info["adapter"]` the first camera's `input`, and what was made of it: the
@@ -104,7 +103,7 @@ class RestoreTransform(FrameTransform):
             self._step(batch)
 
     def _step(self, batch: Sequence[tuple[_Stream, Sample, str, int]]) -> None:
-        """Repairs frame t of each sample's camera in place."""
+        """Repairs frame t of each sample's camera in place, and reports on it."""
         frames = np.stack([sample.frames[camera][t] for _, sample, camera, t in batch])
         states = [stream.state for stream, *_ in batch]
         blank = tuple(torch.zeros_like(part) for part in next(filter(None, states), ()))
@@ -114,19 +113,13 @@ class RestoreTransform(FrameTransform):
         for i, (stream, sample, camera, t) in enumerate(batch):
             stream.state = tuple(part[i] for part in state)
             made = {name: result[i] for name, result in results.items()}
-            sample.frames[camera][t] = self._output(stream, sample, camera, frames[i], made)
-
-    def _output(
-        self, stream: _Stream, sample: Sample, camera: str, frame: np.ndarray, made: Arrays
-    ) -> np.ndarray:
-        """Picks the frame to give, and reports on it."""
-        output = made[self.adapter.output]
-        report = {"confidence": float(made["confidence"])} if "confidence" in made else {}
-        if self._rule.fallback:
-            output, report["fallback"] = stream.select(
-                self._rule, frame, output, report["confidence"]
-            )
-        self.report(sample, camera, report)
-        if self._trace and camera == self.cameras[0].name:
-            sample.added["adapter"] = made | {"input": frame, "output": output}
-        return output
+            output = made[self.adapter.output]
+            if "confidence" in made:
+                confidence = float(made["confidence"])
+                self.report(sample, camera, {"confidence": confidence})
+            if self._rule.fallback:
+                output, is_fallback = stream.select(self._rule, frames[i], output, confidence)
+                self.report(sample, camera, {"fallback": is_fallback})
+            if self._trace and camera == self.cameras[0].name:
+                sample.added["adapter"] = made | {"input": frames[i], "output": output}
+            sample.frames[camera][t] = output

@@ -1,7 +1,7 @@
 """What an evaluation runs: its conditions, and the episodes that they share."""
 
+import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,14 +20,11 @@ from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.statistics import Metric
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, run_episodes
-from allweather.rollout.workers import open_envs
 from allweather.wrappers.transform import Transform
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-
-Watch = Transform | None
 
 
 class Condition(NamedTuple):
@@ -86,15 +83,28 @@ class Protocol:
         return dataclasses.replace(self.config, suite=suite, scene=condition.scene, pixels=pixels)
 
     def run(
-        self, condition: Condition, numbers: Sequence[int], watch: Watch = None, **options: Any
+        self,
+        condition: Condition,
+        numbers: Sequence[int],
+        watch: Transform | None = None,
+        envs: Sequence[gym.Env] = (),
+        **options: Any,
     ) -> Iterator[Episode]:
-        """Runs the numbered episodes as one batch, and yields each as it ends.
+        """Runs the numbered episodes as one batch, in new `envs` by default, and yields each.
 
         `watch` is shown what the policy is, with the adapter's trace. `options` are the runner's.
         """
-        make_env = functools.partial(self.task.make, self.env_config(condition))
-        with open_envs(make_env, len(numbers), workers=0) as envs:
-            yield from self._play(envs, condition, numbers, watch, **options)
+        config = self.env_config(condition)
+        seeds = [episode_seed(self.seed, "evaluate", number) for number in numbers]
+        policy = RandomPolicy(self.task.action_space) if condition.baseline else self.policy
+        transforms: list[Transform] = []
+        if self.adapter and condition.adapted:
+            transforms.append(RestoreTransform(self.adapter, self.task.cameras, trace=bool(watch)))
+        if watch:
+            transforms.append(watch)
+        with contextlib.ExitStack() as closing:
+            envs = envs or [closing.enter_context(self.task.make(config)) for _ in numbers]
+            yield from run_episodes(envs, seeds, policy, transforms=transforms, **options)
 
     def try_out(self, suites: Sequence[str], metric: Metric = "return") -> dict[str, Any]:
         """Logs the warnings, and takes a step under each suite, to find what fails at once.
@@ -112,7 +122,7 @@ class Protocol:
             # Success may be told only at the end.
             to_end = condition == clean and metric == "success" and not self.task.has_success
             with self.task.make(self.env_config(condition)) as env:
-                (episode,) = self._play([env], condition, [0], max_steps=None if to_end else 1)
+                (episode,) = self.run(condition, [0], envs=[env], max_steps=None if to_end else 1)
                 rendering = rendering or describe_rendering(env)
             if to_end and episode.success is None:
                 raise InputError(
@@ -120,23 +130,6 @@ class Protocol:
                     "one, or leave `metric` out."
                 )
         return rendering
-
-    def _play(
-        self,
-        envs: Sequence[gym.Env],
-        condition: Condition,
-        numbers: Sequence[int],
-        watch: Watch = None,
-        **options: Any,
-    ) -> Iterator[Episode]:
-        seeds = [episode_seed(self.seed, "evaluate", number) for number in numbers]
-        policy = RandomPolicy(self.task.action_space) if condition.baseline else self.policy
-        transforms: list[Transform] = []
-        if self.adapter and condition.adapted:
-            transforms.append(RestoreTransform(self.adapter, self.task.cameras, trace=bool(watch)))
-        if watch:
-            transforms.append(watch)
-        return run_episodes(envs, seeds, policy, transforms=transforms, **options)
 
     def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
         """Describes a finished episode, with all that tells it from another run's."""

@@ -1,5 +1,6 @@
 """Stable-Baselines3 policies, with what their vector wrappers did to each observation."""
 
+import contextlib
 import logging
 import pickle
 import zipfile
@@ -178,11 +179,9 @@ def _read_zip(path: Path, device: torch.device) -> tuple[Any, int | None]:
     from stable_baselines3.common.policies import ActorCriticPolicy
     from stable_baselines3.common.save_util import load_from_zip_file
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            whole = {"data", "policy.pth"} <= {*archive.namelist()}
-    except zipfile.BadZipFile:
-        whole = False
+    whole = False
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        whole = {"data", "policy.pth"} <= {*archive.namelist()}
     if not whole:
         raise InputError(
             f"{path} is truncated, or is not a Stable-Baselines3 model. Save it with model.save."

@@ -11,7 +11,6 @@ from allweather.core.files import check_replaceable, write_text
 from allweather.core.progress import progress
 from allweather.core.provenance import COMMAND
 from allweather.corruptions.operators import OPERATORS
-from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import SUITES, get_suite
 from allweather.evaluation.film import shoot
 from allweather.evaluation.protocol import Condition, Protocol
@@ -29,10 +28,10 @@ def all_suites() -> list[str]:
 
 def possible(protocol: Protocol, suite: str) -> bool:
     """Whether a task can be shown under a suite. Only a simulator can be repainted."""
-    change = get_suite(suite).scene
-    if isinstance(change, Video):
-        return protocol.task.has_masks(protocol.config)
-    return change is None or protocol.task.has_state
+    config = protocol.env_config(protocol.condition(suite))
+    if config.swaps_background:
+        return protocol.task.has_masks(config)
+    return config.suite.scene is None or protocol.task.has_state
 
 
 def write_gallery(

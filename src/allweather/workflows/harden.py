@@ -17,8 +17,6 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath, copy_file
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.scenes import Video
-from allweather.corruptions.suites import get_suite
 from allweather.envs.external.options import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
@@ -40,7 +38,6 @@ class Plan:
 
     Attributes:
         bare: The evaluation, as yet without an adapter.
-        collection: The first step.
         resolve_fit: Takes `data` and `minutes`.
         resolve_evaluation: Takes the adapter.
         config: The settings that a resumed run must share.
@@ -140,7 +137,7 @@ def resolve(
     )
     if "foreground" not in task.scenes:
         settings["foreground_share"] = 0
-    shows_video = any(isinstance(get_suite(suite).scene, Video) for suite in bare.suites)
+    shows_video = any(bare.protocol.env_config(c).swaps_background for c in bare.design.conditions)
     resolve_fit = functools.partial(
         fit.resolve,
         out=out / "fit",

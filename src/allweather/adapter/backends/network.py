@@ -1,4 +1,4 @@
-"""Our own adapters as a restorer, and the content of their weight files."""
+"""Our adapters as a restorer, and the content of their weight files."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -33,7 +33,9 @@ class Frozen:
         if not (gather or portable) and device.type == "cpu" and _has_fused_kernels():
             for module in list(self.net.modules()):
                 if isinstance(module, nn.Sequential) and isinstance(module[0], nn.Conv2d):
-                    _fuse_activations(module)
+                    fused = [_FusedConv(one) for one in module if isinstance(one, nn.Conv2d)]
+                    del module[:]
+                    module.extend(fused)
         self._portable = portable
         self._stacked = stack_module_state(list(self.net.experts))[0] if gather else None
 
@@ -96,7 +98,7 @@ def _fold_batch_norm(layers: nn.Sequential) -> None:
 class _FusedConv(nn.Module):
     """A 3×3 convolution and SiLU as one oneDNN call, on weights that are laid out once.
 
-    On one frame that is a third quicker than PyTorch's own route, and its result does not depend
+    On one frame that is a third quicker than PyTorch's usual route, and its result does not depend
     on the size of the batch.
     """
 
@@ -120,9 +122,3 @@ def _has_fused_kernels() -> bool:
     names = "_reorder_convolution_weight", "_convolution_pointwise"
     on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return on_x86 and all(hasattr(torch.ops.mkldnn, name) for name in names)
-
-
-def _fuse_activations(layers: nn.Sequential) -> None:
-    fused = [_FusedConv(layer) for layer in layers if isinstance(layer, nn.Conv2d)]
-    del layers[:]
-    layers.extend(fused)

@@ -13,12 +13,12 @@ from allweather.wrappers.cameras import Axes, Names, Ranges
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """How to build and read a user's own environment.
+    """How to build and read a user's environment.
 
     Attributes:
         env_kwargs: Arguments for a Gymnasium id or a factory; as flags, g=9.8 and so on. Also
             the options of a manipulation task, such as camera=frontview.
-        max_steps: Cuts its episodes off. The default is its own time limit, or else 1000.
+        max_steps: Cuts its episodes off. The default is its time limit, or else 1000.
         masks: Where its foreground masks come from: auto, info, mujoco, colour, none, or
             module:function, a function of (obs, info).
         cameras: The keys of its cameras. The default is every entry that is plainly an image.
