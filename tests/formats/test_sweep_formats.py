@@ -17,7 +17,7 @@ def test_finished_jobs_stay_finished_under_the_same_labels(tmp_path, monkeypatch
     (score.folder / "episodes.jsonl").touch()
     for job in aw.sweep("grid.toml", dry_run=True):
         assert job.status == "done"
-        assert job.spec("").labels == read_json(job.folder / "labels.json")
+        assert job.labels == read_json(job.folder / "labels.json")
 
 
 def test_jobs_stay_finished_once_the_file_has_the_new_names_of_settings(tmp_path, monkeypatch):

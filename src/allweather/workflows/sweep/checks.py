@@ -27,7 +27,7 @@ from allweather.fitting.data import DataSpec
 from allweather.fitting.recipe import PRESETS
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.policy import PolicySpec, RandomPolicy
-from allweather.workflows.sweep.jobs import Job, listed, with_tuples, workflow
+from allweather.workflows.sweep.jobs import Job, listed, workflow
 from allweather.workflows.sweep.local import logging_to
 
 log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class Checker:
     def _arguments(self, job: Job) -> Options:
         """The job's arguments, with its files opened, and without those that are still to come."""
         options = job.options
-        arguments = with_tuples(job.arguments)
+        arguments = job.arguments
         pop_env_options(arguments)
         if _is_zip(options.get("policy")):
             arguments.pop("vecnormalize", None)
@@ -224,7 +224,6 @@ def _check_settings(job: Job) -> None:
         return
     presets = get_agent(job.options["agent"]).presets if job.command == "train" else PRESETS
     parameters = inspect.signature(workflow(job.command).resolve).parameters
-    arguments = with_tuples(job.arguments)
-    settings = {k: v for k, v in arguments.items() if k not in (*parameters, *ENV_OPTIONS)}
-    preset = arguments.get("preset", parameters["preset"].default)
+    settings = {k: v for k, v in job.arguments.items() if k not in (*parameters, *ENV_OPTIONS)}
+    preset = job.options.get("preset", parameters["preset"].default)
     resolve_preset(presets, preset, settings, quiet=True)

@@ -59,6 +59,7 @@ class Job:
         status: pending, done, failed, or blocked by a job that failed.
         error: Why it failed, or what blocks it.
         log: Where its output went, if it ran in this sweep.
+        origin: The command that its provenance names.
     """
 
     stage: str
@@ -73,6 +74,7 @@ class Job:
     status: str = "pending"
     error: str | None = None
     log: Path | None = None
+    origin: str = ""
 
     @property
     def id(self) -> str:
@@ -110,23 +112,22 @@ class Job:
     @property
     def arguments(self) -> dict[str, Any]:
         """What its command is called with."""
-        arguments = json.loads(json.dumps(self.options, default=lambda job: str(job.result)))
+        written = json.loads(json.dumps(self.options, default=lambda job: str(job.result)))
+        arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in written.items()}
         arguments["out"] = str(self.result)
         if self.command in ("collect", "probe"):  # these start again, where the others resume
             arguments["overwrite"] = True
         return arguments
 
-    def spec(self, invocation: str) -> "JobSpec":
-        """Returns all that a process needs to do it."""
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What `report` is to call its results."""
         labels = {"format": LABELS_FORMAT, "method": self.method}
-        if self.command != "train":
-            labels["adapter"] = self.adapter
-        origin = f"{invocation}  # {self.id}"
-        return JobSpec(str(self.folder), self.arguments, self.identity, labels, origin)
+        return labels if self.command == "train" else labels | {"adapter": self.adapter}
 
     def is_done(self) -> bool:
         """Whether its folder holds its result. The result of other options is refused."""
-        record = _record(self.folder)
+        record = self._record()
         if record.get("status") != "done":
             return False
         old = record["options"]
@@ -140,46 +141,34 @@ class Job:
                 f"{self.folder} holds a finished job with other options ({key} was {was}, now "
                 f"{now}). Put them back, delete that folder, or choose another --out."
             )
-        return _finished(self.folder, new)
+        return self._finished()
 
     def outcome(self) -> tuple[bool, str | None]:
         """Whether it has ended, by its record, and its error if it failed."""
-        record = _record(self.folder)
+        record = self._record()
         if record.get("status") == "failed":
             return True, record["error"]
-        return _finished(self.folder, self.identity), None
+        return self._finished(), None
 
     def prepare(self) -> None:
         """Makes its folder, and forgets an earlier failure."""
         files.make_folder(self.folder)
-        if _record(self.folder).get("status") == "failed":
+        if self._record().get("status") == "failed":
             (self.folder / RECORD).unlink(missing_ok=True)
-
-
-@dataclass(frozen=True)
-class JobSpec:
-    """A job as plain data, for the process that does it."""
-
-    folder: str
-    arguments: dict[str, Any]
-    identity: dict[str, Any]
-    labels: dict[str, Any]
-    origin: str
 
     def __call__(self) -> bool:
         """Does the job, records how it ended, and returns whether it succeeded."""
-        folder = Path(self.folder)
         # Another sweep may have this job, or a process that is still dying.
-        with files.locked(folder / ".job.lock", wait=True):
-            if _finished(folder, self.identity):
+        with files.locked(self.folder / ".job.lock", wait=True):
+            if self._finished():
                 return True
             self.write_labels()
             log.info("%s", self.origin)
             error = None
             token = COMMAND.set(self.origin)
             try:
-                module = workflow(self.identity["command"])
-                module.run(module.resolve(**with_tuples(self.arguments)))
+                module = workflow(self.command)
+                module.run(module.resolve(**self.arguments))
             except (AllweatherError, OSError) as failure:
                 error = str(failure)
                 log.error("Error: %s", error)
@@ -190,38 +179,29 @@ class JobSpec:
                 COMMAND.reset(token)
             status = "done" if error is None else "failed"
             record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
-            files.write_json(folder / RECORD, record)
+            files.write_json(self.folder / RECORD, record)
             return error is None
 
     def write_labels(self) -> None:
-        """Tells `report` what to call the job's results."""
-        path = Path(self.folder) / LABELS
-        if self.labels["method"] and not (path.exists() and files.read_json(path) == self.labels):
+        path = self.folder / LABELS
+        if self.method and not (path.exists() and files.read_json(path) == self.labels):
             files.write_json(path, self.labels)
+
+    def _record(self) -> dict[str, Any]:
+        if not (path := self.folder / RECORD).exists():
+            return {}
+        record = files.read_json(path)
+        files.check_format(path, record.get("format"), FORMAT)
+        if "error" not in record or not isinstance(record.get("options"), dict):
+            raise InputError(f"{path} is not a job's record. Delete it.")
+        return record | {"options": upgrade_settings(record["options"])}
+
+    def _finished(self) -> bool:
+        record = self._record()
+        is_same = record.get("status") == "done" and record["options"] == self.identity
+        return is_same and (self.folder / COMMANDS[self.command]).exists()
 
 
 def listed(value: Any) -> list[Any]:
     """Returns a list as it is, and any other value in one."""
     return value if isinstance(value, list) else [value]
-
-
-def with_tuples(options: dict[str, Any]) -> dict[str, Any]:
-    """Turns lists into the tuples that frozen settings hold."""
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
-
-
-def _record(folder: Path) -> dict[str, Any]:
-    path = folder / RECORD
-    if not path.exists():
-        return {}
-    record = files.read_json(path)
-    files.check_format(path, record.get("format"), FORMAT)
-    if "error" not in record or not isinstance(record.get("options"), dict):
-        raise InputError(f"{path} is not a job's record. Delete it.")
-    return record | {"options": upgrade_settings(record["options"])}
-
-
-def _finished(folder: Path, identity: dict[str, Any]) -> bool:
-    record = _record(folder)
-    product = folder / COMMANDS[identity["command"]]
-    return record.get("status") == "done" and record["options"] == identity and product.exists()

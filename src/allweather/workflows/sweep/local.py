@@ -1,24 +1,20 @@
 """Doing jobs on this machine: each in a process that dies with the sweep, or in this one."""
 
 import contextlib
-import dataclasses
-import json
 import logging
 import os
+import pickle
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
+from allweather.core.processes import start_python
 from allweather.core.provenance import cpu_cores
-from allweather.workflows.sweep.jobs import LOG, Job, JobSpec
+from allweather.workflows.sweep.jobs import LOG, Job
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from allweather.workflows.sweep.local import serve; serve()"
-)
 _POLL_SECONDS = 0.1
 
 Outcomes = list[tuple[Job, str | None]]
@@ -30,25 +26,18 @@ class Processes:
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
-        self._running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+        self._running: dict[int, tuple[Job, Any]] = {}
 
-    def start(self, job: Job, spec: JobSpec) -> None:
+    def start(self, job: Job) -> None:
         slot = min(set(range(self.slots)) - self._running.keys())
         job.log = job.folder / LOG
         with job.log.open("ab") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, json.dumps(list(map(str, sys.path)))],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env=self._environment(slot, job),
-                start_new_session=True,  # Ctrl-C is for the sweep, which then ends its jobs
-            )
+            variables = self._environment(slot, job)
+            process = start_python(serve, variables, stdout=output, stderr=output)
         self._running[slot] = job, process
-        assert process.stdin
         with contextlib.suppress(BrokenPipeError):  # `wait` tells of its death
-            process.stdin.write(json.dumps(dataclasses.asdict(spec)).encode() + b"\n")
+            pickle.dump(job, process.stdin)
+            process.stdin.flush()
 
     def wait(self) -> Outcomes:
         while all(process.poll() is None for _, process in self._running.values()):
@@ -73,10 +62,11 @@ class Processes:
 
     def _environment(self, slot: int, job: Job) -> dict[str, str]:
         if self.slots == 1:
-            return dict(os.environ)
+            return {}
         import torch
 
-        variables = {"OMP_NUM_THREADS": str(max(cpu_cores() // self.slots, 1)), **os.environ}
+        threads = max(cpu_cores() // self.slots, 1)
+        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         gpus = torch.cuda.device_count()
         if gpus > 1 and job.options.get("device", "auto") in ("auto", "cuda"):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -93,13 +83,13 @@ class InProcess:
     def __init__(self) -> None:
         self._ended: Outcomes = []
 
-    def start(self, job: Job, spec: JobSpec) -> None:
+    def start(self, job: Job) -> None:
         job.log = job.folder / LOG
         with (
             contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler,
             logging_to(handler),
         ):
-            spec()
+            job()
         self._ended = [(job, job.outcome()[1])]
 
     def wait(self) -> Outcomes:
@@ -124,23 +114,21 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 def serve() -> None:
-    """A job's process. It reads its spec, and ends at once if the sweep's end of the pipe closes.
+    """A job's process. It reads its job, and ends at once if the sweep's end of the pipe closes.
 
     Every command bears a kill at any moment, and so nothing is tidied up.
     """
-    pipe = os.fdopen(os.dup(0), "rb", buffering=0)
+    job = pickle.load(sys.stdin.buffer)
+    pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    line = pipe.readline()
-    if not line.endswith(b"\n"):
-        return
 
     def watch() -> None:
-        pipe.read()
+        os.read(pipe, 1)
         _kill(os.getpid())
 
     threading.Thread(target=watch, daemon=True).start()
     with logging_to(logging.StreamHandler()):
-        sys.exit(0 if JobSpec(**json.loads(line))() else 1)
+        sys.exit(0 if job() else 1)
 
 
 def _kill(leader: int) -> None:

@@ -29,17 +29,10 @@ Launcher = Slurm | InProcess | Processes
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked sweep.
-
-    Attributes:
-        jobs: Each comes after those that it needs.
-        open_launcher: Builds what runs them. A dry run has none.
-        invocation: The command that their provenance names.
-    """
+    """Jobs, each after those that it needs, and what builds their launcher. A dry run has none."""
 
     jobs: list[Job]
     open_launcher: Callable[[], Launcher] | None
-    invocation: str
 
 
 def resolve(
@@ -87,19 +80,18 @@ def resolve(
             checker.check(job)
     if backgrounds is not None and not any(map(shows_video, chosen)):
         raise InputError("No job here shows clips. Leave `backgrounds` out.")
+    words = ["allweather", "sweep", str(path), *(["--reduced"] if reduced else [])]
     for job in chosen:
         job.status = "done" if job.is_done() else "pending"
-
-    words = ["allweather", "sweep", str(path), *(["--reduced"] if reduced else [])]
-    invocation = COMMAND.get(shlex.join(words))
+        job.origin = f"{COMMAND.get(shlex.join(words))}  # {job.id}"
     if dry_run:
-        return Plan(chosen, None, invocation)
+        return Plan(chosen, None)
     if slurm:
         check_slurm(folder)
         # Checking a task has chosen this machine's OpenGL backend. Each node chooses for itself.
         unset = sorted(os.environ.keys() - variables)
-        return Plan(chosen, lambda: Slurm(jobs or SLURM_JOBS, content.slurm, unset), invocation)
-    return Plan(chosen, lambda: InProcess() if jobs == 0 else Processes(jobs or 1), invocation)
+        return Plan(chosen, lambda: Slurm(jobs or SLURM_JOBS, content.slurm, unset))
+    return Plan(chosen, lambda: InProcess() if jobs == 0 else Processes(jobs or 1))
 
 
 def run(plan: Plan) -> list[Job]:
@@ -109,7 +101,7 @@ def run(plan: Plan) -> list[Job]:
     try:
         with contextlib.closing(plan.open_launcher()) as launcher:
             make_folder(folder)
-            _run_jobs(plan.jobs, launcher, plan.invocation)
+            _run_jobs(plan.jobs, launcher)
     except KeyboardInterrupt as interrupt:
         interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
         raise
@@ -142,11 +134,11 @@ def _needed(jobs: list[Job], targets: Sequence[str]) -> list[Job]:
     return [job for job in jobs if job in needed]
 
 
-def _run_jobs(jobs: list[Job], launcher: Launcher, invocation: str) -> None:
+def _run_jobs(jobs: list[Job], launcher: Launcher) -> None:
     waiting = [job for job in jobs if job.status == "pending"]
     for job in jobs:
         if job.status == "done":
-            job.spec(invocation).write_labels()  # a method may have been renamed
+            job.write_labels()  # a method may have been renamed
     log.info("%d of %d jobs are left to do, in %s.", len(waiting), len(jobs), jobs[0].out)
     running = 0
     depth = {job.stage: number for number, job in enumerate(jobs)}
@@ -157,7 +149,7 @@ def _run_jobs(jobs: list[Job], launcher: Launcher, invocation: str) -> None:
             waiting.remove(job)
             log.info("Starting %s.", job.id)
             job.prepare()
-            launcher.start(job, job.spec(invocation))
+            launcher.start(job)
             running += 1
         for job, error in launcher.wait():
             running -= 1

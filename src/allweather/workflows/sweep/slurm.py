@@ -17,7 +17,7 @@ from allweather.core.bounds import Count, Natural, check_value
 from allweather.core.errors import AllweatherError, InputError, check_choice
 from allweather.core.extras import require
 from allweather.core.files import short_hash
-from allweather.workflows.sweep.jobs import Job, JobSpec
+from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import Outcomes, logging_to
 
 log = logging.getLogger(__name__)
@@ -85,11 +85,11 @@ def check_slurm(out: Path) -> None:
 class _Requeued:
     """What submitit calls on the node. When the job is stopped, the same call is queued again."""
 
-    spec: JobSpec
+    job: Job
 
     def __call__(self) -> None:
         with logging_to(logging.StreamHandler()):
-            if not self.spec():
+            if not self.job():
                 raise SystemExit(1)
 
     def checkpoint(self) -> Any:
@@ -102,7 +102,6 @@ class _Requeued:
 class _Queued:
     """A job in Slurm's hands. `adopted` means that an earlier sweep put it there."""
 
-    spec: JobSpec
     number: str
     adopted: bool
     left_at: float | None = None
@@ -122,18 +121,18 @@ class Slurm:
         self._refused: Outcomes = []
         self._queue = _read_queue()
 
-    def start(self, job: Job, spec: JobSpec) -> None:
+    def start(self, job: Job) -> None:
         from submitit.core.utils import FailedJobError, FailedSubmissionError
 
         number = self._queue.get(_name(job))
         adopted = number is not None
         try:
-            number = number or self._submit(job, spec)
+            number = number or self._submit(job)
         except (FailedJobError, FailedSubmissionError) as error:
             self._refused.append((job, f"sbatch refused it: {error}"))
             return
         job.log = job.folder / "slurm" / f"{number}_0_log.out"
-        self._jobs[job] = _Queued(spec, number, adopted)
+        self._jobs[job] = _Queued(number, adopted)
         log.info("%s is Slurm's job %s%s.", job.id, number, ", from before" if adopted else "")
 
     def wait(self) -> Outcomes:
@@ -169,13 +168,13 @@ class Slurm:
             del self._jobs[job]
             if queued.adopted and (error or not over):  # it may have had other options
                 job.prepare()
-                self.start(job, queued.spec)
+                self.start(job)
             else:
                 lost = f"Slurm's job {queued.number} was cancelled, killed, or could not start."
                 ended.append((job, error if over else lost))
         return ended
 
-    def _submit(self, job: Job, spec: JobSpec) -> str:
+    def _submit(self, job: Job) -> str:
         import submitit
 
         resources = {**self._resources, **job.slurm}
@@ -194,7 +193,7 @@ class Slurm:
             additional_parameters={"requeue": True, **extra},
             **{key: resources.get(key) for key in _TEXTS},
         )
-        return executor.submit(_Requeued(spec)).job_id
+        return executor.submit(_Requeued(job)).job_id
 
 
 def _name(job: Job) -> str:
