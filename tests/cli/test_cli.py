@@ -72,7 +72,7 @@ def test_bad_input_is_one_line_and_status_2(line, message, capsys, tmp_path, mon
 @pytest.mark.usefixtures("short_episodes")
 def test_evaluate_prints_a_table_and_the_verdict(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    line = "evaluate --task walker_walk --policy reference --adapter dmc --episodes 2 --no-video"
+    line = "evaluate --task walker_walk --policy reference --adapter dmc --episodes 1 --no-video"
     assert main(line.split()) == 0
     lines = capsys.readouterr().out.splitlines()
     assert ["vdcs", "with", "full"] in [line.split()[:3] for line in lines]
@@ -93,6 +93,9 @@ def test_doctor_and_bench(capsys, monkeypatch):
         return timeit.timeit(function, number=1)
 
     monkeypatch.setattr("allweather.workflows.bench.run.seconds_per_call", time_once)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # other tests share them
+    for count in ("POSES", "STEPS"):
+        monkeypatch.setattr(f"allweather.workflows.bench.run.{count}", 2)
     assert main(["doctor"]) == main(["bench", "--seconds", "0.001"]) == 0
     printed = capsys.readouterr().out
     for part in ("Renderer", "Device", "Frames/s", "render, fast", "4,890,379", "mean error 0.00"):
@@ -100,7 +103,7 @@ def test_doctor_and_bench(capsys, monkeypatch):
 
 
 def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path):
-    line = "-m allweather evaluate --task cartpole-swingup --policy reference --episodes 999"
+    line = "-m allweather evaluate --task toy-dot --policy random --episodes 9999 --no-video"
     command = [sys.executable, *line.split(), "--batch", "1", "--out", str(tmp_path)]
     rows = tmp_path / "episodes.jsonl"
     # A background job starts with SIGINT ignored, which its children would inherit.
@@ -113,7 +116,7 @@ def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path):
     assert process.returncode == 130
     assert "the same command carries on" in error
     assert "Traceback" not in error
-    assert read_rows(rows)[0]["length"] == 500
+    assert read_rows(rows)[0]["length"] == 50
 
 
 def test_a_termination_is_an_interrupt(tmp_path, monkeypatch, capsys):

@@ -36,8 +36,10 @@ def test_an_adapter_learns(small_data, tmp_path, device):
 
 
 def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
+    options = {"widths": (4, 4), "batch_size": 2, "suites": ["haze", "rain"]}
+
     def fit(name):
-        return aw.fit(small_data, tmp_path / name, steps=64, device="cpu", **TINY)
+        return aw.fit(small_data, tmp_path / name, steps=64, device="cpu", **options)
 
     def log(name):
         return [row | {"seconds": 0} for row in read_rows(tmp_path / name / "metrics.jsonl")]
@@ -49,7 +51,7 @@ def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
     assert Weights.load(fit("broken"), "adapter").hash == Weights.load(unbroken, "adapter").hash
     assert log("broken") == log("unbroken")
     with pytest.raises(aw.InputError, match="steps was 64, now 65"):
-        aw.fit(small_data, tmp_path / "broken", steps=65, **TINY)
+        aw.fit(small_data, tmp_path / "broken", steps=65, **options)
 
 
 def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
@@ -61,7 +63,7 @@ def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Trainer, "update", one_second_update)
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    path = aw.fit(small_data, tmp_path, minutes=0.25, **TINY)
+    path = aw.fit(small_data, tmp_path, minutes=0.25, suites=["haze"], **TINY)
     assert aw.Adapter.load(path).provenance["budget"]["updates"] == 15
 
 

@@ -61,7 +61,9 @@ class Command:
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 fields.append((name, kind))
         if presets:
-            preset = _peek("--preset", argv) or parameters["preset"].default
+            peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            peek.add_argument("--preset", nargs="?")
+            preset = peek.parse_known_args(argv)[0].preset or parameters["preset"].default
             check_choice("preset", preset, presets)
             kind = tyro.conf.OmitArgPrefixes[type(presets[preset])]  # type: ignore[misc]
             fields.append(("settings", kind, presets[preset]))
@@ -107,9 +109,3 @@ def _keyword(text: str) -> tuple[str, Any]:
         return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, SyntaxError):
         return key, value
-
-
-def _peek(flag: str, argv: Sequence[str]) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag, dest="value", nargs="?")
-    return parser.parse_known_args(argv)[0].value

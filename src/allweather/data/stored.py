@@ -20,9 +20,7 @@ class StoredEpisodes:
         suite: What corrupted its frames.
         split: The share of the backgrounds that it shows, if any.
         repeat: Env steps to an agent step.
-        hash: Identifies the file.
-        lengths: The rows of each episode.
-        rows: Their sum.
+        lengths: The rows of each episode, of which `rows` is the sum.
     """
 
     def __init__(self, path: StrPath, task: str | None) -> None:

@@ -76,12 +76,11 @@ class FootageProtocol:
     fixed_pixels: bool = False
 
     def settings(self) -> dict[str, Any]:
-        """What tells these scores from others."""
+        """What tells these scores from others of the same suites."""
         return {
             "adapter": self.adapter.name,
             "adapter_hash": self.adapter.hash,
             "footage_hash": digest(f"{s.recording.hash} {s.start} {s.stop}" for s in self.spans),
-            "suites": list(self.suites),
             "seed": self.seed,
             "size": self.side,
             "scale": self.scale,
@@ -99,7 +98,6 @@ class FootageProtocol:
         shares = []
         number = -1  # of the run
         shared = self.settings()
-        del shared["suites"]
         keep_freed_memory()
         with progress("Scoring the footage", shared["frames"]) as bar:
             for clean, moving, follows in self._frames():

@@ -5,7 +5,7 @@ held out for the score. One in five of the others chooses the penalty.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ MIN_EPISODES = 8
 COMPONENTS = 8
 
 Episodes = Sequence[np.ndarray]
-Item = TypeVar("Item")
 
 
-def split(episodes: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
+def split(episodes: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     """Returns the episodes that a probe is fitted on, and those that it is scored on."""
     count = len(episodes) - round(0.3 * len(episodes))
     return episodes[:count], episodes[count:]

@@ -16,10 +16,8 @@ class SeveritySweep:
     """How the return falls as one operator grows stronger.
 
     Attributes:
-        operator: Its name.
         adapted: Whether the policy stood behind the adapter.
-        severities: They rise from 0, which is clean input.
-        scores: The score at each.
+        severities: Those of `scores`. They rise from 0, which is clean input.
         half: The severity at which the return first falls to half of the bare policy's clean
             one, by linear interpolation. None if it never does.
     """
@@ -43,9 +41,8 @@ def plan_severities(
     if not 1 <= len(steps) <= MAX_SEVERITIES:
         raise InputError(f"A sweep has 1 to {MAX_SEVERITIES} severities above 0; got {len(steps)}.")
     modes = [mode for suite in suites for mode in get_suite(suite).modes]
-    for mode in modes:
-        if mode.operator.variant:
-            raise InputError("A sweep uses the paper's operators, so sweep vdcs, not vdcs-release.")
+    if any(mode.operator.variant for mode in modes):
+        raise InputError("A sweep uses the paper's operators, so sweep vdcs, not vdcs-release.")
     operators = [mode.corruption for mode in modes if mode.corruption != "clean"]
     if not operators:
         raise InputError(

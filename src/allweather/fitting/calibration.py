@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.models.monitor import Monitor, goodness
@@ -27,7 +26,7 @@ MAX_PIXEL_RATIO = 6
 _PIXELS_PER_PASS = BATCH * 256 * 256
 
 
-def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, updates: int) -> Monitor:
+def train_monitor(trainer: Trainer, frames: Frames, updates: int) -> Monitor:
     """Runs the adapter on more frames, many too hard for it, and learns which it fails.
 
     The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
@@ -46,7 +45,7 @@ def train_monitor(trainer: Trainer, frames: Frames, stills: Tensor | None, updat
             generator = torch.Generator(trainer.device).manual_seed(int(rng.integers(2**63)))
             rows = torch.from_numpy(rng.integers(len(frames.full), size=BATCH))
             counts = dict(zip(mix, allocate([1] * len(mix), BATCH, rng), strict=True))
-            batch = make_batch(frames.take(rows), counts, recipe, generator, stills)
+            batch = make_batch(frames.take(rows), counts, recipe, generator, trainer.stills)
             columns = batch.x, batch.clean, batch.mask, batch.task
             for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
                 repair, seen = frozen.explain(x, task)

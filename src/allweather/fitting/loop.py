@@ -31,7 +31,6 @@ class Counters:
 def train(
     trainer: Trainer,
     frames: Frames,
-    stills: torch.Tensor | None,
     validation: Validation,
     run: RunFolder,
     minutes: float | None,
@@ -80,7 +79,7 @@ def train(
                 save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(counters))
                 last_checkpoint = time.monotonic()
             if not counters.finished:
-                losses.append(trainer.update(frames, counters.updates, progress, stills))
+                losses.append(trainer.update(frames, counters.updates, progress))
                 counters.updates += 1
     counters.seconds = time.monotonic() - started
     return counters

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes
 from allweather.data.motion import Background
-from allweather.fitting.masks import find_masks, read_masks
 from allweather.media import recordings as media
 from allweather.media.frames import Size
 from allweather.media.recordings import Recording, Span
+from allweather.media.video import VIDEO_SUFFIXES
 
 HELD_OUT_SHARE = 0.2
 GAP_SECONDS = 2.0
@@ -26,6 +26,8 @@ LARGEST_GAP_SHARE = 0.05
 LARGEST_MOVING_SHARE = 0.5
 FEWEST_FRAMES = 10
 VALIDATION_FRAMES = 64
+_LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_LOSSY_THRESHOLD = 63  # over a codec's ringing, and under the darkest colour of DAVIS's palette
 
 
 class FootageSplit:
@@ -42,7 +44,7 @@ class FootageSplit:
         folder = None if masks is None or masks == "motion" else Path(masks)
         recordings = media.find_recordings(videos, apart_from=folder)
         self._mask_source, self._side = masks, side
-        self._masks = find_masks(folder, recordings) if folder else {}
+        self._masks = _find_masks(folder, recordings) if folder else {}
         self.training, self.held_out, self.description = split(recordings, seed)
         sizes: collections.Counter[Size] = collections.Counter()
         for span in self.training:
@@ -97,8 +99,10 @@ class FootageSplit:
 
     def _masks_of(self, span: Span, frames: Sequence[np.ndarray], size: Size) -> list[np.ndarray]:
         if self._masks:
-            imported = read_masks(self._masks[span.recording], self._samples[span])
-            return [media.scale_mask(mask, size) for mask in imported]
+            masks = self._masks[span.recording]
+            exact = media.clip_files(masks.path)[0].suffix.lower() in _LOSSLESS_SUFFIXES
+            black, pictures = 0 if exact else _LOSSY_THRESHOLD, masks.read(self._samples[span])
+            return [media.scale_mask(picture.max(-1) > black, size) for picture in pictures]
         background = Background(span, self._side)
         return [ndimage.median_filter(background.moving(f), 3) for f in frames]  # drops specks
 
@@ -141,3 +145,39 @@ def _sample(spans: Sequence[Span], count: int) -> dict[Span, list[int]]:
     """Returns the indices of the frames to store."""
     places = zip(spans, media.spread([span.length for span in spans], count), strict=True)
     return {span: [span.start + i for i in offsets] for span, offsets in places if offsets}
+
+
+def _find_masks(source: Path, recordings: Sequence[Recording]) -> dict[Recording, Recording]:
+    """Returns each recording's masks, which match it in length and in size."""
+    clips = {_key(name): clip for name, clip in media.named_clips(source).items()}
+    if len(clips) == len(recordings) == 1:
+        clips = {_key(recordings[0].name): clips.popitem()[1]}
+    matches = {}
+    for recording in recordings:
+        if (key := _key(recording.name)) not in clips:
+            raise InputError(
+                f"{source} holds no masks for {recording.name}. Add a video or a frame folder "
+                f"named {key}, or drop --masks."
+            )
+        if clips[key].samefile(recording.path):
+            raise InputError(f"{clips[key]} is the footage itself. Give its masks instead.")
+        masks = media.survey(clips[key], key)
+        if masks.length != recording.length:
+            raise InputError(
+                f"{masks.path} holds {masks.length} masks for the {recording.length} frames of "
+                f"{recording.path}. Give one mask for each frame."
+            )
+        if masks.size != recording.size:
+            found, wanted = (f"{clip.size[1]} × {clip.size[0]}" for clip in (masks, recording))
+            raise InputError(
+                f"The masks in {masks.path} are {found} pixels, and the frames of {recording.path} "
+                f"are {wanted}. Export the masks at the frames' size."
+            )
+        matches[recording] = masks
+    return matches
+
+
+def _key(name: str) -> str:
+    """Returns a clip's name without a video's suffix."""
+    path = PurePosixPath(name)
+    return str(path.with_suffix("")) if path.suffix.lower() in VIDEO_SUFFIXES else name

@@ -25,7 +25,7 @@ class Trainer(nn.Module):
     """The network, its optimiser and the mix of corruptions. Its `state_dict` resumes a fit.
 
     A step's batch follows from the seed and the step's number, so no generator is stored.
-    Without masks, only the repair is learnt.
+    Without masks, only the repair is learnt. `stills` are the backgrounds of video suites.
     """
 
     shares: Tensor
@@ -39,12 +39,14 @@ class Trainer(nn.Module):
         device: torch.device,
         has_masks: bool = True,
         num_tasks: int = 1,
+        stills: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.recipe = recipe
         self.mix = mix
         self.seed = seed
         self.device = device
+        self.stills = stills
         self.batch_size = recipe.batch_size_on(device)
         self.net = channels_last(build_net(recipe, seed, num_tasks), device)
         foreground_weight = recipe.foreground_weight if has_masks else 0.0
@@ -59,9 +61,7 @@ class Trainer(nn.Module):
         self.register_buffer("recent", torch.zeros(2, len(mix), device=device))
         self._backward = Graphed(self._losses_and_gradients)
 
-    def update(
-        self, frames: Frames, step: int, progress: float, stills: Tensor | None = None
-    ) -> Tensor:
+    def update(self, frames: Frames, step: int, progress: float) -> Tensor:
         """Makes update number `step`, at `progress` in [0, 1], and returns its mean loss."""
         rng = derive_rng(self.seed, "batch", step)
         generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
@@ -69,7 +69,7 @@ class Trainer(nn.Module):
         rows = torch.from_numpy(rng.integers(len(frames.full), size=-(-self.batch_size // copies)))
         counts = allocate(self._balanced_shares(), len(rows), rng)
         by_entry = dict(zip(self.mix, counts, strict=True))
-        batch = make_batch(frames.take(rows), by_entry, self.recipe, generator, stills)
+        batch = make_batch(frames.take(rows), by_entry, self.recipe, generator, self.stills)
         losses = self._backward(*batch)
         self.optimizer.step(warmup_decay(progress) if self.recipe.anneal else 1.0)
         if self.recipe.favour_hard:

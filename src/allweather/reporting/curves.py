@@ -11,6 +11,7 @@ import numpy as np
 
 from allweather.core import files, runs
 from allweather.core.errors import InputError
+from allweather.core.formats import upgrade_settings
 from allweather.reporting.charts import to_uri
 from allweather.reporting.labels import one_line, read_labels
 from allweather.reporting.tables import Entry, Table, grouped
@@ -91,7 +92,7 @@ def _read(folder: Path) -> Curve | None:
     try:
         points = [[row[axis], row[measure], row["seconds"]] for row in rows if measure in row]
         steps, values, seconds = np.array(points, float).T
-        settings = dict(saved["config"])
+        settings = upgrade_settings(saved["config"])
         seed, hardware = settings.pop("seed"), saved["provenance"]["hardware"]
         task, agent = settings["task"], settings["agent"]
     except (KeyError, TypeError, ValueError):

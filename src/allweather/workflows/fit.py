@@ -124,23 +124,21 @@ def resolve(
         raise InputError("Give the budget in steps or in minutes, not both.")
     suites, where = suite_names(suites), pick_device(device)
 
+    files, specs = ([], []) if data is None else _open_data(data)
+    has_masks = specs[0].has_masks if specs else masks is not None
+    is_footage = videos is not None or any("recordings" in file.header for file in files)
+    output = output or ("foreground" if has_masks and not is_footage else "restored")
+    if files and "degraded" in files[0].shapes:
+        suites = []
+    if not has_masks:  # before any footage is read, which may take long
+        fix = "Collect the frames with masks" if specs else "Give --masks, as a folder or as motion"
+        _check_without_masks(recipe, suites, output, fix)
     source: Sequence[EpisodeFile] | FootageSplit | None
+    source = files if len(files) == len(specs) else None
     if videos is not None:
-        output = output or "restored"
-        if masks is None:  # before the footage is read, which may take long
-            _check_without_masks(recipe, suites, output, "Give --masks, as a folder or as motion")
         source = FootageSplit(Path(videos), masks, size, max_frames, seed)
         check_outside(Path(out), Path(videos))
-        specs = [DataSpec(source.size, masks is not None)]
-    else:
-        files, specs = _open_data(data or ())
-        source = files if len(files) == len(specs) else None
-        is_simulated = not any("recordings" in file.header for file in files)
-        output = output or ("foreground" if specs[0].has_masks and is_simulated else "restored")
-        if files and "degraded" in files[0].shapes:
-            suites = []
-        if not specs[0].has_masks:
-            _check_without_masks(recipe, suites, output, "Collect the frames with masks")
+        specs = [DataSpec(source.size, has_masks)]
     tasks = {spec.task for spec in specs}
     if recipe.task_heads and not all(tasks):
         raise InputError("Mask heads for each task need files that name their task.")
@@ -218,7 +216,6 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             return result
         keep_freed_memory()
         spec, tasks, mix = DataSpec.of(files[0]), task_names(files), build_mix(plan.suites)
-        trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(tasks))
         frames, held_out = load_split(files, seed)
         stills = held_stills = None
         if plan.clips:
@@ -226,12 +223,13 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             count = int(100 * plan.minutes if plan.minutes else recipe.steps / 2) + 1
             parts = split_stills(plan.clips, min(count, MAX_CLIPS), spec.size)
             stills, held_stills = (part.to(device) for part in parts)
+        trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(tasks), stills)
         validation = Validation(held_out, trainer, held_stills)
         frames = frames.nearest(device)
-        counters = train(trainer, frames, stills, validation, folder, plan.minutes, started)
+        counters = train(trainer, frames, validation, folder, plan.minutes, started)
         net, last = trainer.net, folder.logged()[-1]
         if recipe.monitor:
-            net.monitor = train_monitor(trainer, frames, stills, counters.updates)
+            net.monitor = train_monitor(trainer, frames, counters.updates)
         if "experts_by_mode" in last:
             write_routing(plan.out / "experts.png", last["experts_by_mode"])
         shares = {"full": 1 - recipe.foreground_share, "foreground": recipe.foreground_share}

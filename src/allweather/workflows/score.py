@@ -82,7 +82,8 @@ def resolve(
 def run(plan: Plan) -> FootageScores:
     """Scores the footage, and makes the page."""
     facts = provenance(describe_device(plan.device), seed=plan.protocol.seed)
-    with open_run(plan.out, "score", plan.protocol.settings(), facts, OUTPUTS, resumable=False):
+    config = plan.protocol.settings() | {"suites": plan.protocol.suites}
+    with open_run(plan.out, "score", config, facts, OUTPUTS, resumable=False):
         write_scores(plan.out, plan.protocol, facts)
         return write_footage_page(plan.out)
 

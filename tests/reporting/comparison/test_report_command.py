@@ -30,9 +30,10 @@ def read(tmp_path):
     return content
 
 
-def train(folder, points, seed=0, **settings):
+def train(folder, points, seed=0, version=1, **settings):
     config = {"agent": "drqv2", "task": "toy-dot", "seed": seed, **settings}
-    saved = {"format": 1, "job": "train", "config": config, "provenance": {"hardware": "a CPU"}}
+    saved = {"format": version, "job": "train", "config": config}
+    saved["provenance"] = {"hardware": "a CPU"}
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(saved))
     log = [{"stage": "policy", "seconds": 1, "env_steps": 0, **point} for point in points]
@@ -159,6 +160,17 @@ def test_curves_take_labels_and_offline_runs(tmp_path):
     labelled, offline = group_curves(find_curves([tmp_path]))
     assert (labelled.label, len(labelled.curves)) == ("ours", 2)
     assert (offline.curves[0].axis, offline.curves[0].steps.tolist()) == ("updates", [70])
+
+
+def test_runs_of_both_formats_are_pooled_as_seeds(tmp_path):
+    train(tmp_path / "old", [{"return": 1}], seed=0, version=1, target_rate=0.01)
+    train(tmp_path / "new", [{"return": 3}], seed=1, version=2, tau=0.01)
+    train(tmp_path / "other", [{"return": 5}], seed=2, version=1, target_rate=0.5)
+    groups = group_curves(find_curves([tmp_path]))
+    assert {group.label: [curve.seed for curve in group.curves] for group in groups} == {
+        "drqv2, tau 0.01": [0, 1],
+        "drqv2, tau 0.5": [2],
+    }
 
 
 def test_probes_are_pooled_over_seeds_and_not_over_suites(run, read, tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,9 +104,10 @@ def _holds_episodes(path: Path) -> bool:
     return path.name == "episodes.jsonl"
 
 
-def _checked_rows(path: Path) -> list[dict[str, Any]]:
-    rows = files.read_rows(path)
-    for line, row in enumerate(rows, start=1):
+def _read(path: Path) -> list[Episode]:
+    labels, code = read_labels(path.parent), CODE + files.file_hash(path)
+    episodes = []
+    for line, row in enumerate(files.read_rows(path), start=1):
         files.check_format(path, row.get("format"), FORMAT)
         for key, kind in _KINDS.items():
             if not isinstance(row.get(key), kind):
@@ -118,14 +119,8 @@ def _checked_rows(path: Path) -> list[dict[str, Any]]:
         if not all(abs(row.get(key) or 0) < _LARGEST for key in ("return", "success")):
             log.warning("%s is left out, as the score on its line %d is not finite.", path, line)
             return []
-    return rows
-
-
-def _read(path: Path) -> Iterator[Episode]:
-    labels, code = read_labels(path.parent), CODE + files.file_hash(path)
-    for row in _checked_rows(path):
         adapted = bool(row.get("adapter"))
-        yield Episode(
+        episode = Episode(
             path,
             one_line(row["task"]),
             one_line(row["suite"]),
@@ -141,6 +136,8 @@ def _read(path: Path) -> Iterator[Episode]:
             float(row["return"]),
             row.get("success"),
         )
+        episodes.append(episode)
+    return episodes
 
 
 def _setting(row: Mapping[str, Any]) -> Setting:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from allweather.reporting.comparison.lines import MEASURES, Line, Statistic
 from allweather.reporting.comparison.published import papers
 from allweather.reporting.comparison.tables import setting_text, tasks_of
-from allweather.reporting.tables import Entry, Section, Table, grouped
+from allweather.reporting.tables import Entry, Section, Table
 
 MARK = "allweather report"
 LEGEND = (
@@ -16,17 +16,13 @@ LEGEND = (
     "the same policy's clean return without an adapter, on the same episodes. A dash is a figure "
     "that was not measured, or that is undefined."
 )
-_OURS = (
-    "family,task,suite,method,adapter,setting,measure,statistic,value,low,high,"
-    "tasks,of_tasks,runs,episodes"
-)
-_THEIRS = "paper,table,task,suite,method,measure,published_value,published_deviation"
 # Each file starts so, which tells it from another program's.
 FIRST_LINES = {
     "tables.md": f"<!-- Written by {MARK}. -->",
     "tables.tex": f"% Written by {MARK}.",
-    "tables.csv": _OURS,
-    "published.csv": _THEIRS,
+    "tables.csv": "family,task,suite,method,adapter,setting,measure,statistic,value,low,high,"
+    "tasks,of_tasks,runs,episodes",
+    "published.csv": "paper,table,task,suite,method,measure,published_value,published_deviation",
 }
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -131,11 +127,11 @@ def _latex_table(table: Table) -> str:
     return "\n".join([*lines, r"\end{longtable}}"])
 
 
-def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
+def _csv(name: str, rows: Iterable[Sequence[object]]) -> str:
     """A spreadsheet takes text that starts with = + - or @ for a formula, unless ' comes first."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(header.split(","))
+    writer.writerow(FIRST_LINES[name].split(","))
     for row in rows:
         writer.writerow(
             re.sub(r"(^|;\s*)(?=[=+\-@])", r"\1'", c) if isinstance(c, str) else c for c in row
@@ -145,12 +141,11 @@ def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
 
 def our_csv(lines: Sequence[Line]) -> str:
     """Returns a row for each of our figures, unrounded. One over several tasks has no `task`."""
-    families = grouped(lines, lambda line: line.family)
-    return _csv(_OURS, (r for kin in families.values() for line in kin for r in _rows(line, kin)))
+    return _csv("tables.csv", (row for line in lines for row in _rows(line, lines)))
 
 
 def _rows(line: Line, lines: Sequence[Line]) -> Iterator[list[object]]:
-    everyone = tasks_of(lines)
+    everyone = tasks_of([other for other in lines if other.family == line.family])
     names = [line.suite, line.method, line.adapter, setting_text(line, lines)]
     scopes: list[tuple[str, list[str], Statistic]] = [(t, [t], "mean") for t in line.runs]
     if len(everyone) > 1:
@@ -179,4 +174,4 @@ def published_csv(lines: Sequence[Line]) -> str:
                     number = round(float(value[:-1]) / 100, 6)
                 place = [paper.title, source.name, task, suite, row.method]
                 rows.append([*place, measure, number, deviation])
-    return _csv(_THEIRS, rows) if rows else ""
+    return _csv("published.csv", rows) if rows else ""

@@ -14,12 +14,10 @@ def policy_key(episode: Episode) -> tuple[str, ...]:
 
 
 def rename(episodes: Sequence[Episode]) -> list[Episode]:
-    """Gives the same weights one name, and extends a name that unlike weights share."""
-    return _split_adapters(_split_methods(_one_name_each(episodes)))
+    """Gives the same weights one name, and extends a name that unlike weights share.
 
-
-def _one_name_each(episodes: Sequence[Episode]) -> list[Episode]:
-    """Without labels, `runs/a` and `runs/a/policy.safetensors` are one policy."""
+    Without labels, `runs/a` and `runs/a/policy.safetensors` are one policy.
+    """
     policies: dict[tuple[str, str], str] = {}
     adapters: dict[str, str] = {}
     renamed = []
@@ -29,7 +27,7 @@ def _one_name_each(episodes: Sequence[Episode]) -> list[Episode]:
         if not e.labels.adapter and not e.adapter_weights.startswith(CODE):
             e = e._replace(adapter=adapters.setdefault(e.adapter_weights, e.adapter))
         renamed.append(e)
-    return renamed
+    return _split_adapters(_split_methods(renamed))
 
 
 def _split_methods(episodes: Sequence[Episode]) -> list[Episode]:

@@ -88,10 +88,6 @@ def _labels(line: Line, lines: Sequence[Line]) -> list[Entry]:
     return [Entry(line.suite), method, Entry(line.adapter or "none")]
 
 
-def _by_suite(lines: Sequence[Line]) -> list[list[Line]]:
-    return list(grouped(lines, lambda line: line.suite).values())
-
-
 def _runs(lines: Sequence[Line]) -> list[Run]:
     return [run for line in lines for runs in line.runs.values() for run in runs]
 
@@ -155,7 +151,7 @@ def _summary(lines: Sequence[Line]) -> Table:
         caption,
         ["Suite", "Method", "Adapter", *counted, *named],
         3,
-        [[row(line) for line in group] for group in _by_suite(lines)],
+        [[row(line) for line in group] for group in grouped(lines, lambda o: o.suite).values()],
     )
 
 
@@ -171,7 +167,7 @@ def _by_task(lines: Sequence[Line], tasks: Sequence[str]) -> Iterator[Table]:
                 _labels(line, lines) + [entry(line.estimate(m, [t]), m, digits) for t, m in columns]
                 for line in group
             ]
-            for group in _by_suite(kept)
+            for group in grouped(kept, lambda line: line.suite).values()
         ]
         heads = [f"{task}, {m}" if len(measures) > 1 else task for task, m in columns]
         if groups:

@@ -72,7 +72,6 @@ def bench(
         raise InputError("Measure the agents and the simulators one at a time.")
     where = pick_device(device)
     os.environ["LP_NUM_THREADS"] = "0"
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     keep_freed_memory()
 
@@ -86,24 +85,21 @@ def bench(
 
     timings: list[Timing] = []
     notes = [f"Device: {describe_device(where)}"]
-    try:
-        if agents:
-            notes += memory_growth(device)
-            parts = [_agent(ms, agent, where) for agent in AGENTS]
-        elif sims:
-            parts = [_simulator(ms, task) for task in ARM_TASKS]
-            notes.append(f"Renderer: {describe_gl()}")
-        else:
-            frames = _poses()
-            parts = [_rendering(ms), _stepping(ms)]
-            parts += [_operators(ms, frames, where), _adapters(ms, frames, where)]
-            notes.append(f"Renderer: {describe_gl()}")
-        with progress("Measuring", len(parts)) as bar:
-            for part in parts:
-                timings += part
-                bar.advance()
-    finally:
-        torch.set_num_threads(threads)
+    if agents:
+        notes += memory_growth(device)
+        parts = [_agent(ms, agent, where) for agent in AGENTS]
+    elif sims:
+        parts = [_simulator(ms, task) for task in ARM_TASKS]
+        notes.append(f"Renderer: {describe_gl()}")
+    else:
+        frames = _poses()
+        parts = [_rendering(ms), _stepping(ms)]
+        parts += [_operators(ms, frames, where), _adapters(ms, frames, where)]
+        notes.append(f"Renderer: {describe_gl()}")
+    with progress("Measuring", len(parts)) as bar:
+        for part in parts:
+            timings += part
+            bar.advance()
     if peak := peak_memory():
         notes.append(f"Peak memory: {peak / 2**20:.0f} MiB")
     return timings, notes
