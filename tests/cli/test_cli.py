@@ -92,7 +92,8 @@ def test_doctor_and_bench(capsys, monkeypatch):
     def time_once(function, budget):
         return timeit.timeit(function, number=1)
 
-    monkeypatch.setattr("allweather.workflows.bench.run.seconds_per_call", time_once)
+    for module in ("doctor", "bench.run"):
+        monkeypatch.setattr(f"allweather.workflows.{module}.seconds_per_call", time_once)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # other tests share them
     for count in ("POSES", "STEPS"):
         monkeypatch.setattr(f"allweather.workflows.bench.run.{count}", 2)
