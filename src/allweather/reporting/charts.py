@@ -15,7 +15,7 @@ from allweather.reporting.pages import data_uri
 
 _INK = "#1f2933"
 _SWEEP_COLUMNS = 4
-_LEGEND_COLUMNS = 6
+_LEGEND_COLUMNS = 7
 _STYLES = {False: ("Without the adapter", "#e3a34c"), True: ("With the adapter", "#4c8fd6")}
 
 
