@@ -112,6 +112,14 @@ def test_buffers_outlive_their_environment_and_serve_any_size(render, monkeypatc
         assert np.array_equal(frame(size), pixels)
 
 
+def test_a_texture_edited_before_the_first_draw_shows_in_that_environment_alone():
+    expected = aw.make("cheetah-run").reset(seed=0)[0]
+    edited = aw.make("cheetah-run")
+    edited.unwrapped.physics.model.tex_data[:] //= 2
+    assert edited.reset(seed=0)[0].mean() < 0.7 * expected.mean()
+    assert np.array_equal(aw.make("cheetah-run").reset(seed=0)[0], expected)
+
+
 def test_two_terrains_stay_apart():
     one, two = aw.make("quadruped-escape"), aw.make("quadruped-escape")
     frame = one.reset(seed=0)[0]

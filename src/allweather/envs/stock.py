@@ -10,14 +10,14 @@ from allweather.envs.mujoco import gl
 from allweather.envs.robosuite.simulator import SIDE, stock_env
 
 
-def robosuite_with_camera(task: str, **options: Any) -> Any:
+def robosuite_with_camera(task: str) -> Any:
     """Returns robosuite's Door or Lift, which draws `agentview_image` at every env step."""
     camera: dict[str, Any] = {"camera_heights": SIDE, "camera_widths": SIDE, "use_camera_obs": True}
-    return stock_env(task, has_offscreen_renderer=True, **camera | options)
+    return stock_env(task, has_offscreen_renderer=True, **camera)
 
 
 def robodesk() -> Any:
-    """Returns the package's own environment, which has no TV. Call `render(resize=False)`."""
+    """Returns the package's environment, which has no TV. Call `render(resize=False)`."""
     requirements.require("robodesk")
     gl.backend()
     from allweather.envs.robodesk.scene import package_folder
@@ -31,7 +31,8 @@ def robodesk() -> Any:
         spec.loader.exec_module(module)
     finally:
         del sys.modules["gym"]
-        sys.modules.update({"gym": old_gym} if old_gym else {})
+        if old_gym:
+            sys.modules["gym"] = old_gym
     env = module.RoboDesk("push_green", episode_length=0)
     env._get_obs = dict  # its resizing needs an old Pillow
     return env

@@ -75,7 +75,7 @@ class DmControl(MujocoSimulator):
         self._renderer.reload_terrain()
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
-        # dm_control's own step, less the observation that it builds every time.
+        # dm_control's step, less the observation that it builds every time.
         self._task.before_step(self._centre + self._half_range * action, self.physics)
         self.physics.step(self._substeps)
         self._task.after_step(self.physics)

@@ -62,7 +62,7 @@ class Renderer:
         data: Its state.
         camera: The index of a camera in the model.
         size: (H, W).
-        fast: Whether to trade the model's own quality settings for `FAST_QUALITY`.
+        fast: Whether to trade the model's quality settings for `FAST_QUALITY`.
         assets: Names the model's textures and meshes. Renderers with the same share them.
         staging: What is scenery, and so on.
     """
@@ -82,7 +82,8 @@ class Renderer:
         self._scene = mujoco.MjvScene(model, maxgeom=2 * (model.ngeom + model.nsite) + 1000)
         self._effects = self._scene.flags[_BACKGROUND_EFFECTS].copy()
         self._camera = mujoco.MjvCamera()
-        self._camera.type, self._camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, camera
+        self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        self._camera.fixedcamid = camera
         self._options = mujoco.MjvOption()
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
         self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
@@ -97,9 +98,12 @@ class Renderer:
     @functools.cached_property
     def _buffers(self) -> Buffers:
         """Made at the first draw, so that building an environment is safe before a fork."""
-        if self._model.nhfield:  # it can differ between two environments of one task
+        model = self._model
+        if model.nhfield:  # it can differ between two environments of one task
             return self._new_buffers()
-        key = self._assets, self._fast
+        # A sample of the textures tells apart a model that a user has edited by now.
+        texels = None if self._staging.live_textures else model.tex_data[::1009].tobytes()
+        key = self._assets, self._fast, str(model.vis.quality), texels
         if (buffers := _shared.get(key)) is None:
             buffers = _shared[key] = self._new_buffers()
             _newest.append(buffers)

@@ -73,7 +73,7 @@ class Robosuite(Arm):
         self._env.reset()
 
     def _step(self, action: np.ndarray) -> float:
-        """robosuite's own step, less the observations and look-ups of each of its 25 substeps."""
+        """robosuite's step, less the observations and look-ups of each of its 25 substeps."""
         import mujoco
 
         env, model, data = self._env, self._model, self._data
@@ -100,15 +100,6 @@ class Robosuite(Arm):
         return LiftScript() if self.name == "robosuite-lift" else DoorScript()
 
     def state(self) -> np.ndarray:
-        return np.concatenate([*self._positions(), self._velocities()], dtype=np.float32)
-
-    def positions(self) -> np.ndarray:
-        size = len(self.state())
-        seen = np.arange(size) < size - len(self._velocities())
-        seen[OPENING_SPEED] = False
-        return seen
-
-    def _positions(self) -> list[np.ndarray]:
         env, robot, data = self._env, self._robot, self._data
         grip = data.site(robot.eef_site_id["right"])
         if self.name == "robosuite-lift":
@@ -118,11 +109,15 @@ class Robosuite(Arm):
         fingers = data.qpos[robot._ref_gripper_joint_pos_indexes["right"]]
         speeds = data.qvel[robot._ref_gripper_joint_vel_indexes["right"]]
         opening = np.array([np.abs(fingers).sum(), np.sign(fingers) @ speeds])
-        joints = data.qpos[robot._ref_joint_pos_indexes]
-        return [grip.xpos, grip.xmat, target - grip.xpos, opening, pose, joints]
+        joints = data.qpos[robot._ref_joint_pos_indexes], data.qvel[robot._ref_joint_vel_indexes]
+        parts = grip.xpos, grip.xmat, target - grip.xpos, opening, pose, *joints
+        return np.concatenate(parts, dtype=np.float32)
 
-    def _velocities(self) -> np.ndarray:
-        return self._data.qvel[self._robot._ref_joint_vel_indexes]
+    def positions(self) -> np.ndarray:
+        visible = np.ones(len(self.state()), bool)
+        visible[OPENING_SPEED] = False
+        visible[-len(self._robot._ref_joint_vel_indexes) :] = False
+        return visible
 
 
 def _goal_controller(robot: Any, model: Any, data: Any) -> Callable[[], None]:
