@@ -93,7 +93,8 @@ def python(tmp_path):
         dropped = ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY", "LP_NUM_THREADS")
         env = {key: value for key, value in os.environ.items() if key not in dropped}
         env.pop("DISABLE_RENDER_THREAD_OFFLOADING", None)
-        (tmp_path / "script.py").write_text(script)
+        # Collecting less often takes a sixth off the time that importing PyTorch takes.
+        (tmp_path / "script.py").write_text(f"import gc; gc.set_threshold(100_000)\n{script}")
         return subprocess.run(
             [sys.executable, "script.py"],
             cwd=tmp_path,
@@ -133,9 +134,21 @@ def no_page(monkeypatch):
 _short_task = functools.cache(_simulator_task)
 
 
-@pytest.fixture
-def short_episodes(monkeypatch):
-    """Ends the simulators' episodes after 12 agent steps."""
+def _shorten_episodes(monkeypatch):
     for simulator in (DmControl, Robosuite, RoboDesk):
         monkeypatch.setattr(simulator, "max_env_steps", 24)
     monkeypatch.setattr("allweather.envs.make._shipped_task", _short_task)
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """Ends the simulators' episodes after 12 agent steps."""
+    _shorten_episodes(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def module_short_episodes():
+    """`short_episodes` for a whole module, and thus for its shared fixtures."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        _shorten_episodes(monkeypatch)
+        yield

@@ -15,8 +15,9 @@ def evaluate(out, task="walker-walk", policy="reference", adapter="dmc", **optio
     return aw.evaluate(task, policy, adapter, out=out, **options)
 
 
-def test_all_four_conditions_are_run_each_on_its_scene(tmp_path):
-    result = evaluate(tmp_path, suites=["vdcs"])
+@pytest.mark.usefixtures("no_page")
+def test_all_four_conditions_are_run_each_on_its_scene_whatever_the_batch_size(tmp_path):
+    result = evaluate(tmp_path, suites=["vdcs"], batch=3)
     assert [(s.suite, s.adapter, s.scene) for s in result.scores] == [
         ("clean", None, "foreground"),
         ("clean", "dmc", "full"),
@@ -31,6 +32,7 @@ def test_all_four_conditions_are_run_each_on_its_scene(tmp_path):
     assert result.score("vdcs", adapted=True).recovery.value == pytest.approx(
         sum(returns[9:]) / sum(returns[:3])
     )
+    assert evaluate(tmp_path / "singly", batch=1).rows == rows
 
 
 def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch():
@@ -49,16 +51,14 @@ def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch()
     assert not np.array_equal(film(False, [2])[2], film(False, [1])[2])
 
 
+@pytest.mark.usefixtures("no_page")
 def test_a_blind_policy_scores_the_same_in_every_condition(tmp_path):
     scores = evaluate(tmp_path, policy="random").scores
     assert len({score.returns for score in scores}) == 1
     assert len(set(scores[0].returns)) == 3
 
 
-def test_returns_do_not_depend_on_the_batch_size(tmp_path):
-    assert evaluate(tmp_path / "a", batch=1).rows == evaluate(tmp_path / "b", batch=3).rows
-
-
+@pytest.mark.usefixtures("no_page")
 def test_a_full_scene_policy_gets_restored_frames(tmp_path):
     brightness = []
 
@@ -71,6 +71,7 @@ def test_a_full_scene_policy_gets_restored_frames(tmp_path):
     assert min(brightness) > 40
 
 
+@pytest.mark.usefixtures("no_page")
 def test_a_chosen_output_tells_the_scene_of_a_policy_with_no_spec(tmp_path):
     adapter = aw.Adapter.load("dmc", output="foreground")
     rows = evaluate(tmp_path, policy="random", adapter=adapter, suites=[], episodes=1).rows
@@ -80,6 +81,7 @@ def test_a_chosen_output_tells_the_scene_of_a_policy_with_no_spec(tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("no_page")
 def test_ctrl_c_keeps_finished_episodes_and_the_same_call_carries_on(tmp_path, interrupt):
     interrupt(files, "append_row", nth=5)
     with pytest.raises(KeyboardInterrupt):
@@ -92,6 +94,7 @@ def test_ctrl_c_keeps_finished_episodes_and_the_same_call_carries_on(tmp_path, i
         evaluate(tmp_path, seed=1)
 
 
+@pytest.mark.usefixtures("no_page")
 def test_results_under_an_older_suite_are_not_reused(tmp_path):
     rows = evaluate(tmp_path, adapter=None, episodes=1).rows
     files.write_rows(tmp_path / "episodes.jsonl", [rows[0], rows[1] | {"suite_hash": "older"}])
@@ -99,6 +102,7 @@ def test_results_under_an_older_suite_are_not_reused(tmp_path):
         evaluate(tmp_path, adapter=None, episodes=1)
 
 
+@pytest.mark.usefixtures("no_page")
 def test_a_random_policy_resumes_and_numpy_numbers_are_taken(tmp_path):
     for episodes in (1, 2):
         evaluate(
@@ -110,6 +114,7 @@ def test_a_random_policy_resumes_and_numpy_numbers_are_taken(tmp_path):
         evaluate(tmp_path, policy="random", adapter=None, suites=[], seed=1)
 
 
+@pytest.mark.usefixtures("no_page")
 def test_results_of_code_that_may_have_changed_are_set_aside(tmp_path):
     first, second = (
         evaluate(tmp_path, policy=lambda obs, a=a: np.full(6, a), adapter=None, suites=[])
@@ -120,16 +125,16 @@ def test_results_of_code_that_may_have_changed_are_set_aside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "doubt"),
+    ("options", "warning"),
     [
         ({"adapter": None, "scene": "full"}, "trained on the foreground scene"),
         ({"task": "fish-swim", "policy": "random"}, "not on fish-swim"),
     ],
 )
-def test_another_scene_or_task_is_flagged(tmp_path, caplog, options, doubt):
+def test_another_scene_or_task_is_flagged(tmp_path, caplog, options, warning):
     result = evaluate(tmp_path, suites=[], episodes=1, **options)
-    assert doubt in caplog.text
-    assert doubt in result.report.read_text()
+    assert warning in caplog.text
+    assert warning in result.report.read_text()
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_scene_suites_start_from_the_full_scene_beside_its_clean_score(tmp_path)
     assert evaluate(tmp_path, suites=["video-hard", "unseen"]).rows == result.rows
 
 
+@pytest.mark.usefixtures("no_page")
 def test_the_releases_suite_takes_its_own_size_or_is_flagged(tmp_path, caplog):
     assert evaluate(tmp_path / "a", "random", suites=["vdcs-release"]).rows[0]["size"] == [64, 64]
     assert "defined for frames of 64 px" not in caplog.text

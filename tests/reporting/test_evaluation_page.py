@@ -15,7 +15,7 @@ from allweather.envs.make import find_task
 from allweather.envs.toy import ToyDot
 from allweather.reporting.evaluation_page import write_evaluation_page
 
-pytestmark = pytest.mark.usefixtures("short_episodes")
+pytestmark = pytest.mark.usefixtures("module_short_episodes")
 
 NAME = "<b>mine & yours</b>"
 PROBE = """<script>
@@ -27,11 +27,12 @@ video.onloadedmetadata = onload = tell;
 </script>"""
 
 
-@pytest.fixture
-def page(tmp_path):
+@pytest.fixture(scope="module")
+def page(tmp_path_factory, module_short_episodes):
     policy = aw.load_policy("reference", "walker-walk")
     policy.name = NAME
-    return aw.evaluate("walker-walk", policy, "dmc", episodes=2, out=tmp_path).report.read_text()
+    out = tmp_path_factory.mktemp("page")
+    return aw.evaluate("walker-walk", policy, "dmc", episodes=2, out=out).report.read_text()
 
 
 def test_the_page_is_whole_and_opens_with_the_verdict(page):
