@@ -13,9 +13,9 @@ from allweather.agents.blocks import (
     random_conv,
     random_overlay,
     random_shift,
-    soft_update,
     to_channels,
 )
+from allweather.agents.blocks.layers import soft_update
 from allweather.agents.blocks.returns import percentile_range
 from allweather.training.replay import Replay
 

@@ -9,7 +9,7 @@ import torch
 
 import allweather as aw
 from allweather.agents import drqv2, sac, svea
-from allweather.agents.blocks import Mlp
+from allweather.agents.blocks.layers import Mlp
 from allweather.agents.setup import Setup
 from allweather.core.files import read_rows
 from allweather.envs.make import find_task

@@ -91,14 +91,13 @@ def test_a_student_of_the_script_is_scored_by_success_too(tmp_path):
     plan = train.resolve("distill", "robosuite-lift", tmp_path / "run", env_steps=24, **options)
     (stage,) = plan.stages
     run = train.run(replace(plan, stages=[replace(stage, episodes_per_round=1)]))
-    result = aw.evaluate(
-        "robosuite-lift@camera=frontview", run, suites=[], episodes=1, out=tmp_path / "e"
-    )
+    protocol = {"suites": [], "episodes": 1, "video": False, "out": tmp_path / "e"}
+    result = aw.evaluate("robosuite-lift@camera=frontview", run, **protocol)
     assert result.rows[0]["success"] is False
     assert result.score("clean").success == 0
     assert 0 < result.score("clean").baseline == result.rows[-1]["return"]
     page = result.report.read_text()
     assert "Success" in page
     assert "was trained on robosuite-lift, and this is" in page
-    with pytest.raises(InputError, match="script only for robosuite-door"):
+    with pytest.raises(InputError, match="only for robosuite-door"):
         aw.train("distill", "cartpole-swingup", tmp_path / "other", **options)

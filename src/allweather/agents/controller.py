@@ -129,11 +129,10 @@ class TrainedPolicy(ControllerPolicy):
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         check_frame_size(obs, self.spec)
-        device = self.net.agent_steps.device
         steps = []
         generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index]
+        if self.net.agent_steps.device.type == "cuda":
+            generator = torch.cuda.default_generators[self.net.agent_steps.device.index]
         before = generator.get_state()
         for frame, carry, stream in zip(obs, state or [None] * len(obs), rng, strict=False):
             generator.manual_seed(int(stream.integers(2**63)))

@@ -21,9 +21,9 @@ from allweather.agents.blocks.layers import (
 from allweather.agents.blocks.returns import n_step_transition
 from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner, pixel_agent
-from allweather.agents.schedule import DEBUG, Magnitude, StackSchedule
+from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL, Magnitude, StackSchedule
 from allweather.agents.setup import Setup
-from allweather.core.bounds import Count, Natural, Share
+from allweather.core.bounds import Count, Natural
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -59,11 +59,7 @@ class Settings(StackSchedule):
 
     Attributes:
         trunk_width: Features that the actor and the critic make of the encoder's.
-        width: Units in their hidden layers.
-        rate: The learning rate.
-        discount: For each agent step.
         n_step: Rewards in a target.
-        tau: How far the target critic moves in each update.
         first_noise: The deviation of the action noise at the start.
         last_noise: Its deviation from noise_steps on.
         noise_steps: Agent steps over which it falls.
@@ -75,11 +71,7 @@ class Settings(StackSchedule):
     warmup_steps: Natural | None = 2000
     updates_per_step: Magnitude = 0.5
     trunk_width: Count | None = None
-    width: Count = 1024
-    rate: Share | None = None
-    discount: Share = 0.99
     n_step: Count | None = None
-    tau: Share = 0.01
     first_noise: Magnitude = 1.0
     last_noise: Magnitude = 0.1
     noise_steps: Count | None = None
@@ -137,27 +129,25 @@ class DrQV2(PixelLearner):
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__(settings, setup)
-        net = self.net
         self.window = (settings.stack - 1, settings.n_step)
-        shape = net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
+        shape = self.net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
         self.critic = TwinQ(*shape).apply(orthogonal)
         self.critic_target = frozen_copy(self.critic)
-        critic_parameters = [*net.encoder.parameters(), *self.critic.parameters()]
+        critic_parameters = [*self.net.encoder.parameters(), *self.critic.parameters()]
         self.critic_optimizer = self.adam(critic_parameters, settings.rate)
-        self.actor_optimizer = self.adam(net.actor.parameters(), settings.rate)
+        self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.rate)
 
     def augment(self, obs: Tensor) -> Tensor:
         """Maps (B, stack, H, W, 3) uint8 to (B, 3·stack, H, W) in [0, 1]: first o, then o'."""
         return random_shift(obs, self.settings.shift)
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
-        net = self.net
         cfg = self.settings
         obs, action, reward, discount, next_obs = n_step_transition(batch, cfg.stack, cfg.discount)
-        features = net.encode(self.augment(obs))
+        features = self.net.encode(self.augment(obs))
         with torch.no_grad():
-            next_features = net.encode(self.augment(next_obs))
-            next_q = self.critic_target(next_features, net.sample(next_features)).amin(0)
+            next_features = self.net.encode(self.augment(next_obs))
+            next_q = self.critic_target(next_features, self.net.sample(next_features)).amin(0)
             target_q = reward + discount * next_q
         metrics = self.update_critic(features, action, target_q)
         metrics |= self.update_actor(features.detach())  # only the critic trains the encoder
@@ -178,24 +168,18 @@ class DrQV2(PixelLearner):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
+        **STACK_SMALL,
         env_steps=12_000,
-        envs=4,
         batch_size=64,
         warmup_steps=1000,
-        eval_every=2000,
         shift=2,
-        centre=True,
-        channels=16,
-        kernels=(4, 3, 3),
-        strides=(2, 2, 1),
         width=128,
         rate=1e-3,
-        discount=0.9,
         n_step=3,
         tau=0.02,
         last_noise=0.2,
         noise_steps=8000,
     ),
-    "debug": Settings(**DEBUG, channels=4, kernels=(4, 3), strides=(4, 2), trunk_width=8, width=16),
+    "debug": Settings(**STACK_DEBUG, trunk_width=8),
 }
 DRQV2 = pixel_agent(DrQV2, PRESETS)

@@ -90,6 +90,7 @@ class PixelLearner(Learner):
             return self.learn(batch, phase), self.new_latents
 
     def explorer(self, progress: float, episodes: int) -> Policy:
+        self._explorer.states.clear()
         return self._explorer
 
     def policy(self) -> Policy:
@@ -144,19 +145,23 @@ class WorldModelLearner(PixelLearner):
         return [p for name, p in self.net.named_parameters() if not name.startswith("actor.")]
 
 
-class _Explorer(Policy):
+class _Explorer(ControllerPolicy):
+    """Acts in training. For a learner with latents, it keeps the `states` of the round."""
+
     def __init__(self, learner: PixelLearner) -> None:
+        super().__init__(learner.net, learner.spec, learner.setup.acceleration, explore=True)
         self._learner = learner
-        setup = learner.setup
-        self._random = RandomPolicy(setup.actions.space)
-        self._policy = ControllerPolicy(learner.net, learner.spec, setup.acceleration, explore=True)
+        self._random = RandomPolicy(learner.setup.actions.space)
+        self.states: list[Any] = []
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        learner = self._learner
-        if learner.starts_random and not learner.counters.updates:
+        if self._learner.starts_random and not self._learner.counters.updates:
             return self._random.step(obs, None, rng)
-        learner.net.agent_steps.fill_(learner.counters.agent_steps)
-        return self._policy.step(obs, state, rng)
+        self.net.agent_steps.fill_(self._learner.counters.agent_steps)
+        actions, state = super().step(obs, state, rng)
+        if self._learner.sampler.latents:
+            self.states.append(state)
+        return actions, state
 
 
 def pixel_agent(

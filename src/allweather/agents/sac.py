@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
-from allweather.agents.blocks import frozen_copy, layers, random_shift, soft_update, to_channels
+from allweather.agents.blocks import layers, random_shift, to_channels
 from allweather.agents.blocks.distributions import mean_and_log_std, squashed_sample
+from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.blocks.returns import n_step_transition
 from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner
@@ -39,12 +40,8 @@ class Settings(StackSchedule):
 
     Attributes:
         trunk_width: Features that the actor and the critic make of the encoder's.
-        width: Units in their hidden layers.
-        rate: The learning rate.
-        alpha_rate: That of the entropy's weight.
-        discount: For each agent step.
-        tau: How far the target's Q heads move, in every second update.
-        encoder_tau: How far its convolutions and its trunk move.
+        alpha_rate: The learning rate of the entropy's weight.
+        encoder_tau: The tau of the target's encoder and trunk. Targets move every second update.
     """
 
     env_steps: Count | None = None
@@ -54,11 +51,8 @@ class Settings(StackSchedule):
     kernels: Sizes = (3,) * 11
     strides: Sizes = (2,) + (1,) * 10
     trunk_width: Count = 100
-    width: Count = 1024
     rate: Share = 1e-3
     alpha_rate: Share = 1e-4
-    discount: Share = 0.99
-    tau: Share = 0.01
     encoder_tau: Share = 0.05
 
     side = 84
@@ -126,15 +120,14 @@ class Sac(PixelLearner):
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
-        net = self.net
-        shape = net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
+        shape = self.net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
         self.critic = layers.TwinQ(*shape).apply(layers.orthogonal)
         self.critic_target = frozen_copy(self.critic)
-        self.encoder_target = frozen_copy(net.encoder)
+        self.encoder_target = frozen_copy(self.net.encoder)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(INIT_ALPHA)))
-        critic_parameters = [*net.encoder.parameters(), *self.critic.parameters()]
+        critic_parameters = [*self.net.encoder.parameters(), *self.critic.parameters()]
         self.critic_optimizer = self.adam(critic_parameters, settings.rate)
-        self.actor_optimizer = self.adam(net.actor.parameters(), settings.rate)
+        self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.rate)
         self.alpha_optimizer = self.adam([self.log_alpha], settings.alpha_rate, betas=(0.5, 0.999))
 
     def views(self, obs: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:

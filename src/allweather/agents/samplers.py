@@ -1,22 +1,10 @@
 """How a learner's batches are drawn from the replay."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 from numpy.random import Generator
 from torch import Tensor
-
-Columns = dict[str, Tensor]
-
-
-class ReplaySource(Protocol):
-    """What a sampler needs of `allweather.training.replay.Replay`."""
-
-    def windows(
-        self, rng: Generator, batch_size: int, before: int, after: int, inside: bool
-    ) -> Columns: ...
-
-    def sequences(self, rng: Generator, batch_size: int, length: int) -> Columns: ...
 
 
 @dataclass(frozen=True)
@@ -48,8 +36,8 @@ class Sampler:
         """How many rows the replay must hold first."""
         return 1
 
-    def sample(self, replay: ReplaySource, rng: Generator, batch_size: int) -> Columns:
-        """Returns (B, T, ...) columns."""
+    def sample(self, replay: Any, rng: Generator, batch_size: int) -> dict[str, Tensor]:
+        """Returns (B, T, ...) columns of the trainer's `Replay`."""
         return replay.windows(rng, batch_size, self.before, self.after, self.inside)
 
 
@@ -63,5 +51,5 @@ class SequenceSampler(Sampler):
     def min_rows(self) -> int:
         return self.length
 
-    def sample(self, replay: ReplaySource, rng: Generator, batch_size: int) -> Columns:
+    def sample(self, replay: Any, rng: Generator, batch_size: int) -> dict[str, Tensor]:
         return replay.sequences(rng, batch_size, self.length)

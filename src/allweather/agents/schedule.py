@@ -5,13 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
-from annotated_types import Interval, MinLen
+from annotated_types import Ge, Interval, MinLen
 
 from allweather.agents.base import AgentSettings
 from allweather.agents.blocks.aids import CentredConvStack
 from allweather.agents.blocks.layers import ConvStack
 from allweather.agents.setup import Setup
-from allweather.core.bounds import Count, Natural
+from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError
 from allweather.envs.task import Task
 from allweather.media.frames import Size
@@ -32,6 +32,17 @@ DEBUG: dict[str, Any] = {
     "eval_episodes": 2,
 }
 """What the `debug` presets share."""
+
+STACK_DEBUG: dict[str, Any] = dict(DEBUG, channels=4, kernels=(4, 3), strides=(4, 2), width=16)
+STACK_SMALL: dict[str, Any] = {
+    "envs": 4,
+    "eval_every": 2000,
+    "centre": True,
+    "channels": 16,
+    "kernels": (4, 3, 3),
+    "strides": (2, 2, 1),
+    "discount": 0.9,
+}
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class Schedule(AgentSettings):
 
 @dataclass(frozen=True)
 class StackSchedule(Schedule):
-    """An encoder of stacked frames.
+    """An actor-critic on stacked frames.
 
     Attributes:
         stack: Frames that the agent looks at.
@@ -115,6 +126,10 @@ class StackSchedule(Schedule):
         strides: The stride of each.
         centre: Subtracts each frame's mean colour, and starts the convolutions orthogonal. It is
             not published, and lets an encoder find small objects on a plain ground far sooner.
+        width: Units in each hidden layer.
+        rate: The learning rate.
+        discount: For each agent step.
+        tau: How far the target critics move at a time.
     """
 
     stack: Count = 3
@@ -123,6 +138,10 @@ class StackSchedule(Schedule):
     kernels: Sizes = (3, 3, 3, 3)
     strides: Sizes = (2, 1, 1, 1)
     centre: bool = False
+    width: Count = 1024
+    rate: Share | None = None
+    discount: Share = 0.99
+    tau: Share = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -147,14 +166,29 @@ class StackSchedule(Schedule):
 
 @dataclass(frozen=True)
 class ModelSchedule(Schedule):
-    """A world model's. These aids are not published, and let a small one learn on a CPU.
+    """A world model with an actor-critic. The last three settings are aids, and not published.
 
     Attributes:
+        length: Steps in each sequence of a batch.
+        width: Units in each hidden layer.
+        reward_weight: How much the reward's loss counts.
+        horizon: Steps that are imagined.
+        discount: For each agent step.
+        return_lambda: The λ of the returns.
+        entropy_weight: The actor's bonus.
         model_only_updates: Updates at the start that train the world model alone.
         moments: Above 0, the encoder is one convolution and its spatial moments up to this order.
         least_repeat: The action repeat on a task that has a lower one, unless one is named.
     """
 
+    warmup_steps: Natural | None = None
+    length: Annotated[int, Ge(2)] = 50
+    width: Count = 400
+    reward_weight: Magnitude = 1.0
+    horizon: Annotated[int, Ge(2)] = 15
+    discount: Share = 0.99
+    return_lambda: Share = 0.95
+    entropy_weight: Magnitude = 0.0
     model_only_updates: Natural = 0
     moments: Annotated[int, Interval(ge=0, le=12)] = 0
     least_repeat: Count = 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from allweather.agents import sac
 from allweather.agents.blocks import random_conv, random_overlay
 from allweather.agents.pixel import pixel_agent
-from allweather.agents.schedule import DEBUG
+from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count
 from allweather.corruptions.generator import GeneratedClips
@@ -52,29 +52,21 @@ class Svea(sac.Sac):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
+        **STACK_SMALL,
         env_steps=14_000,
-        envs=4,
         batch_size=32,
         warmup_steps=2000,
         first_updates=0,
         updates_per_step=0.5,
-        eval_every=2000,
         stack=2,
         shift=2,
-        centre=True,
-        channels=16,
-        kernels=(4, 3, 3),
-        strides=(2, 2, 1),
         augmentation="overlay",  # a random convolution hides the colours that tell objects apart
         trunk_width=50,
         width=128,
         alpha_rate=1e-3,
-        discount=0.9,
         tau=0.04,
         encoder_tau=0.1,
     ),
-    "debug": Settings(
-        **DEBUG, channels=4, kernels=(4, 3), strides=(4, 2), overlays=4, trunk_width=8, width=16
-    ),
+    "debug": Settings(**STACK_DEBUG, overlays=4, trunk_width=8),
 }
 SVEA = pixel_agent(Svea, PRESETS)

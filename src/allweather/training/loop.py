@@ -153,25 +153,22 @@ class Trainer:
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
         """Spends the rest of the budget."""
-        stage = self.stage
-        counters = self.counters
         self._start_clock(bar)
         while self.progress() < 1:
-            before = counters.env_steps
-            self._round(envs[: stage.episodes_per_round])
+            before = self.counters.env_steps
+            self._round(envs[: self.stage.episodes_per_round])
             is_last = self.progress() >= 1
             evaluates, logs = (
-                every and (is_last or counters.env_steps // every > before // every)
-                for every in (stage.eval_every, stage.log_every)
+                every and (is_last or self.counters.env_steps // every > before // every)
+                for every in (self.stage.eval_every, self.stage.log_every)
             )
             if evaluates or logs:
                 self._log(self._evaluate(envs) if evaluates else [])
 
     def _open_replay(self, run: RunFolder) -> Replay:
         replay = Replay(replay_rows(self.stage, self.cfg.repeat), self.cfg.replay_device)
-        self.shards = Shards(
-            run.path / self.stage.name / "replay", replay.capacity, self.counters.rounds
-        )
+        folder = run.path / self.stage.name / "replay"
+        self.shards = Shards(folder, replay.capacity, self.counters.rounds)
         for episode in self.shards.read():
             replay.add(episode)
         return replay
@@ -181,36 +178,32 @@ class Trainer:
         self._started = time.monotonic() - self.counters.seconds
 
     def _seed_round(self) -> None:
-        seed = self.cfg.seed
-        name = self.stage.name
         number = self.counters.rounds
-        self._rng = derive_rng(seed, name, "replay", number)
-        torch.manual_seed(derive_seed(seed, name, "updates", number))
+        self._rng = derive_rng(self.cfg.seed, self.stage.name, "replay", number)
+        torch.manual_seed(derive_seed(self.cfg.seed, self.stage.name, "updates", number))
 
     def _round(self, envs: Sequence[gym.Env]) -> None:
         stage = self.stage
-        learner = self.learner
-        counters = self.counters
         seed = self.cfg.seed
         self._seed_round()
-        first = counters.rounds * len(envs)
+        first = self.counters.rounds * len(envs)
         for episode in run_episodes(
             envs,
             [episode_seed(seed, f"train/{stage.name}", first + i) for i in range(len(envs))],
-            learner.explorer(self.progress(), len(envs)),
+            self.learner.explorer(self.progress(), len(envs)),
             transforms=stage.transforms,
-            preprocess=learner.preprocess,
-            record=learner.record,
+            preprocess=self.learner.preprocess,
+            record=self.learner.record,
             max_steps=stage.episode_steps,
             on_step=self._on_step,
             until=self._out_of_time,
         ):
             self._unsaved.append(episode.columns())
-            self.replay.add(self._unsaved[-1] | learner.latents(episode))
+            self.replay.add(self._unsaved[-1] | self.learner.latents(episode))
             if not self._out_of_time():
                 self.logger.add_episode(episode, self.cfg.repeat)
         self._learn()
-        counters.rounds += 1
+        self.counters.rounds += 1
 
     def _on_step(self, episodes: int) -> None:
         self.counters.agent_steps += episodes
@@ -224,17 +217,14 @@ class Trainer:
         """Makes the updates that are due after the steps so far."""
         stage = self.stage
         counters = self.counters
-        if (
-            counters.agent_steps < stage.warmup_steps
-            or len(self.replay) < self.learner.sampler.min_rows
-        ):
+        is_filled = len(self.replay) >= self.learner.sampler.min_rows
+        if counters.agent_steps < stage.warmup_steps or not is_filled:
             return
         due = round((counters.agent_steps - stage.warmup_steps) * stage.updates_per_step)
         while counters.updates < stage.first_updates + due and not self._out_of_time():
             # Updates that follow their round count as spread over it.
-            self._update(
-                self.progress(None if stage.online else counters.env_steps * counters.updates / due)
-            )
+            env_steps = None if stage.online else counters.env_steps * counters.updates / due
+            self._update(self.progress(env_steps))
 
     def _update(self, progress: float) -> None:
         metrics = train_step(self.learner, self.replay, self._rng, self.stage.batch_size, progress)

@@ -7,6 +7,7 @@ import gymnasium as gym
 
 from allweather.agents.base import Stage
 from allweather.agents.pixel import PixelLearner
+from allweather.agents.schedule import Schedule
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.progress import Progress
@@ -17,15 +18,7 @@ from allweather.training.replay import Replay
 
 DEFAULT_UPDATES = 10_000
 ROUND_UPDATES = 100
-ONLINE_ONLY = {
-    "env_steps",
-    "envs",
-    "replay_rows",
-    "warmup_steps",
-    "first_updates",
-    "updates_per_step",
-    "log_every",
-}
+ONLINE_ONLY = {*vars(Schedule())} - {"episode_steps", "batch_size", "eval_every", "eval_episodes"}
 
 
 @dataclass(frozen=True)
@@ -77,22 +70,20 @@ class OfflineTrainer(Trainer):
 
     def train(self, envs: Sequence[gym.Env], bar: Progress) -> None:
         stage = self.stage
-        counters = self.counters
         self._start_clock(bar)
         while self.progress() < 1:
             self._seed_round()
             for _ in range(ROUND_UPDATES):
                 if self.progress() < 1:
                     self._update(self.progress())
-            counters.rounds += 1
+            self.counters.rounds += 1
             self._log(self._evaluate(envs) if stage.eval_every and self.progress() >= 1 else [])
 
     def _open_replay(self, run: RunFolder) -> Replay:
         learner = self.learner
-        episodes = self.offline.episodes
         assert isinstance(learner, PixelLearner)
-        replay = Replay(episodes.rows, self.cfg.replay_device)
-        for episode in episodes.read(learner.net.size):
+        replay = Replay(self.offline.episodes.rows, self.cfg.replay_device)
+        for episode in self.offline.episodes.read(learner.net.size):
             replay.add(learner.stored(episode))
         return replay
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allweather.agents.samplers import Columns
+Columns = dict[str, Tensor]
 
 
 class Replay:

@@ -199,8 +199,6 @@ def resolve(
 def run(plan: Plan) -> Path:
     setup = plan.setup
     stages = plan.stages
-    config = plan.config
-    start = plan.start
     adapted = setup.adapter.warnings(setup.task.name, setup.config.scene) if setup.adapter else []
     for warning in (*setup.task.warnings, *adapted):
         log.warning("%s", warning)
@@ -212,18 +210,18 @@ def run(plan: Plan) -> Path:
         next(run_episodes([env], [0], policy, transforms=setup.transforms(), max_steps=1))
         rendering = describe_rendering(env)
     facts = provenance(
-        describe_device(setup.device), seed=config["seed"], preset=plan.preset, **rendering
+        describe_device(setup.device), seed=plan.config["seed"], preset=plan.preset, **rendering
     )
-    if start:
-        facts["init"] = start.policy.provenance
+    if plan.start:
+        facts["init"] = plan.start.policy.provenance
     stage_configs = [_configure(plan, stage, facts) for stage in stages]
     make_trainer = functools.partial(OfflineTrainer, plan.offline) if plan.offline else Trainer
     keep_freed_memory()
     outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
     with torch.random.fork_rng(devices=[]):
-        if start and len(stages) == 1:
-            start(stages[0].make_learner())
-        with open_run(setup.folder, "train", config, facts, outputs) as folder:
+        if plan.start and len(stages) == 1:
+            plan.start(stages[0].make_learner())
+        with open_run(setup.folder, "train", plan.config, facts, outputs) as folder:
             for stage, stage_config in zip(stages, stage_configs, strict=True):
                 run_stage(stage, folder, stage_config, make_trainer)
     return folder.path
@@ -239,13 +237,11 @@ def _configure(plan: Plan, stage: Stage, facts: dict[str, Any]) -> StageConfig:
     repeat = config["action_repeat"]
     rows = plan.offline.episodes.rows if plan.offline else replay_rows(stage, repeat)
     share = stage.env_steps / sum(other.env_steps for other in plan.stages)
-    trained = {key: config[key] for key in _CONDITIONS} | {
-        "fixed_pixels": setup.config.fixed_pixels
-    }
+    trained = {key: config[key] for key in _CONDITIONS}
     described = {
         "agent": config["agent"],
         "interface": setup.interface and setup.interface.describe(),
-        "trained": trained,
+        "trained": trained | {"fixed_pixels": setup.config.fixed_pixels},
     }
     return StageConfig(
         agent=config["agent"],

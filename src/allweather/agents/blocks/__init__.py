@@ -6,22 +6,16 @@ from allweather.agents.blocks.augmentations import (
     random_shift,
     to_channels,
 )
-from allweather.agents.blocks.layers import ConvStack, Mlp, TwinQ, frozen_copy, soft_update
 from allweather.agents.blocks.returns import lambda_returns, n_step_return, n_step_transition
 from allweather.agents.blocks.twohot import TwoHot
 
 __all__ = [
-    "ConvStack",
-    "Mlp",
-    "TwinQ",
     "TwoHot",
-    "frozen_copy",
     "lambda_returns",
     "n_step_return",
     "n_step_transition",
     "random_conv",
     "random_overlay",
     "random_shift",
-    "soft_update",
     "to_channels",
 ]

@@ -30,9 +30,8 @@ def stages(settings: Settings, setup: Setup) -> list[Stage]:
         state, _ = env.reset(seed=0)
     for part in settings.teacher_blind:
         check_int(f"Each of teacher_blind, on {task},", part, 0, len(state) - 1)
-    check_int(
-        f"The length of teacher_bonus, on {task},", len(settings.teacher_bonus), 0, len(state)
-    )
+    weights = len(settings.teacher_bonus)
+    check_int(f"The length of teacher_bonus, on {task},", weights, 0, len(state))
     if settings.teacher:
         load_teacher(settings, setup)  # refuses one that does not suit
     share = 0 if settings.teacher else settings.teacher_share

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Learner, Metrics
-from allweather.agents.blocks import frozen_copy, n_step_return, soft_update
+from allweather.agents.blocks import n_step_return
 from allweather.agents.blocks.distributions import squashed_sample
+from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.blocks.twohot import symlog
 from allweather.agents.distill.settings import Settings
 from allweather.agents.setup import Setup

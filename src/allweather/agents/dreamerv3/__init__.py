@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -19,7 +18,6 @@ from allweather.agents.dreamerv3.settings import FRAMES, PRESETS, Settings
 from allweather.agents.pixel import WorldModelLearner, pixel_agent
 from allweather.agents.samplers import SequenceSampler
 from allweather.agents.setup import Setup
-from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Columns, Episode
 
 WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
@@ -48,15 +46,14 @@ class DreamerV3(WorldModelLearner):
         ]
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
-        net = self.net
         h = batch["h"][:, 0].float()
-        z = one_hot(batch["z"][:, 0], net.settings.classes).flatten(1)
+        z = one_hot(batch["z"][:, 0], self.net.settings.classes).flatten(1)
         rows = {name: column[:, 1:] for name, column in batch.items()}
-        actions = net.vectors(rows["actions"])
-        h, z, posterior = net.observe(h, z, rows["frames"], actions, rows["first"])
+        actions = self.net.vectors(rows["actions"])
+        h, z, posterior = self.net.observe(h, z, rows["frames"], actions, rows["first"])
         s = torch.cat([h, z], dim=-1)
         self.new_latents = self._pack(h.detach(), z.detach())
-        losses = self.model_losses(rows, s, posterior, net.prior(h))
+        losses = self.model_losses(rows, s, posterior, self.net.prior(h))
         metrics: Metrics = {}
         if phase:
             imagined, returns, metrics = self.imagination_losses(s.detach().flatten(0, 1))
@@ -80,27 +77,24 @@ class DreamerV3(WorldModelLearner):
 
     def model_losses(self, rows: Batch, s: Tensor, posterior: Tensor, prior: Tensor) -> Metrics:
         """Returns each term for each step, (B, T)."""
-        net = self.net
-        free = self.settings.free_nats
         cont = self.settings.discount * ~rows["terminated"]
         return {
-            "image_loss": (net.decode(s) - rows["frames"] / 255).square().sum((2, 3, 4)),
-            "reward_loss": net.twohot.loss(net.reward(s), rows["rewards"]),
+            "image_loss": (self.net.decode(s) - rows["frames"] / 255).square().sum((2, 3, 4)),
+            "reward_loss": self.net.twohot.loss(self.net.reward(s), rows["rewards"]),
             "continue_loss": F.binary_cross_entropy_with_logits(
-                net.continue_head(s)[..., 0], cont, reduction="none"
+                self.net.continue_head(s)[..., 0], cont, reduction="none"
             ),
-            "dynamics_loss": free_kl(posterior.detach(), prior, free),
-            "representation_loss": free_kl(posterior, prior.detach(), free),
+            "dynamics_loss": free_kl(posterior.detach(), prior, self.settings.free_nats),
+            "representation_loss": free_kl(posterior, prior.detach(), self.settings.free_nats),
         }
 
     def imagination_losses(self, start: Tensor) -> tuple[Metrics, Tensor, Metrics]:
         """Returns the actor's and the critic's losses, each start's return, and metrics."""
         net = self.net
-        settings = self.settings
         with torch.no_grad():
             states = [start]
             actions = []
-            for _ in range(settings.horizon):
+            for _ in range(self.settings.horizon):
                 actions.append(net.policy(states[-1]).sample())
                 states.append(net.predict(states[-1], actions[-1]))
             s = torch.stack(states, dim=1)
@@ -110,14 +104,14 @@ class DreamerV3(WorldModelLearner):
             weight = cont.cumprod(1)[:, :-1]
         logits = self.critic(s)
         value = net.twohot.mean(logits.detach())
-        returns = lambda_returns(reward, cont, value, settings.return_lambda)
+        returns = lambda_returns(reward, cont, value, self.settings.return_lambda)
 
         self.percentiles.lerp_(torch.stack(percentile_range(returns)), RETURN_SCALE_TAU)
         return_scale = (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
         policy = net.policy(s[:, :-1])
         advantage = (returns - value[:, :-1]) / return_scale
         entropy = policy.entropy()
-        objective = policy.log_prob(action) * advantage + settings.entropy_weight * entropy
+        objective = policy.log_prob(action) * advantage + self.settings.entropy_weight * entropy
         losses = {
             "actor_loss": -weight * objective,
             "critic_loss": weight * self._critic_loss(logits[:, :-1], s[:, :-1], returns),
@@ -132,21 +126,16 @@ class DreamerV3(WorldModelLearner):
         return ~rows["last"][:, :-1] * self._critic_loss(self.critic(s[:, :-1]), s[:, :-1], returns)
 
     def _critic_loss(self, logits: Tensor, s: Tensor, returns: Tensor) -> Tensor:
-        twohot = self.net.twohot
         with torch.no_grad():
-            slow = twohot.mean(self.slow_critic(s))
-        return twohot.loss(logits, returns) + twohot.loss(logits, slow)
+            slow = self.net.twohot.mean(self.slow_critic(s))
+        return self.net.twohot.loss(logits, returns) + self.net.twohot.loss(logits, slow)
 
     def _pack(self, h: Tensor, z: Tensor) -> dict[str, Tensor]:
         classes = z.unflatten(-1, (-1, self.settings.classes)).argmax(-1)
         return {"h": h.half(), "z": classes.short()}
 
-    def explorer(self, progress: float, episodes: int) -> Policy:
-        self._recorder = _StateRecorder(super().explorer(progress, episodes))
-        return self._recorder
-
     def latents(self, episode: Episode) -> dict[str, Tensor]:
-        states = self._recorder.states[: episode.length]
+        states = self._explorer.states[: episode.length]
         # The last row was never acted on. What follows it starts afresh, so any state will do.
         h, z = (torch.stack([s[i][episode.index] for s in (*states, states[-1])]) for i in (0, 1))
         return self._pack(h, z)
@@ -161,19 +150,6 @@ class DreamerV3(WorldModelLearner):
     @classmethod
     def row_bytes(cls, settings: Settings, setup: Setup) -> int:
         return super().row_bytes(settings, setup) + 2 * (settings.deter + settings.latents)
-
-
-class _StateRecorder(Policy):
-    """Keeps the states that a policy goes through."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self.states: list[Any] = []
-
-    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        actions, state = self._policy.step(obs, state, rng)
-        self.states.append(state)
-        return actions, state
 
 
 DREAMERV3 = pixel_agent(DreamerV3, PRESETS, FRAMES)

@@ -50,15 +50,14 @@ class Net(WorldModel):
         super().__init__(settings, size, actions)
         self.sizes = settings.deter, settings.latents * settings.classes
         features = sum(self.sizes)
-        width = settings.width
         self.encoder = settings.make_encoder(size)
         self.decoder = Decoder(settings, size)
         self.rssm = RSSM(settings, actions.size, self.encoder.features)
         self.prior = Categoricals(settings, settings.deter, layers=2)
-        self.reward = Head(features, width, 1, BINS, scale=0)
-        self.continue_head = Head(features, width, 1, 1, scale=1)
+        self.reward = Head(features, settings.width, 1, BINS, scale=0)
+        self.continue_head = Head(features, settings.width, 1, 1, scale=1)
         outputs = actions.size * (1 if actions.discrete else 2)
-        self.actor = Head(features, width, settings.layers, outputs, scale=0.01)
+        self.actor = Head(features, settings.width, settings.layers, outputs, scale=0.01)
         self.twohot = TwoHot(BINS, 20, raw=True)
 
     def policy(self, s: Tensor) -> Gaussian | OneHotCategorical:

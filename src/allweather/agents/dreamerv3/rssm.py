@@ -40,10 +40,9 @@ class BlockGru(nn.Module):
     def __init__(self, settings: Settings, action_size: int) -> None:
         super().__init__()
         deter = settings.deter
-        width = settings.width
         inputs = deter, settings.latents * settings.classes, action_size
-        self.inputs = nn.ModuleList(layer(size, width) for size in inputs)
-        self.hidden = BlockLinear(deter + BLOCKS * 3 * width, deter)
+        self.inputs = nn.ModuleList(layer(size, settings.width) for size in inputs)
+        self.hidden = BlockLinear(deter + BLOCKS * 3 * settings.width, deter)
         self.norm = NormAct(deter)
         self.gates = BlockLinear(deter, 3 * deter)
 

@@ -20,31 +20,23 @@ class Settings(ModelSchedule):
     """DreamerV3. Its train ratio is updates_per_step × batch_size × length.
 
     Attributes:
-        length: Steps in each sequence of a batch.
         deter: The size of h, a multiple of 8.
         latents: Categorical variables in z.
         classes: Classes of each.
-        width: Units in each hidden layer.
         channels: Channels of each stage of the encoder. The last is a multiple of 8.
         strided: Stages are 4×4 convolutions of stride 2, which cost far less than the published
             5×5 ones with pooling.
         first_grey: The level in (0, 1) that the decoder starts by drawing.
         layers: Hidden layers of the actor and of the critic.
-        horizon: Steps that are imagined.
         rate: The learning rate.
         actor_share: The actor's learning rate, as a share of that.
         rate_warmup: Updates over which they rise from 0.
-        discount: For each agent step.
-        return_lambda: The λ of the returns.
-        entropy_weight: The actor's bonus.
-        reward_weight: How much the reward's loss counts.
         free_nats: The KL of a step that costs nothing.
     """
 
     env_steps: Count | None = 1_100_000
     batch_size: Count | None = 16
     replay_rows: Count | None = 5_000_000
-    warmup_steps: Natural | None = None
     updates_per_step: Magnitude = 0.5
     length: Annotated[int, Ge(2)] = 64
     deter: Count = 2048
@@ -60,9 +52,7 @@ class Settings(ModelSchedule):
     actor_share: Magnitude = 1.0
     rate_warmup: Natural = 1000
     discount: Share = 1 - 1 / 333
-    return_lambda: Share = 0.95
     entropy_weight: Magnitude = 3e-4
-    reward_weight: Magnitude = 1.0
     free_nats: Magnitude = 1.0
 
     def __post_init__(self) -> None:
@@ -92,16 +82,11 @@ def _sized(depth: int, deter: int) -> Settings:
     return Settings(deter=deter, classes=depth, width=16 * depth, channels=channels)
 
 
+DEPTHS = {"1m": 4, "12m": 16, "25m": 24, "50m": 32, "100m": 48, "200m": 64, "400m": 96}
 FRAMES = {"aco-moe": PresetFrames(84), "robodesk": PresetFrames(96)}
 PRESETS = {
     "default": Settings(),
-    "1m": _sized(4, 512),
-    "12m": _sized(16, 2048),
-    "25m": _sized(24, 3072),
-    "50m": _sized(32, 4096),
-    "100m": _sized(48, 6144),
-    "200m": _sized(64, 8192),
-    "400m": _sized(96, 12288),
+    **{name: _sized(depth, 128 * depth) for name, depth in DEPTHS.items()},
     "aco-moe": replace(_sized(32, 1024), env_steps=1_000_000),
     "robodesk": Settings(env_steps=1_000_000, eval_every=5000),
     "small": Settings(

@@ -1,6 +1,6 @@
 """The state and noise belief world model (Cao et al.), and our mask-guided split of its images."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents, detached, features
+from allweather.agents.factored.cell import Cell, Latent, Latents, features, map_latents
 from allweather.agents.factored.guide import Guide
 from allweather.agents.factored.layers import MaskMixer, centred
 from allweather.agents.factored.learner import FactoredLearner, masked_mean
@@ -155,9 +155,9 @@ class Belief(FactoredLearner):
             image = self.guided_loss(state, noise, batch)
         else:
             image = self.image_loss(state + noise, batch)
-        rewarded = latents if settings.reward_shapes else detached(latents)
+        rewarded = latents if settings.reward_shapes else map_latents(latents, Tensor.detach)
         reward = self.reward_loss(self.predict_rewards(rewarded, batch), batch)
-        bound = latents if settings.kl_shapes else detached(latents)
+        bound = latents if settings.kl_shapes else map_latents(latents, Tensor.detach)
         state_kl, noise_kl = (self.divergence(name, bound) for name in ("state", "noise"))
         loss = settings.image_weight * image + settings.reward_weight * reward
         loss = loss + settings.alpha * masked_mean(state_kl.clamp(min=settings.free_nats), valid)
@@ -192,8 +192,8 @@ class Belief(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
-    "robodesk": Settings(**shared.ROBODESK),
-    "large": replace(Settings(), deter=512, stoch=32),
+    "robodesk": Settings(),
+    "large": Settings(deter=512, stoch=32),
     "small": Settings(**shared.SMALL, deter=64, stoch=16, free_nats=0.0),
     "debug": Settings(**shared.TINY, deter=8, stoch=3),
 }

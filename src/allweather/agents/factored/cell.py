@@ -1,6 +1,6 @@
 """The Gaussian recurrent state-space model. A world model has one cell for each of its blocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -55,13 +55,13 @@ def stack_steps(steps: Iterable[Latents]) -> Latents:
     }
 
 
+def map_latents(latents: Latents, function: Callable[[Tensor], Tensor]) -> Latents:
+    return {name: Latent(*map(function, block)) for name, block in latents.items()}
+
+
 def between(latents: Latents, start: int | None, stop: int | None) -> Latents:
     """Slices the steps of (B, T, ...)."""
-    return {name: Latent(*(x[:, start:stop] for x in block)) for name, block in latents.items()}
-
-
-def detached(latents: Latents) -> Latents:
-    return {name: Latent(*(x.detach() for x in block)) for name, block in latents.items()}
+    return map_latents(latents, lambda x: x[:, start:stop])
 
 
 class Cell(nn.Module):

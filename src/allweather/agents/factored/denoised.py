@@ -93,13 +93,12 @@ class DenoisedMdp(FactoredLearner):
     Net = Net
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
-        net = self.net
         settings = self.settings
         valid = batch["valid"]
-        image = self.image_loss(net.decode(latents), batch)
-        from_y = net.y_reward(features(between(latents, 1, None), "y"))[..., 0]
+        image = self.image_loss(self.net.decode(latents), batch)
+        from_y = self.net.y_reward(features(between(latents, 1, None), "y"))[..., 0]
         reward = self.reward_loss(self.predict_rewards(latents, batch) + from_y, batch)
-        state_kl, *others = (self.divergence(name, latents) for name in net.blocks)
+        state_kl, *others = (self.divergence(name, latents) for name in self.net.blocks)
         noise_kl = masked_mean(sum(others[1:], others[0]), valid)
         bound = (
             masked_mean(state_kl.clamp(min=settings.free_nats), valid) + settings.beta * noise_kl
@@ -112,7 +111,7 @@ class DenoisedMdp(FactoredLearner):
 PRESETS = {
     "default": Settings(),
     "xyz": Settings(deter=(120, 70, 70), stoch=(20, 10, 10), z_reads_y=False),
-    "robodesk": Settings(**shared.ROBODESK, alpha=2.0, beta=0.125),
+    "robodesk": Settings(eval_every=5000, alpha=2.0, beta=0.125),
     "large": Settings(deter=(512, 512), stoch=(32, 32)),
     # At the published beta, y absorbs the dot of toy-dot.
     "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),

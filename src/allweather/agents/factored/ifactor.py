@@ -90,9 +90,6 @@ class Net(OneDecoderModel):
             for name, parents in PARENTS.items()
         }
 
-    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
-        return self.reward_head(self.state(now))[..., 0]
-
 
 def mine(critic: nn.Module, x: Tensor, y: Tensor, valid: Tensor) -> Tensor:
     """Returns MINE's lower bound on I(x; y), from (N, ...) pairs of which only some are valid."""
@@ -165,7 +162,7 @@ class IFactor(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
-    "robodesk": Settings(**shared.ROBODESK),
+    "robodesk": Settings(eval_every=5000),
     "large": Settings(deter=(512, 170, 170, 170), stoch=(32, 16, 16, 16)),
     "small": Settings(**shared.SMALL, deter=(64, 24, 24, 24), stoch=(12, 8, 8, 8)),
     "debug": Settings(**shared.TINY, deter=(8, 4, 5, 6), stoch=(3, 2, 1, 4), information_delay=1),

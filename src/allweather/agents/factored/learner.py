@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.distributions import Gaussian, kl
 from allweather.agents.blocks.returns import lambda_returns
-from allweather.agents.factored.cell import Latent, Latents, between, to_gaussian
+from allweather.agents.factored.cell import Latents, between, map_latents, to_gaussian
 from allweather.agents.factored.layers import centred, glorot
 from allweather.agents.pixel import WorldModelLearner
 from allweather.agents.samplers import Sampler
@@ -85,7 +85,7 @@ class FactoredLearner(WorldModelLearner):
         latents = self.net.observe(batch["frames"], batch["actions"])
         metrics = self.update_model(batch, latents)
         if phase:
-            start = {n: Latent(*(x.detach().flatten(0, 1) for x in b)) for n, b in latents.items()}
+            start = map_latents(latents, lambda x: x.detach().flatten(0, 1))
             alive = batch["valid"] & ~batch["terminated"]
             metrics |= self.update_actor_critic(start, alive.flatten())
         return {name: value.detach() for name, value in metrics.items()}
@@ -104,21 +104,20 @@ class FactoredLearner(WorldModelLearner):
     def update_actor_critic(self, start: Latents, alive: Tensor) -> Metrics:
         """Improves the actor through the dynamics, and the critic on the same imagined steps."""
         net = self.net
-        settings = self.settings
         path, actions, log_probs = net.imagine(start)
         now = between(path, 1, None)
         states = net.state(now)
         reward = net.reward(now, actions, between(path, None, -1))
-        discount = torch.full_like(reward, settings.discount)
+        discount = torch.full_like(reward, self.settings.discount)
         if net.continue_head:
             discount = discount * net.continue_head(states)[..., 0].sigmoid()
         value = self.critic(states)[..., 0]
-        returns = state_reward_returns(reward, discount, value, settings.return_lambda)
+        returns = state_reward_returns(reward, discount, value, self.settings.return_lambda)
         weight = F.pad(discount[:, :-2].detach(), (1, 0), value=1.0).cumprod(1)
         weight = weight * (alive / alive.float().mean())[:, None]
 
         entropy = -log_probs[:, :-1]
-        actor_loss = -(weight * (returns + settings.entropy_weight * entropy)).mean()
+        actor_loss = -(weight * (returns + self.settings.entropy_weight * entropy)).mean()
         self.descend(self.actor_optimizer, actor_loss, CLIP)
         error = self.critic(states[:, :-1].detach())[..., 0] - returns.detach()
         critic_loss = 0.5 * (weight * error.square()).mean()

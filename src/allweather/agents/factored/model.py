@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,15 @@ from torch.nn import functional as F
 from allweather.agents.blocks.distributions import squashed_sample
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.controller import Controller, State, WorldModel
-from allweather.agents.factored.cell import Cell, Latent, Latents, between, features, stack_steps
+from allweather.agents.factored.cell import (
+    Cell,
+    Latent,
+    Latents,
+    between,
+    features,
+    map_latents,
+    stack_steps,
+)
 from allweather.agents.factored.layers import Decoder, Encoder, glorot
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
@@ -38,6 +47,7 @@ class FactoredModel(WorldModel):
     """
 
     signal: tuple[str, ...]
+    reward_head: Mlp
 
     def __init__(self, settings: Any, size: Size, actions: Actions, **blocks: Cell) -> None:
         super().__init__(settings, size, actions)
@@ -59,9 +69,9 @@ class FactoredModel(WorldModel):
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         """Samples every block from its posterior."""
 
-    @abc.abstractmethod
     def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
         """Returns the reward that the policy works for. It reads no noise."""
+        return self.reward_head(self.state(now))[..., 0]
 
     @abc.abstractmethod
     def pictures(self, latents: Latents) -> Pictures:
@@ -135,12 +145,10 @@ class FactoredModel(WorldModel):
         return {n: Latent(*state[size * i : size * (i + 1)]) for i, n in enumerate(self.blocks)}
 
     def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
-        context = self.observe(frames, actions[:, : frames.shape[1]])
-        steps: list[Latents] = [
-            {name: Latent(*(x[:, t] for x in block)) for name, block in context.items()}
-            for t in range(frames.shape[1])
-        ]
-        for action in actions[:, frames.shape[1] :].unbind(1):
+        length = frames.shape[1]
+        context = self.observe(frames, actions[:, :length])
+        steps = [map_latents(context, partial(torch.select, dim=1, index=t)) for t in range(length)]
+        for action in actions[:, length:].unbind(1):
             steps.append(self.predict(steps[-1], action))
         return (self.pictures(stack_steps(steps)).whole + 0.5).clamp(0, 1)
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from annotated_types import Ge, Interval
+from annotated_types import Interval
 
 from allweather.agents.blocks.aids import CentroidEncoder
 from allweather.agents.factored.layers import Convolutions, Encoder
 from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule
 from allweather.agents.setup import Setup
-from allweather.core.bounds import Count, Natural, Share
+from allweather.core.bounds import Count, Share
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
 
@@ -21,45 +21,30 @@ class Settings(ModelSchedule):
     """A Gaussian world model with an actor-critic.
 
     Attributes:
-        length: Steps in each sequence of a batch.
         depth: Channels of the first convolution. Each later one doubles them.
         embedding: Features that the encoder makes of a frame.
-        width: Units in each hidden layer of the reward, the critic and the actor.
         actor_layers: Hidden layers of the actor.
         critic_layers: Hidden layers of the critic.
         image_weight: How much the image's likelihood counts.
-        reward_weight: How much the reward's counts.
         termination: Whether to learn where episodes end. None means only in your own environment.
-        horizon: Steps that are imagined.
         model_rate: The world model's learning rate.
         actor_rate: The actor's.
         critic_rate: The critic's.
-        discount: For each agent step.
-        return_lambda: The λ of the returns.
-        entropy_weight: The actor's bonus.
         init_std: The actor's deviation at the start, before its tanh.
         action_noise: The deviation of the noise that is added to actions in training.
     """
 
     batch_size: Count | None = 50
-    warmup_steps: Natural | None = None
     updates_per_step: Magnitude = 0.2
-    length: Annotated[int, Ge(2)] = 50
     depth: Count = 32
     embedding: Count = 1024
-    width: Count = 400
     actor_layers: Count = 4
     critic_layers: Count = 3
     image_weight: Magnitude = 1.0
-    reward_weight: Magnitude = 1.0
     termination: bool | None = None
-    horizon: Annotated[int, Ge(2)] = 15
     model_rate: Share = 6e-4
     actor_rate: Share = 8e-5
     critic_rate: Share = 8e-5
-    discount: Share = 0.99
-    return_lambda: Share = 0.95
-    entropy_weight: Magnitude = 0.0
     init_std: Annotated[float, Interval(ge=0.01, le=100)] = 5.0
     action_noise: Magnitude = 0.3
 
@@ -87,9 +72,6 @@ class Settings(ModelSchedule):
             )
         return super().for_task(setup)
 
-
-ROBODESK: dict[str, Any] = {"eval_every": 5000}
-"""What the `robodesk` presets share. The frames are the task's, of 96 px."""
 
 SMALL: dict[str, Any] = {
     "env_steps": 44_000,

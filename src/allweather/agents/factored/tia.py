@@ -76,9 +76,6 @@ class Net(FactoredModel):
             now[name] = Latent.sample(h, self.posteriors[name](h, part))
         return now
 
-    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
-        return self.reward_head(self.state(now))[..., 0]
-
     def pictures(self, latents: Latents) -> Pictures:
         task, distractor = self.mixer(*(self.decoders[n](features(latents, [n])) for n in MODELS))
         return Pictures(task + distractor, task, distractor)
@@ -106,7 +103,6 @@ class Tia(FactoredLearner):
         yield weights(net.decoders, net.mixer), CLIP / 2
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
-        net = self.net
         settings = self.settings
         distractor = features(latents, ["distractor"])
         for _ in range(settings.adversary_steps):
@@ -116,8 +112,8 @@ class Tia(FactoredLearner):
             masked_mean(self.divergence(n, latents), batch["valid"]) for n in MODELS
         )
         terms = {
-            "image_loss": self.image_loss(net.pictures(latents).whole, batch),
-            "alone_loss": self.image_loss(net.lone_decoder(distractor), batch),
+            "image_loss": self.image_loss(self.net.pictures(latents).whole, batch),
+            "alone_loss": self.image_loss(self.net.lone_decoder(distractor), batch),
             "reward_loss": self.reward_loss(self.predict_rewards(latents, batch), batch),
             "adversary_loss": self.reward_loss(self.adversary(distractor[:, 1:])[..., 0], batch),
         }
@@ -131,7 +127,7 @@ class Tia(FactoredLearner):
 
 PRESETS = {
     "default": Settings(),
-    "robodesk": Settings(**shared.ROBODESK),
+    "robodesk": Settings(eval_every=5000),
     "large": Settings(deter=512, stoch=32),
     "small": Settings(
         **shared.SMALL,

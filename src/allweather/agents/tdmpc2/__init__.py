@@ -52,13 +52,12 @@ class TdMpc2(PixelLearner):
 
     def learn(self, batch: Batch, phase: int) -> Metrics:
         net = self.net
-        cfg = self.settings
-        obs = batch["frames"].unfold(1, cfg.stack, 1).movedim(-1, 2)  # o_0 to o_H
-        steps = {name: column[:, cfg.stack :] for name, column in batch.items()}
+        obs = batch["frames"].unfold(1, self.settings.stack, 1).movedim(-1, 2)  # o_0 to o_H
+        steps = {name: column[:, self.settings.stack :] for name, column in batch.items()}
         with torch.no_grad():
             next_z = net.encode(obs[:, 1:].flatten(0, 1)).unflatten(0, steps["rewards"].shape)
             next_q = net.two_values(self.critic_target, next_z, net.sample(next_z)[0]).amin(0)
-            target_q = steps["rewards"] + cfg.discount * ~steps["terminated"] * next_q
+            target_q = steps["rewards"] + self.settings.discount * ~steps["terminated"] * next_q
         rollout = [net.encode(obs[:, 0])]
         for action in steps["actions"].unbind(1):
             rollout.append(net.next(rollout[-1], action))
@@ -66,7 +65,7 @@ class TdMpc2(PixelLearner):
         rho = RHO ** torch.arange(z.shape[1], device=z.device)
         metrics = self.update_model(z, next_z, target_q, steps, rho[:-1])
         policy_loss = self.update_policy(z.detach(), rho)
-        soft_update(self.critic_target, net.critics, cfg.tau)
+        soft_update(self.critic_target, net.critics, self.settings.tau)
         return metrics | {"policy_loss": policy_loss, "target": target_q.mean()}
 
     def update_model(
@@ -94,12 +93,11 @@ class TdMpc2(PixelLearner):
 
     def update_policy(self, z: Tensor, rho: Tensor) -> Tensor:
         """Climbs Q, in units of its running spread, and the entropy. Returns the loss."""
-        net = self.net
-        action, log_prob = net.sample(z)
-        q = net.two_values(net.critics, z, action, dropout=True).mean(0)
+        action, log_prob = self.net.sample(z)
+        q = self.net.two_values(self.net.critics, z, action, dropout=True).mean(0)
         low, high = percentile_range(q[:, 0])
         self.scale.lerp_((high - low).clamp(min=1), SCALE_TAU)
-        entropy = -net.actions.size * log_prob
+        entropy = -self.net.actions.size * log_prob
         loss = -(rho * (q / self.scale + ENTROPY_WEIGHT * entropy)).mean()
         self.descend(self.policy_optimizer, loss, CLIP)
         return loss.detach()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from annotated_types import Ge
 
 from allweather.agents.base import PresetFrames
-from allweather.agents.schedule import DEBUG, Magnitude, Sizes, StackSchedule
+from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL, Magnitude, Sizes, StackSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError, check_int
@@ -20,14 +20,10 @@ class Settings(StackSchedule):
 
     Attributes:
         latent: The size of z, a multiple of 8.
-        width: Units in each hidden layer.
         critics: Q networks, of which two at random give each value.
         horizon: Steps that are learnt from and planned over.
         consistency_weight: How much the loss on the predicted latents counts.
-        rate: The learning rate.
-        encoder_rate: The encoder's.
-        discount: For each agent step.
-        tau: How far the target critics move in each update.
+        encoder_rate: The encoder's learning rate.
         termination: Whether to learn where episodes end, and plan for it. None means only in
             your own environment.
         iterations: Rounds of MPPI.
@@ -48,8 +44,7 @@ class Settings(StackSchedule):
     consistency_weight: Magnitude = 20.0
     rate: Share = 3e-4
     encoder_rate: Share = 9e-5
-    discount: Share | None = None
-    tau: Share = 0.01
+    discount: Share | None = None  # type: ignore[assignment]
     termination: bool | None = None
     iterations: Count | None = None
     samples: Count = 512
@@ -77,19 +72,14 @@ PRESETS = {
     "default": Settings(),
     "robosuite": Settings(env_steps=200_000),
     "small": Settings(
+        **STACK_SMALL,
         env_steps=22_000,
-        envs=4,
         batch_size=32,
         warmup_steps=8000,
         first_updates=1200,
         updates_per_step=0.4,
-        eval_every=2000,
         stack=2,
         shift=1,
-        centre=True,
-        channels=16,
-        kernels=(4, 3, 3),
-        strides=(2, 2, 1),
         latent=64,
         width=96,
         critics=2,
@@ -97,7 +87,6 @@ PRESETS = {
         consistency_weight=2.0,
         rate=1e-3,
         encoder_rate=1e-3,
-        discount=0.9,
         tau=0.02,
         iterations=3,
         samples=64,
@@ -105,16 +94,6 @@ PRESETS = {
         elites=8,
     ),
     "debug": Settings(
-        **DEBUG,
-        channels=4,
-        kernels=(4, 3),
-        strides=(4, 2),
-        latent=16,
-        width=16,
-        critics=3,
-        iterations=2,
-        samples=12,
-        policy_samples=2,
-        elites=4,
+        **STACK_DEBUG, latent=16, critics=3, iterations=2, samples=12, policy_samples=2, elites=4
     ),
 }
