@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from allweather.core.formats import upgrade_settings
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 RELEASE = "14fd23f"
@@ -38,12 +40,17 @@ def test_seeds_give_the_recorded_results(part, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", RECORDER["PARTS"])
 def test_this_machine_gives_the_releases_results_bit_for_bit(part, tmp_path):
+    """The release's configs are read in today's keys. No entry is exempt.
+
+    Frames of another size than an adapter's are restored otherwise than in the release, but the
+    recorded entries do not show that: a room is drawn at 84 px, and scaled after the adapter.
+    """
     archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path, check=True)
 
-    def record(checkout):
+    def record(checkout, object_hook=None):
         command = [sys.executable, HERE / "record.py", tmp_path / "out.json", part]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": str(checkout / "src")}, check=True)
-        return json.loads((tmp_path / "out.json").read_text())[part]
+        return json.loads((tmp_path / "out.json").read_text(), object_hook=object_hook)[part]
 
-    assert leaves(record(ROOT)) == leaves(record(tmp_path))
+    assert leaves(record(ROOT)) == leaves(record(tmp_path, upgrade_settings))
