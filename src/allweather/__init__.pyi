@@ -3,7 +3,7 @@ from .adapter.runtime import Adapter as Adapter
 from .agents.registry import register_agent as register_agent
 from .core.errors import AllweatherError as AllweatherError
 from .core.errors import InputError as InputError
-from .core.version import __version__ as __version__
+from .core.provenance import __version__ as __version__
 from .corruptions.operators import corrupt as corrupt
 from .corruptions.stream import Stream as Stream
 from .corruptions.suites import register_operator as register_operator

@@ -11,13 +11,13 @@ from allweather.adapter.backends.base import Restorer
 from allweather.adapter.backends.foreign import CallableRestorer, OnnxRestorer
 from allweather.adapter.backends.network import Network
 from allweather.adapter.backends.onnx import Exported, Session
-from allweather.compute import hub
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.usercode import import_object
+from allweather.core.imports import import_object, require
 
 FILE_NAME = "adapter.safetensors"
+HUB_PREFIX = "hf:"
 
 Source = StrPath | Callable[..., Any]
 
@@ -27,7 +27,7 @@ def open_restorer(source: Source, device: str | torch.device, task: str | None) 
     if callable(source):
         return CallableRestorer(source, source_name(source))
     is_import = isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source)
-    if is_import and not str(source).startswith(hub.PREFIX) and not Path(source).exists():
+    if is_import and not str(source).startswith(HUB_PREFIX) and not Path(source).exists():
         return CallableRestorer(import_object(str(source), "restorer"), str(source))
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
@@ -61,8 +61,8 @@ def source_name(source: Source) -> str:
 
 def find_file(source: StrPath) -> Path:
     """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
-    if isinstance(source, str) and source.startswith(hub.PREFIX):
-        return hub.download(source, FILE_NAME)
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        return _download(source)
     shipped = {path.stem: path for path in sorted((SHIPPED / "adapters").glob("*.safetensors"))}
     path = shipped.get(source, Path(source)) if isinstance(source, str) else Path(source)
     path = path.expanduser()
@@ -78,3 +78,19 @@ def find_file(source: StrPath) -> Path:
                 f"{source} holds no {FILE_NAME}. If its fit was stopped, repeat the command."
             )
     return path
+
+
+def _download(source: str) -> Path:
+    """Returns the local copy of `hf:owner/name[/file][@revision]`, from the Hub's cache."""
+    parts = re.fullmatch(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(/(?P<file>[^@]+))?(@(?P<rev>.+))?", source)
+    if not parts:
+        raise InputError(f"A Hub source is hf:owner/name[/file][@revision]; got {source!r}.")
+    file = parts["file"] or FILE_NAME
+    hub = require("huggingface_hub", source)
+    try:
+        return Path(hub.hf_hub_download(parts["repo"], file, revision=parts["rev"]))
+    except Exception as error:
+        raise InputError(
+            f"{file} could not be fetched from {parts['repo']} ({type(error).__name__}). Check the "
+            "names and the connection; a private repository needs HF_TOKEN."
+        ) from error

@@ -9,7 +9,7 @@ from allweather.agents.base import Agent
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import Schedule
 from allweather.core.errors import InputError, unknown
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 
 ENTRY_POINTS = "allweather.agents"
 

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from allweather.cli.commands import COMMANDS
 from allweather.core.errors import AllweatherError, check_choice
-from allweather.core.provenance import COMMAND
-from allweather.core.version import __version__
+from allweather.core.provenance import COMMAND, __version__
 
 USAGE = "\n".join(
     [

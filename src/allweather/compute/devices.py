@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.provenance import cpu_name
+from allweather.core.machine import cpu_name
 
 Net = TypeVar("Net", bound=torch.nn.Module)
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from allweather.core.memory import gc_paused
+from allweather.core.machine import gc_paused
 
 Result = TypeVar("Result")
 

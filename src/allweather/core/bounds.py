@@ -1,11 +1,13 @@
-"""Bounds that stand beside a setting's type, as in `Annotated[int, Interval(ge=1, le=64)]`.
+"""Checking settings: their names against a preset, and their values against bounds.
 
-pydantic checks them. A setting that states none, and is no `Literal`, is left alone.
+Bounds stand beside a setting's type, as in `Annotated[int, Interval(ge=1, le=64)]`, and pydantic
+checks them. A setting that states none, and is no `Literal`, is left alone.
 """
 
 import dataclasses
 import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
@@ -14,7 +16,9 @@ import numpy as np
 import pydantic
 from annotated_types import BaseMetadata, Ge, GroupedMetadata, Gt, Interval
 
-from allweather.core.errors import InputError, unknown
+from allweather.core.errors import InputError, check_choice, unknown
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -73,6 +77,22 @@ def checked(function: Callable[P, Result]) -> Callable[P, Result]:
         return function(*call.args, **call.kwargs)
 
     return checking
+
+
+def resolve_preset(presets: Mapping[str, Any], name: str, changes: Mapping[str, Any]) -> Any:
+    """Returns a preset's frozen dataclass with `changes` made."""
+    check_choice("preset", name, presets)
+    preset = presets[name]
+    for key in changes:
+        check_choice("setting", key, vars(preset))
+    return dataclasses.replace(preset, **changes)
+
+
+def log_departures(name: str, preset: Any, settings: Any) -> None:
+    """Says where `settings` differ from the preset of that name."""
+    departures = [f"{k}={v}" for k, v in vars(settings).items() if v != getattr(preset, k)]
+    if departures:
+        log.info("Preset %s, except %s.", name, ", ".join(departures))
 
 
 @functools.cache

@@ -1,32 +1,14 @@
-"""What a stored file records about where it came from."""
+"""The package's version, and what a stored file records about where it came from."""
 
 import contextlib
-import os
 import platform
 from contextvars import ContextVar
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from allweather.core.version import __version__
+__version__ = "0.1.0"
 
 COMMAND: ContextVar[str] = ContextVar("command", default="(called from Python)")
-
-
-def cpu_cores() -> int:
-    """Counts the cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def cpu_name() -> str:
-    """Names the processor."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def versions() -> dict[str, str]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from allweather.core.errors import InputError
 from allweather.core.files import short_hash
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 from allweather.corruptions.draws import Draws
 from allweather.media.frames import to_frames
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from allweather.core.errors import InputError, check_choice, check_range
+from allweather.core.imports import import_object
 from allweather.core.seeds import derive_seed
-from allweather.core.usercode import import_object
 from allweather.corruptions import jpeg
 from allweather.corruptions.custom import UserFormula
 from allweather.corruptions.draws import Draws, StreamDraws

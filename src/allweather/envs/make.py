@@ -12,7 +12,7 @@ import gymnasium as gym
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
-from allweather.core.usercode import import_object
+from allweather.core.imports import import_object
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import requirements

@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
+from allweather.core.machine import seconds_per_call
 from allweather.core.seeds import EpisodeSeeds
-from allweather.core.timing import seconds_per_call
 from allweather.corruptions.backgrounds import Backdrop, open_clips
 from allweather.corruptions.scenes import Colours, Video
 from allweather.envs.mujoco.gl import describe_gl

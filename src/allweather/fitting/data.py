@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from allweather.core.errors import InputError
-from allweather.core.memory import check_fits
+from allweather.core.machine import check_fits
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import EpisodeFile
 from allweather.media.frames import Size

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.memory import check_fits
+from allweather.core.machine import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes

@@ -10,8 +10,8 @@ import torch
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe
 from allweather.adapter.sources import load_weights
+from allweather.core.bounds import log_departures, resolve_preset
 from allweather.core.errors import InputError
-from allweather.core.presets import log_departures, resolve_preset
 from allweather.core.seeds import derive_seed
 from allweather.fitting.recipe import PRESETS, Recipe
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def resolve_recipe(preset: str, settings: Mapping[str, Any]) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
-    recipe = resolve_preset(PRESETS, preset, settings, quiet=True)
+    recipe = resolve_preset(PRESETS, preset, settings)
     if not recipe.init:
         return recipe
     shape = vars(_load_plain(recipe.init).shape)

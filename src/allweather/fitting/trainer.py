@@ -10,7 +10,7 @@ from allweather.compute.devices import autocast, channels_last
 from allweather.compute.graphs import Graphed
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.core.errors import InputError
-from allweather.core.memory import memory_limit
+from allweather.core.machine import memory_limit
 from allweather.core.seeds import derive_rng
 from allweather.fitting.batches import Batch, allocate, cropping, make_batch
 from allweather.fitting.data import Frames

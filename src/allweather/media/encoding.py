@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from allweather.core.errors import AllweatherError
-from allweather.core.extras import require
+from allweather.core.imports import require
 from allweather.media import matroska
 from allweather.media.audio import Audio
 from allweather.media.footage import Footage, Frame

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.extras import require
+from allweather.core.imports import require
 from allweather.media.footage import Clock, Colors, Footage, Frame, check_sides, too_large
 from allweather.media.frames import MAX_SIDE, Size
 

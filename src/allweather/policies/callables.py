@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 from allweather.wrappers.batches import unstack
 

@@ -12,7 +12,7 @@ from allweather.compute.devices import pick_device
 from allweather.compute.weights import SHIPPED, Weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.usercode import import_object
+from allweather.core.imports import import_object
 from allweather.envs.make import TaskSource, find_task, is_variant, task_name
 from allweather.envs.registry import base_name
 from allweather.envs.task import EnvConfig, Task, frame_size

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.extras import require
 from allweather.core.files import file_hash
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import require, wrap_user_errors
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 
 log = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ import numpy as np
 from allweather.core.bounds import Count, Natural, NonNegative, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, check_replaceable
+from allweather.core.machine import cpu_name
 from allweather.core.progress import progress
-from allweather.core.provenance import cpu_name, provenance
+from allweather.core.provenance import provenance
 from allweather.corruptions.suites import get_suite
 from allweather.data.episodes import write_episodes
 from allweather.envs.make import TaskSource, find_task

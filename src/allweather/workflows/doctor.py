@@ -6,8 +6,8 @@ import gymnasium as gym
 
 from allweather.compute.devices import describe_device, has_bfloat16, pick_device
 from allweather.core.errors import AllweatherError
+from allweather.core.machine import seconds_per_call
 from allweather.core.provenance import versions
-from allweather.core.timing import seconds_per_call
 from allweather.envs import requirements
 from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl

@@ -14,8 +14,8 @@ from allweather.compute.devices import describe_device, keep_freed_memory, pick_
 from allweather.core import files
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError
-from allweather.core.extras import require
 from allweather.core.files import StrPath
+from allweather.core.imports import require
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.generator import GeneratedClips

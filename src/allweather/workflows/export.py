@@ -10,8 +10,8 @@ from allweather.adapter.export import Export, write_onnx
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.sources import load_weights
 from allweather.core.errors import InputError
-from allweather.core.extras import require
 from allweather.core.files import StrPath, check_replaceable
+from allweather.core.imports import require
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)

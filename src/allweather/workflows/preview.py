@@ -13,9 +13,9 @@ from annotated_types import Interval
 from allweather.adapter.runtime import Adapter
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError, check_choice
-from allweather.core.extras import require
 from allweather.core.files import StrPath, check_replaceable
-from allweather.core.memory import check_fits
+from allweather.core.imports import require
+from allweather.core.machine import check_fits
 from allweather.corruptions.suites import suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.registry import simulator_name

@@ -19,9 +19,9 @@ from allweather.core import files
 from allweather.core.bounds import Count, Natural, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.memory import check_fits
+from allweather.core.machine import check_fits, cpu_name
 from allweather.core.progress import progress
-from allweather.core.provenance import cpu_name, provenance
+from allweather.core.provenance import provenance
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.backgrounds import THUMBNAIL
 from allweather.corruptions.suites import get_suite

@@ -17,12 +17,11 @@ from allweather.agents.registry import get_agent
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
-from allweather.core.bounds import Count, Minutes, Natural, checked
-from allweather.core.extras import require
+from allweather.core.bounds import Count, Minutes, Natural, checked, log_departures, resolve_preset
 from allweather.core.files import StrPath
-from allweather.core.memory import check_fits
-from allweather.core.presets import resolve_preset
-from allweather.core.provenance import cpu_cores, provenance
+from allweather.core.imports import require
+from allweather.core.machine import check_fits, cpu_cores
+from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import get_suite
 from allweather.envs.external.options import pop_env_options
@@ -132,6 +131,7 @@ def resolve(
     entry = get_agent(agent)
     task = find_task(task, pop_env_options(settings))
     chosen = resolve_preset(entry.presets, preset, settings)
+    log_departures(preset, entry.presets[preset], chosen)
     where = pick_device(device)
     if tensorboard:
         require("tensorboard", "Writing for TensorBoard")

@@ -12,7 +12,7 @@ from allweather.adapter.backends.base import Results, State, Traits
 from allweather.adapter.backends.onnx import Session
 from allweather.core.errors import InputError
 from allweather.core.files import file_hash
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 from allweather.media.frames import to_frames, to_tensor
 
 log = logging.getLogger(__name__)

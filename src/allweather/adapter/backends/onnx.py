@@ -14,7 +14,7 @@ from allweather.adapter.backends.base import Results, State
 from allweather.adapter.backends.network import Network
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.core.extras import require
+from allweather.core.imports import require
 from allweather.media.frames import to_frames, to_tensor
 
 INPUT = "frames"

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import AllweatherError, InputError, check_choice
-from allweather.core.usercode import import_object, wrap_user_errors
+from allweather.core.imports import import_object, wrap_user_errors
 from allweather.wrappers.cameras import Camera
 from allweather.wrappers.transform import Info
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 from allweather.envs.external.masks import Masker
 from allweather.media.frames import Size
 from allweather.wrappers.base import render_frame

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.usercode import wrap_user_errors
+from allweather.core.imports import wrap_user_errors
 from allweather.envs.external.masks import Masker, choose_masks
 from allweather.envs.external.observed import Observed
 from allweather.envs.external.options import EnvOptions

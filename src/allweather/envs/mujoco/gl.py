@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from allweather.core.errors import AllweatherError
-from allweather.core.memory import gc_paused
+from allweather.core.machine import gc_paused
 
 T = TypeVar("T")
 

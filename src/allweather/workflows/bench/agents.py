@@ -10,7 +10,7 @@ import torch
 from allweather.agents.registry import SHIPPED, get_agent
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
-from allweather.core.memory import peak_memory
+from allweather.core.machine import peak_memory
 from allweather.envs.make import find_task
 from allweather.envs.task import EnvConfig
 from allweather.rollout.runner import run_episodes

@@ -17,9 +17,8 @@ from allweather.compute.acceleration import Acceleration
 from allweather.compute.devices import autocast, describe_device, keep_freed_memory, pick_device
 from allweather.compute.graphs import Graphed
 from allweather.core.errors import InputError, check_range
-from allweather.core.memory import peak_memory
+from allweather.core.machine import peak_memory, seconds_per_call
 from allweather.core.progress import progress
-from allweather.core.timing import seconds_per_call
 from allweather.corruptions.draws import BatchDraws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from allweather.adapter.runtime import Adapter
+from allweather.adapter.sources import HUB_PREFIX
 from allweather.agents.registry import get_agent
-from allweather.compute import hub
 from allweather.compute.devices import pick_device
+from allweather.core.bounds import resolve_preset
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath
-from allweather.core.presets import resolve_preset
 from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
@@ -199,7 +199,7 @@ class Checker:
 
 def _is_pending(value: object) -> bool:
     """Whether a value is a job's result, or a file on the Hub: checking downloads nothing."""
-    return isinstance(value, Job) or (isinstance(value, str) and value.startswith(hub.PREFIX))
+    return isinstance(value, Job) or (isinstance(value, str) and value.startswith(HUB_PREFIX))
 
 
 def _is_zip(source: object) -> bool:
@@ -226,4 +226,4 @@ def _check_settings(job: Job) -> None:
     parameters = inspect.signature(workflow(job.command).resolve).parameters
     settings = {k: v for k, v in job.arguments.items() if k not in (*parameters, *ENV_OPTIONS)}
     preset = job.options.get("preset", parameters["preset"].default)
-    resolve_preset(presets, preset, settings, quiet=True)
+    resolve_preset(presets, preset, settings)

@@ -11,8 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from allweather.core.processes import start_python
-from allweather.core.provenance import cpu_cores
+from allweather.core.machine import cpu_cores, start_python
 from allweather.workflows.sweep.jobs import LOG, Job
 
 _POLL_SECONDS = 0.1

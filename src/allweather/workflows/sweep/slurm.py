@@ -15,8 +15,8 @@ from annotated_types import Ge
 
 from allweather.core.bounds import Count, Natural, check_value
 from allweather.core.errors import AllweatherError, InputError, check_choice
-from allweather.core.extras import require
 from allweather.core.files import short_hash
+from allweather.core.imports import require
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import Outcomes, logging_to
 
