@@ -6,7 +6,7 @@ from PIL import Image
 
 from allweather.cli import main
 from allweather.core.files import read_rows
-from allweather.media.clips import write_clip
+from allweather.media.panels import write_clip
 
 pytest.importorskip("av")
 

@@ -8,7 +8,7 @@ import allweather as aw
 from allweather.core import cache
 from allweather.corruptions import clip_folder
 from allweather.corruptions.backgrounds import open_clips
-from allweather.media.clips import write_clip
+from allweather.media.panels import write_clip
 
 BLACK, NOTHING = np.zeros((16, 24, 3), np.uint8), np.zeros((16, 24), bool)
 

@@ -7,8 +7,8 @@ import pytest
 
 import allweather as aw
 from allweather.core.files import read_rows, write_rows
-from allweather.media.clips import write_clip
-from allweather.media.sidecar import first_row, record_path
+from allweather.media.panels import write_clip
+from allweather.workflows.file_plan import first_row, record_path
 
 V1 = Path(__file__).parent / "v1/record/wet.mkv"
 

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from allweather import InputError
-from allweather.media.clips import write_clip
 from allweather.media.encoding import VIDEO_OUTPUTS, write_video
 from allweather.media.footage import at_rate
+from allweather.media.panels import write_clip
 from allweather.media.video import open_video, read_frames
 
 av = pytest.importorskip("av")

@@ -8,8 +8,8 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core.files import file_hash, read_rows
-from allweather.media.clips import write_clip, write_picture
 from allweather.media.images import read_image
+from allweather.media.panels import write_clip, write_picture
 from allweather.media.video import read_frames
 from allweather.workflows.corrupt_files import resolve
 from allweather.workflows.file_plan import plan_files

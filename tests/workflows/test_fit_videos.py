@@ -11,7 +11,7 @@ from allweather.core.files import read_rows
 from allweather.data.episodes import EpisodeFile
 from allweather.fitting.recordings import split
 from allweather.fitting.trainer import Trainer
-from allweather.media.clips import write_clip
+from allweather.media.panels import write_clip
 from allweather.media.recordings import Recording
 
 pytest.importorskip("av")

@@ -7,8 +7,8 @@ import allweather as aw
 from allweather.adapter.backends.base import Traits
 from allweather.adapter.runtime import Adapter
 from allweather.core.files import read_rows
-from allweather.media.clips import write_clip
 from allweather.media.images import read_image
+from allweather.media.panels import write_clip
 from allweather.media.video import read_frames
 
 

@@ -67,7 +67,7 @@ def show_probe(scores: Mapping[str, Any]) -> None:
 
 def show_files(outcome: Outcome) -> None:
     """Prints what was done, and raises if any file failed."""
-    from allweather.media.sidecar import record_path
+    from allweather.workflows.file_plan import record_path
 
     frames = _count(outcome.frames, "frame")
     if len(outcome.written) == 1:

@@ -13,7 +13,7 @@ from allweather.fitting.calibration import MAX_FRAMES, MONITOR_SHARE
 from allweather.fitting.data import Frames
 from allweather.fitting.trainer import Trainer
 from allweather.fitting.validation import Validation, headline
-from allweather.media.clips import write_picture
+from allweather.media.panels import write_picture
 
 VALIDATIONS = 8
 SECONDS_BETWEEN_CHECKPOINTS = 20

@@ -1,13 +1,22 @@
-"""Laying frames out as captioned pictures."""
+"""Laying frames out as captioned pictures, and saving them in the format that a suffix names."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from allweather.core.files import replacing
+from allweather.media.encoding import write_video
+from allweather.media.footage import at_rate
+
+PICTURES = (".png", ".jpg", ".jpeg")
+ANIMATIONS = (".webp", ".gif")
+VIDEOS = (".mp4", ".mkv")
 _PAPER, _INK = (22, 27, 34), (230, 237, 243)
 _GAP, _CAPTION_HEIGHT = 6, 24
+_font = functools.cache(ImageFont.load_default)
 
 
 def panel(frame: np.ndarray, caption: str, width: int = 168) -> np.ndarray:
@@ -29,11 +38,6 @@ def banner(text: str, width: int) -> np.ndarray:
     return np.asarray(image)
 
 
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
-
-
 def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Joins rows of pictures into one, whose sides are even, as video codecs need."""
     tops = np.cumsum([0, *(max(p.shape[0] for p in row) + _GAP for row in rows)])
@@ -45,3 +49,27 @@ def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
             sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
             left += picture.shape[1] + _GAP
     return sheet
+
+
+def write_picture(path: Path, picture: np.ndarray) -> None:
+    """Replaces `path` with an (H, W, 3) uint8 picture."""
+    with replacing(path) as scratch:
+        Image.fromarray(picture).save(scratch)
+
+
+def write_clip(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """Replaces `path` with a clip of (H, W, 3) uint8 frames."""
+    suffix = path.suffix.lower()
+    with replacing(path) as scratch:
+        if suffix in ANIMATIONS:
+            first, *rest = map(Image.fromarray, frames)
+            duration = max(round(1000 / fps), 20)  # browsers slow anything quicker right down
+            first.save(scratch, save_all=True, append_images=rest, duration=duration, loop=0)
+        else:
+            if suffix == ".mp4":  # browsers need 4:2:0, which needs even sides
+                frames = (_pad_to_even(frame) for frame in frames)
+            write_video(scratch, at_rate(frames, fps), compact=True)
+
+
+def _pad_to_even(frame: np.ndarray) -> np.ndarray:
+    return np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], mode="edge")

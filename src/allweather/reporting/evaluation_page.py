@@ -11,7 +11,7 @@ from allweather.evaluation.film import Film
 from allweather.evaluation.results import FILMS, Results
 from allweather.evaluation.severity import SeveritySweep
 from allweather.evaluation.statistics import Estimate, Score
-from allweather.media.clips import write_clip, write_picture
+from allweather.media.panels import write_clip, write_picture
 from allweather.reporting.charts import confidence_chart, returns_chart, sweep_chart
 from allweather.reporting.clips import Comparison
 from allweather.reporting.pages import embed, write_page

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from allweather.core import files
-from allweather.media.clips import write_clip, write_picture
-from allweather.media.panels import grid, panel
+from allweather.media.panels import grid, panel, write_clip, write_picture
 from allweather.reporting.pages import embed, write_page
 from allweather.reporting.tables import Table
 

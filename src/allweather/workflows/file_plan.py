@@ -12,7 +12,6 @@ from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath, walk
 from allweather.media.encoding import VIDEO_OUTPUTS
 from allweather.media.images import IMAGE_OUTPUTS, is_animation, is_image, natural_key
-from allweather.media.sidecar import record_path
 from allweather.media.video import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -80,6 +79,11 @@ def plan_files(
         outputs = [_single_output(source, out)]
     _check_targets(outputs)
     return FilePlan(source, out, outputs, mirror, fps and float(fps), compact, overwrite)
+
+
+def record_path(output: Path) -> Path:
+    """Returns where the record of an output lies: `wet.mp4.jsonl` for `wet.mp4`."""
+    return output.with_name(f"{output.name}.jsonl")
 
 
 def _single_output(source: Path, out: Path) -> Output:

@@ -14,8 +14,7 @@ from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES, get_suite
 from allweather.evaluation.film import shoot
 from allweather.evaluation.protocol import Condition, Protocol
-from allweather.media.clips import write_picture
-from allweather.media.panels import grid, panel
+from allweather.media.panels import grid, panel, write_picture
 
 FRAMES = 6
 SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")

@@ -21,8 +21,7 @@ from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation.film import compared
 from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Condition, Protocol
-from allweather.media.clips import PICTURES, write_picture
-from allweather.media.panels import banner, grid, panel
+from allweather.media.panels import PICTURES, banner, grid, panel, write_picture
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy, Rngs

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
@@ -11,21 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.files import check_replaceable, file_hash, make_folder, short_hash
 from allweather.core.progress import Progress, progress
 from allweather.media.encoding import LOSSLESS, VIDEO_OUTPUTS, write_video
 from allweather.media.footage import Footage, Frame, at_rate, check_min_side
 from allweather.media.images import is_image, open_animation, read_still, write_image
-from allweather.media.sidecar import first_row, record_path, recording
 from allweather.media.video import open_video
-from allweather.workflows.file_plan import FilePlan, Output
+from allweather.workflows.file_plan import FilePlan, Output, record_path
 
 log = logging.getLogger(__name__)
 
 # From an (H, W, 3) uint8 frame and its seconds, to its replacement and its fields in the record.
 FrameMap = Callable[[np.ndarray, float], tuple[np.ndarray, Mapping[str, Any]]]
 
+FORMAT = 1  # of the record beside an output: JSON lines, a row for each frame
 MAX_REPEATS = 5  # of one warning
 
 
@@ -58,7 +59,7 @@ def map_files(
         settings: What decides the result. It goes into every row of the records, and a folder run
             keeps the outputs whose records agree with it.
     """
-    make_folder(plan.out if plan.mirror else plan.out.parent)
+    files.make_folder(plan.out if plan.mirror else plan.out.parent)
     sizes = [1 + sum(p.stat().st_size for p in one.sources if p.exists()) for one in plan.outputs]
     with progress(plan.source.name, sum(sizes)) as bar:
         writer = _Writer(plan, make_map, settings, bar)
@@ -134,7 +135,7 @@ class _Writer:
                 completed = self._bytes_done + size * footage.progress
                 self.bar.update(completed, f"{output.name} frame {count}")
 
-        with self._open(output) as footage, recording(output.target) as (scratch, add_row):
+        with self._open(output) as footage, _recording(output.target) as (scratch, add_row):
             footage.frames = mapped(footage.frames)
             write_video(scratch, footage, self.plan.compact)
         self._finish(output, count, footage.warnings)
@@ -171,14 +172,14 @@ class _Writer:
                 _apply(sequence.function, other, read_still(other).pixels, step)
         still = read_still(path)
         pixels, fields = _apply(sequence.function, path, still.pixels, step)
-        with recording(output.target) as (scratch, add_row):
+        with _recording(output.target) as (scratch, add_row):
             add_row({"frame": index, "time": round(index * step, 6), **fields, **shared})
             write_image(scratch, pixels, still.profile)
         self._finish(output, 1, still.warnings)
 
     def _is_done(self, output: Output, shared: Mapping[str, Any]) -> bool:
         """Says whether an earlier run wrote this output. Raises if anything else is in the way."""
-        row = None if self.plan.overwrite else first_row(output.target)
+        row = None if self.plan.overwrite else _first_row(output.target)
         if self.plan.mirror and row and output.target.is_file():
             changed = [key for key, value in shared.items() if row.get(key) != value]
             if changed:
@@ -188,8 +189,8 @@ class _Writer:
                 )
             self.outcome.kept.append(output.target)
             return True
-        check_replaceable(output.target, self.plan.overwrite)
-        check_replaceable(record_path(output.target), self.plan.overwrite or row is not None)
+        files.check_replaceable(output.target, self.plan.overwrite)
+        files.check_replaceable(record_path(output.target), self.plan.overwrite or row is not None)
         return False
 
     def _finish(self, output: Output, frames: int, warnings: list[str]) -> None:
@@ -213,7 +214,9 @@ def _hash(paths: list[Path], digest: str = "") -> str:
     for path in paths:
         if not path.is_file():
             raise InputError(f"There is no file at {path}. Check the name.")
-        digest = short_hash(digest + file_hash(path)) if digest else file_hash(path)
+        digest = (
+            files.short_hash(digest + files.file_hash(path)) if digest else files.file_hash(path)
+        )
     return digest
 
 
@@ -236,3 +239,30 @@ def _join(paths: list[Path], fps: float) -> Footage:
 
     footage = at_rate(pictures(), fps)
     return footage
+
+
+def _first_row(output: Path) -> dict[str, Any] | None:
+    """Returns the first row of an output's record, or None if it has none that we wrote."""
+    path = record_path(output)
+    try:
+        with path.open("rb") as file:
+            row = json.loads(file.readline(2**16))
+    except (OSError, ValueError):
+        return None
+    if not isinstance(row, dict) or not {"format", "frame", "source_hash"} <= row.keys():
+        return None
+    files.check_format(path, row["format"], FORMAT)
+    return row
+
+
+@contextlib.contextmanager
+def _recording(output: Path) -> Iterator[tuple[Path, Callable[[Mapping[str, Any]], object]]]:
+    """Yields a scratch path for `output` and a function that adds a row to its record.
+
+    Both files appear only if the block finishes. The old output goes first and the new one comes
+    last, so that an output never lies beside the record of another.
+    """
+    with files.replacing(output) as scratch, files.replacing(record_path(output)) as rows:
+        with rows.open("w", encoding="utf-8") as file:
+            yield scratch, lambda row: file.write(files.to_json({"format": FORMAT, **row}) + "\n")
+        output.unlink(missing_ok=True)

@@ -24,8 +24,15 @@ from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.film import compared, shoot
 from allweather.evaluation.planning import plan_protocol
 from allweather.evaluation.protocol import Protocol
-from allweather.media.clips import ANIMATIONS, PICTURES, VIDEOS, write_clip, write_picture
-from allweather.media.panels import grid, panel
+from allweather.media.panels import (
+    ANIMATIONS,
+    PICTURES,
+    VIDEOS,
+    grid,
+    panel,
+    write_clip,
+    write_picture,
+)
 from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.clips import Comparison
 from allweather.workflows.command import command
