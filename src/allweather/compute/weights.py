@@ -102,8 +102,7 @@ class Weights:
         """12 hex digits of the SHA-256 of the tensors and their stored names, not of the header."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
-            digest.update(name.encode())
-            digest.update(tensor.contiguous().numpy())
+            digest.update(name.encode() + tensor.numpy().tobytes())
         return digest.hexdigest()[:12]
 
     @contextlib.contextmanager
