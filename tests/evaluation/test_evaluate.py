@@ -5,7 +5,7 @@ import allweather as aw
 from allweather.core import files
 from allweather.envs.make import find_task
 from allweather.evaluation.film import Recorder
-from allweather.evaluation.planning import plan_protocol
+from allweather.evaluation.protocol import plan_protocol
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 

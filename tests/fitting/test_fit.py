@@ -10,9 +10,8 @@ import allweather as aw
 from allweather.compute.weights import Weights
 from allweather.core.files import read_rows
 from allweather.data.episodes import write_episodes
-from allweather.fitting.batches import allocate, make_batch
+from allweather.fitting.batches import CLEAN, allocate, build_mix, make_batch
 from allweather.fitting.data import DataSpec, load_split, open_files
-from allweather.fitting.mix import CLEAN, build_mix
 from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import mask_iou, psnr

@@ -7,9 +7,8 @@ from PIL import Image
 import allweather as aw
 from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.generator import GeneratedClips
-from allweather.fitting.batches import make_batch
+from allweather.fitting.batches import build_mix, make_batch
 from allweather.fitting.data import load_split, open_files
-from allweather.fitting.mix import build_mix
 from allweather.fitting.recipe import PRESETS
 from allweather.fitting.scenery import split_stills
 from allweather.fitting.trainer import Trainer

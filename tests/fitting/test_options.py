@@ -16,11 +16,9 @@ from allweather.cli import main
 from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows
 from allweather.data.episodes import EpisodeFile, write_episodes
-from allweather.fitting.batches import make_batch
+from allweather.fitting.batches import CLEAN, make_batch
 from allweather.fitting.data import Frames, load_split, open_files
-from allweather.fitting.mix import CLEAN
-from allweather.fitting.recipe import PRESETS
-from allweather.fitting.start import resolve_recipe
+from allweather.fitting.recipe import PRESETS, resolve_recipe
 from allweather.fitting.trainer import Trainer
 
 TINY = {"widths": (8, 8), "batch_size": 4, "steps": 4, "suites": ["haze"]}

@@ -59,7 +59,7 @@ def show_footage_scores(result: FootageScores) -> None:
 
 
 def show_probe(scores: Mapping[str, Any]) -> None:
-    from allweather.reporting.probe_page import table
+    from allweather.reporting.probes import table
 
     if scores["chance"]:
         print_table(table(scores))

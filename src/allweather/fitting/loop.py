@@ -1,22 +1,36 @@
-"""The loop of a fit: updates, validations and checkpoints, within a budget."""
+"""The loops of a fit: the adapter's, within a budget, and then its monitor's."""
 
+import dataclasses
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.monitor import Monitor, goodness
 from allweather.compute.optim import load_checkpoint, save_checkpoint
+from allweather.core.progress import progress
 from allweather.core.progress import progress as progress_bar
 from allweather.core.runs import RunFolder
-from allweather.fitting.batches import cropping
-from allweather.fitting.calibration import MAX_FRAMES, MONITOR_SHARE
+from allweather.core.seeds import derive_rng, derive_seed
+from allweather.corruptions.schedule import Chain, even_transitions
+from allweather.fitting.batches import MixEntry, allocate, cropping, make_batch
 from allweather.fitting.data import Frames
 from allweather.fitting.trainer import Trainer
-from allweather.fitting.validation import Validation, headline
+from allweather.fitting.validation import Validation, headline, mask_iou, psnr
 from allweather.media.panels import write_picture
 
 VALIDATIONS = 8
 SECONDS_BETWEEN_CHECKPOINTS = 20
+# The monitor learns on this share of the frames that the adapter did.
+MONITOR_SHARE = 0.06
+MAX_FRAMES = 8192
+BATCH = 32
+# The most pixels that the monitor sees, for each that as many training crops would have.
+MAX_PIXEL_RATIO = 6
+_PIXELS_PER_PASS = BATCH * 256 * 256
 
 
 @dataclass
@@ -83,3 +97,47 @@ def train(
                 counters.updates += 1
     counters.seconds = time.monotonic() - started
     return counters
+
+
+def train_monitor(trainer: Trainer, frames: Frames, updates: int) -> Monitor:
+    """Runs the adapter on more frames, many too hard for it, and learns which it fails.
+
+    The frames are whole, as they are in use: a crop's mask and its errors are unlike its frame's.
+    """
+    mix = _harder_mix(trainer.mix)
+    frozen, features, targets = Frozen(trainer.net), [], []
+    size = frames.full.shape[1:3]
+    pixels, cropped = math.prod(size), math.prod(cropping(size, trainer.recipe)[0])
+    count = int(MONITOR_SHARE * updates * trainer.batch_size)
+    count = min(count, MAX_FRAMES, MAX_PIXEL_RATIO * count * cropped // pixels)
+    batches, per_pass = max(count // BATCH, 1), max(_PIXELS_PER_PASS // pixels, 1)
+    recipe = dataclasses.replace(trainer.recipe, flips=False, crop=None)
+    with progress("Training the monitor", batches) as bar:
+        for number in range(batches):
+            rng = derive_rng(trainer.seed, "monitor", number)
+            generator = torch.Generator(trainer.device).manual_seed(int(rng.integers(2**63)))
+            rows = torch.from_numpy(rng.integers(len(frames.full), size=BATCH))
+            counts = dict(zip(mix, allocate([1] * len(mix), BATCH, rng), strict=True))
+            batch = make_batch(frames.take(rows), counts, recipe, generator, trainer.stills)
+            columns = batch.x, batch.clean, batch.mask, batch.task
+            for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
+                repair, seen = frozen.explain(x, task)
+                iou = None if frames.masks is None else mask_iou(repair.mask_logit > 0, mask > 0)
+                features.append(seen)
+                targets.append(goodness(iou, psnr(repair.restored, clean)))
+            bar.advance()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(trainer.seed, "monitor"))
+        monitor = Monitor(trainer.net.shape.widths[-1])
+    monitor.learn(torch.cat(features).cpu(), torch.cat(targets).cpu())
+    return monitor
+
+
+def _harder_mix(mix: Sequence[MixEntry]) -> list[MixEntry]:
+    """Each entry as it is, and with one and two more of the mix's operators at high severities."""
+    modes = tuple(dict.fromkeys(entry.mode for entry in mix if entry.mode.severity))
+    if not modes:
+        return list(mix)
+    harsh = Chain(modes, even_transitions(len(modes), 0), band=(0.3, 1.0))
+    more = [entry._replace(then=entry.then + (harsh,) * n) for n in range(3) for entry in mix]
+    return list(dict.fromkeys(more))

@@ -12,11 +12,9 @@ from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.core.errors import InputError
 from allweather.core.machine import memory_limit
 from allweather.core.seeds import derive_rng
-from allweather.fitting.batches import Batch, allocate, cropping, make_batch
+from allweather.fitting.batches import Batch, MixEntry, allocate, cropping, make_batch
 from allweather.fitting.data import Frames
-from allweather.fitting.mix import MixEntry
-from allweather.fitting.recipe import Recipe
-from allweather.fitting.start import build_net
+from allweather.fitting.recipe import Recipe, build_net
 
 STEPS_BETWEEN_SHARES = 50
 

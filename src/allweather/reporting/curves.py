@@ -13,7 +13,7 @@ from allweather.core import files, runs
 from allweather.core.errors import InputError
 from allweather.core.formats import upgrade_settings
 from allweather.reporting.charts import to_uri
-from allweather.reporting.labels import one_line, read_labels
+from allweather.reporting.comparison.episodes import one_line, read_labels
 from allweather.reporting.tables import Entry, Table, grouped
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,12 @@ from typing import Any
 
 from allweather.core.progress import progress
 from allweather.evaluation import verdict
-from allweather.evaluation.film import Film
+from allweather.evaluation.film import Comparison, Film
 from allweather.evaluation.results import FILMS, Results
 from allweather.evaluation.severity import SeveritySweep
 from allweather.evaluation.statistics import Estimate, Score
 from allweather.media.panels import write_clip, write_picture
 from allweather.reporting.charts import confidence_chart, returns_chart, sweep_chart
-from allweather.reporting.clips import Comparison
 from allweather.reporting.pages import embed, write_page
 from allweather.reporting.tables import Table
 

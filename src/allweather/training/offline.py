@@ -12,7 +12,7 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.progress import Progress
 from allweather.core.runs import RunFolder
-from allweather.data.stored import StoredEpisodes
+from allweather.data.episodes import StoredEpisodes
 from allweather.training.loop import StageConfig, Trainer
 from allweather.training.replay import Replay
 

@@ -24,8 +24,7 @@ from allweather.corruptions.suites import get_suite, suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
-from allweather.evaluation.planning import plan_protocol
-from allweather.evaluation.protocol import BASELINE, Protocol
+from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol
 from allweather.evaluation.results import FILES, Design, Results, Row, Runs, unhashed
 from allweather.evaluation.severity import SeveritySweep, plan_severities
 from allweather.evaluation.statistics import Metric, Score

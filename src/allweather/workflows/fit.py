@@ -24,14 +24,12 @@ from allweather.corruptions.backgrounds import Clips, clips_for
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
-from allweather.fitting.calibration import train_monitor
+from allweather.fitting.batches import build_mix
 from allweather.fitting.data import DataSpec, load_split, open_files, task_names
-from allweather.fitting.loop import train
-from allweather.fitting.mix import build_mix
-from allweather.fitting.recipe import PRESETS, Recipe
+from allweather.fitting.loop import train, train_monitor
+from allweather.fitting.recipe import PRESETS, Recipe, describe_recipe, log_recipe, resolve_recipe
 from allweather.fitting.recordings import FootageSplit
 from allweather.fitting.scenery import split_stills
-from allweather.fitting.start import describe_recipe, log_recipe, resolve_recipe
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import Validation, headline, write_routing
 from allweather.media.frames import MAX_SIDE, MIN_SIDE

@@ -21,7 +21,7 @@ from allweather.envs.external.options import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.statistics import Metric
-from allweather.fitting.start import describe_recipe
+from allweather.fitting.recipe import describe_recipe
 from allweather.policies.load import PolicySource, load_policy
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command

@@ -19,8 +19,7 @@ from allweather.core.seeds import derive_seed
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation.film import compared
-from allweather.evaluation.planning import plan_protocol
-from allweather.evaluation.protocol import Condition, Protocol
+from allweather.evaluation.protocol import Condition, Protocol, plan_protocol
 from allweather.media.panels import PICTURES, banner, grid, panel, write_picture
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.interface import InterfacedPolicy, bare_policy

@@ -1,11 +1,13 @@
-"""`preview`: a contact sheet or a clip of a suite."""
+"""`preview`: a contact sheet or a clip of a suite, or a gallery of every suite."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import numpy as np
 from annotated_types import Interval
@@ -13,17 +15,19 @@ from annotated_types import Interval
 from allweather.adapter.runtime import Adapter
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError, check_choice
-from allweather.core.files import StrPath, check_replaceable
+from allweather.core.files import StrPath, check_replaceable, write_text
 from allweather.core.imports import require
 from allweather.core.machine import check_fits
-from allweather.corruptions.suites import suite_names
+from allweather.core.progress import progress
+from allweather.core.provenance import COMMAND
+from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.suites import SUITES, get_suite, suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.registry import simulator_name
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
-from allweather.evaluation.film import compared, shoot
-from allweather.evaluation.planning import plan_protocol
-from allweather.evaluation.protocol import Protocol
+from allweather.evaluation.film import Comparison, compared, shoot
+from allweather.evaluation.protocol import Condition, Protocol, plan_protocol
 from allweather.media.panels import (
     ANIMATIONS,
     PICTURES,
@@ -34,13 +38,13 @@ from allweather.media.panels import (
     write_picture,
 )
 from allweather.policies.load import PolicySource, load_policy
-from allweather.reporting.clips import Comparison
 from allweather.workflows.command import command
-from allweather.workflows.gallery import SAMPLE, all_suites, possible, write_gallery
 
 log = logging.getLogger(__name__)
 
 SHEET_ROWS, SHEET_COLUMNS = 4, 6
+FRAMES = 6
+SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")
 
 
 @dataclass(frozen=True)
@@ -165,3 +169,70 @@ def _sheet(panels: list[np.ndarray]) -> np.ndarray:
     count = min(SHEET_ROWS * SHEET_COLUMNS, len(panels))
     chosen = [panels[i] for i in np.linspace(0, len(panels) - 1, count).round().astype(int)]
     return grid([chosen[i : i + SHEET_COLUMNS] for i in range(0, count, SHEET_COLUMNS)])
+
+
+def all_suites() -> list[str]:
+    """Every registered suite, one that joins two, and every operator."""
+    return [*SUITES, "video-hard+vdcs", *OPERATORS]
+
+
+def possible(protocol: Protocol, suite: str) -> bool:
+    """Whether a task can be shown under a suite. Only a simulator can be repainted."""
+    config = protocol.env_config(protocol.condition(suite))
+    if config.swaps_background:
+        return protocol.task.has_masks(config)
+    return config.suite.scene is None or protocol.task.has_state
+
+
+def write_gallery(
+    path: Path,
+    protocol: Protocol,
+    suites: Sequence[str],
+    overwrite: bool,
+    others: Sequence[Protocol] = (),
+) -> None:
+    """Writes the page, and its pictures in a folder beside it that has its name."""
+    strips = {suite: functools.partial(_strip, protocol, suite) for suite in suites}
+    strips |= {other.task.name: functools.partial(_task_strip, other) for other in others}
+    pictures = {title: path.with_suffix("") / f"{title}.jpg" for title in strips}
+    for picture in pictures.values():
+        check_replaceable(picture, overwrite)
+    shown = f"Every suite on {protocol.task.name}{', and then other tasks' if others else ''}"
+    lines = ["# Gallery", "", f"{shown}, as this command draws it:"]
+    lines += ["", "```sh", COMMAND.get(), "```"]
+    with progress("Drawing the gallery", len(strips)) as bar:
+        for title, picture in pictures.items():
+            strip, caption = strips[title]()
+            write_picture(picture, strip)
+            link = quote(picture.relative_to(path.parent).as_posix())
+            lines += ["", f"## {title}", "", f"![{title}: {caption}]({link})", "", f"{caption}."]
+            bar.advance()
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def _task_strip(protocol: Protocol) -> tuple[np.ndarray, str]:
+    """Shows one moment of a task in both scenes and under a few suites."""
+    shown = {"foreground": Condition("clean", False, "foreground")}
+    shown |= {suite: Condition(suite, False, "full") for suite in SAMPLE}
+    panels = [
+        panel(shoot(protocol, condition, 8).columns["frames"][-1], name)
+        for name, condition in shown.items()
+    ]
+    return grid([panels]), "One moment, in the foreground scene and under five suites"
+
+
+def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:
+    """Shows several episodes of a suite that varies between them, and else one episode."""
+    suite = get_suite(name)
+    condition = protocol.condition(name)
+    if suite.scene or len(suite.modes) > 1:
+        runs = [shoot(protocol, condition, 8, number).columns for number in range(FRAMES)]
+        shots = [(run["frames"][-1], run["captions"][-1]) for run in runs]
+        caption = f"One frame of each of {FRAMES} episodes"
+    else:
+        gap = 1 if any(mode.operator.moves for mode in suite.modes) else 4
+        run = shoot(protocol, condition, gap * FRAMES).columns
+        gap = min(gap, len(run["frames"]) - 1)  # the episode may end sooner
+        shots = list(zip(run["frames"][gap::gap], run["captions"][gap::gap], strict=True))
+        caption = "Consecutive frames" if gap == 1 else f"One episode, every {gap} steps"
+    return grid([[panel(frame, str(text)) for frame, text in shots]]), caption

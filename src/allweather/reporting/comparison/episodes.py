@@ -1,4 +1,4 @@
-"""Finding and reading the per-episode rows of evaluations."""
+"""Finding and reading the per-episode rows of evaluations, and the `labels.json` beside them."""
 
 import json
 import logging
@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from allweather.core import files
+from allweather.core.bounds import check_value
 from allweather.core.errors import InputError
 from allweather.evaluation.protocol import FORMAT
-from allweather.reporting.labels import Labels, one_line, read_labels
 
 log = logging.getLogger(__name__)
 
+LABELS_FORMAT = 1
 MAX_MIB = 512  # about a million episodes
 CODE = "code "  # starts the stand-in for the weights of a user's function, which has no hash
 _LARGEST = 1e100
@@ -28,6 +29,37 @@ _KINDS: dict[str, Any] = {
     "success": int | float | None,
     "training_seed": int | None,
 }
+
+
+class Labels(NamedTuple):
+    """The row of a table that a job belongs to, and its adapter's variant. Empty if not given."""
+
+    method: str = ""
+    adapter: str = ""
+
+
+def one_line(name: object) -> str:
+    r"""Returns a user's name with no character that could end a line or hide in it.
+
+    >>> one_line("a\r\nb\x00"), one_line(None)
+    ('a b', '')
+    """
+    text = "" if name is None else str(name)
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return " ".join(text.split())
+
+
+def read_labels(folder: Path) -> Labels:
+    """Reads the labels beside a job's results, if there are any."""
+    path = folder / "labels.json"
+    if not path.is_file():
+        return Labels()
+    saved = files.read_json(path)
+    files.check_format(path, saved.get("format"), LABELS_FORMAT)
+    for key in Labels._fields:
+        check_value(f"In {path}, {key}", saved.get(key), str | None)
+    return Labels(*(one_line(saved.get(key)) for key in Labels._fields))
 
 
 class Setting(NamedTuple):

@@ -25,8 +25,8 @@ from allweather.corruptions.stream import Stream
 from allweather.envs import stock
 from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
+from allweather.fitting.batches import build_mix
 from allweather.fitting.data import Frames
-from allweather.fitting.mix import build_mix
 from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_tensor

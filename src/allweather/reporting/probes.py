@@ -1,18 +1,23 @@
-"""The results of `probe`, pooled over the training seeds of a labelled method."""
+"""The results of `probe`: the page of one, and tables that pool a labelled method's seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from allweather.core import files
 from allweather.core.errors import InputError
-from allweather.reporting.labels import one_line, read_labels
-from allweather.reporting.probe_page import HEADINGS
+from allweather.media.panels import grid, panel, write_clip, write_picture
+from allweather.reporting.comparison.episodes import one_line, read_labels
+from allweather.reporting.pages import embed, write_page
 from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
 FORMAT = 1
 _SETTINGS = ("suite", "clips", "policy", "data", "frames", "episode_steps", "adapter")
+COLUMNS, FPS = 6, 15
+HEADINGS = {"state": "Positions (R²)", "distractor": "Distractor (R²)", "mode": "Mode (accuracy)"}
 
 
 class Probe(NamedTuple):
@@ -90,3 +95,32 @@ def _entry(scores: Sequence[float]) -> Entry:
         return Entry(MISSING)
     ends = f"{min(scores):z.2f} to {max(scores):z.2f}" if len(scores) > 1 else ""
     return Entry(f"{fmean(scores):z.2f}".replace("-", "−"), ends.replace("-", "−"))
+
+
+def table(scores: Mapping[str, Mapping[str, float]]) -> Table:
+    targets = list(scores["chance"])
+    rows = [[name, *(f"{row[t]:z.2f}" for t in targets)] for name, row in scores.items()]
+    return Table.of(["Latent", *(HEADINGS[target] for target in targets)], rows)
+
+
+def write_views(folder: Path, views: Mapping[str, np.ndarray]) -> None:
+    """Writes picture.png and clip.webp. Each view is (T, H, W, 3) uint8."""
+    length = len(next(iter(views.values())))
+    shown = np.unique(np.linspace(0, length - 1, COLUMNS).round().astype(int))
+    rows = [[panel(view[t], f"{name}, {t}", 128) for t in shown] for name, view in views.items()]
+    write_picture(folder / "picture.png", grid(rows))
+    steps = (grid([[panel(v[t], name, 192) for name, v in views.items()]]) for t in range(length))
+    write_clip(folder / "clip.webp", steps, FPS)
+
+
+def write_probe_page(folder: Path) -> Path:
+    """Writes report.html from the folder's other files."""
+    scores = files.read_json(folder / "probe.json")
+    return write_page(
+        folder,
+        "probe.html.jinja",
+        table=table(scores) if scores["chance"] else None,
+        picture=embed(folder / "picture.png"),
+        clip=embed(folder / "clip.webp"),
+        **files.read_json(folder / "probe-config.json")["page"],
+    )
