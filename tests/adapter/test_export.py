@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import allweather as aw
 from allweather.adapter import export
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
-from allweather.adapter.sources import find_file, load_weights
+from allweather.adapter.runtime import find_file, load_weights
 from allweather.cli import main
 from allweather.compute.weights import Weights
 

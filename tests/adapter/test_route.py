@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import allweather as aw
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.backends.base import Traits
-from allweather.adapter.transform import RestoreTransform
 from allweather.agents.setup import Setup
 from allweather.envs.make import find_task
 from allweather.envs.task import EnvConfig

@@ -5,7 +5,6 @@ import pytest
 import allweather as aw
 from allweather.envs import stock
 from allweather.envs.make import find_task
-from allweather.envs.mujoco import meshes
 from allweather.envs.mujoco.renderer import Renderer
 from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite.scripts import LiftScript
@@ -100,8 +99,10 @@ def test_leaving_out_what_is_beside_the_view_changes_no_pixel(monkeypatch):
     env = aw.make("robosuite-door", size=(48, 80))
     frame, sim = env.reset(seed=0)[0], env.unwrapped.physics
     camera = sim.model.camera_name2id("agentview")
-    assert meshes.out_of_view(sim.model._model, sim.data._data, camera, (48, 80)).any()
-    monkeypatch.setattr(meshes, "out_of_view", lambda *_: [])
+    from allweather.envs.mujoco import renderer
+
+    assert renderer.out_of_view(sim.model._model, sim.data._data, camera, (48, 80)).any()
+    monkeypatch.setattr(renderer, "out_of_view", lambda *_: [])
     assert np.array_equal(env.unwrapped.render(), frame)
 
 

@@ -11,7 +11,7 @@ import allweather as aw
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
 from allweather.adapter.models.frozen import Frozen
-from allweather.adapter.sources import load_weights
+from allweather.adapter.runtime import load_weights
 from allweather.cli import main
 from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows

@@ -6,8 +6,7 @@ from gymnasium.spaces import Box
 
 from allweather import InputError
 from allweather.data.episodes import EpisodeFile, write_episodes
-from allweather.rollout.exploration import NoisyPolicy
-from allweather.rollout.policy import Policy, RandomPolicy
+from allweather.rollout.policy import NoisyPolicy, Policy, RandomPolicy
 from allweather.rollout.runner import run_episodes
 
 

@@ -1,16 +1,131 @@
-"""The `Adapt` wrapper."""
+"""`Adapt`, and its transform, by which frames also meet an adapter in the runner and in files."""
 
+import collections
 import logging
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
+import numpy as np
+import torch
+
+from allweather.adapter.backends.base import State
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.transform import Fallback, FallbackMode, RestoreTransform
+from allweather.core.bounds import Count, Share, check_fields
 from allweather.core.errors import InputError
 from allweather.wrappers.base import FrameWrapper
-from allweather.wrappers.cameras import Axes, Names, Ranges
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges
+from allweather.wrappers.transform import FrameTransform, Sample
 
 log = logging.getLogger(__name__)
+FallbackMode = Literal["hold", "pass"]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """What to give in place of a repair of low confidence. `Adapt` describes the fields."""
+
+    fallback: FallbackMode | None = None
+    threshold: Share = 0.5
+    max_hold: Count = 5
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass
+class _Stream:
+    """What is remembered of one camera's episode."""
+
+    state: State = ()
+    last_good: np.ndarray | None = None
+    num_held: int = 0
+
+    def select(
+        self, rule: Fallback, frame: np.ndarray, restored: np.ndarray, confidence: float
+    ) -> tuple[np.ndarray, bool]:
+        """Returns the frame to give the policy, and whether it is a fallback."""
+        if confidence >= rule.threshold:
+            self.last_good, self.num_held = restored.copy(), 0
+            return restored, False
+        if rule.fallback == "pass":
+            return frame, True
+        if self.last_good is not None and self.num_held < rule.max_hold:
+            self.num_held += 1
+            return self.last_good, True
+        return restored, False
+
+
+class RestoreTransform(FrameTransform):
+    """Steps an adapter on each new frame of each camera. Frames of one size form a batch.
+
+    Args:
+        cameras: Where they lie in an observation. `restore` needs none.
+        rule: What to do where the confidence is low.
+        trace: Adds to `info["adapter"]` the first camera's `input`, and what was made of it: the
+            `output`, `restored` and, where the adapter has them, `mask` and `confidence`.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        cameras: Sequence[Camera] = (),
+        rule: Fallback | None = None,
+        trace: bool = False,
+    ) -> None:
+        super().__init__(cameras)
+        self._rule = rule or Fallback()
+        if self._rule.fallback and not adapter.has_monitor:
+            raise InputError(
+                f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
+                "back on. Leave `fallback` out, or fit an adapter with its monitor."
+            )
+        self.adapter = adapter
+        self._trace = trace
+        self._names = [adapter.output, "confidence", *(["restored", "mask"] if trace else [])]
+        self._streams: dict[tuple[int, str, tuple[int, ...]], _Stream] = {}
+
+    def restore(self, frame: np.ndarray, is_first: bool = False) -> tuple[np.ndarray, float | None]:
+        """Returns the repair of a lone camera's next (H, W, 3) uint8 frame, and its confidence."""
+        sample = Sample(0, frame, {}, is_first, frames={"": frame[None]})
+        self.apply([sample])
+        return sample.frames[""][0], sample.added.get("confidence")
+
+    def apply(self, samples: Sequence[Sample]) -> None:
+        # A stream's second new frame must wait for the state that its first one leaves.
+        batches = collections.defaultdict(list)
+        for sample in samples:
+            for camera, frames in sample.frames.items():
+                key = sample.member, camera, frames.shape[1:]
+                if sample.is_first or key not in self._streams:
+                    self._streams[key] = _Stream()
+                sample.frames[camera] = frames.copy()
+                for t in range(len(frames)):
+                    batches[t, frames.shape[1:]].append((self._streams[key], sample, camera, t))
+        for _, batch in sorted(batches.items()):
+            self._step(batch)
+
+    def _step(self, batch: Sequence[tuple[_Stream, Sample, str, int]]) -> None:
+        """Repairs frame t of each sample's camera in place, and reports on it."""
+        frames = np.stack([sample.frames[camera][t] for _, sample, camera, t in batch])
+        states = [stream.state for stream, *_ in batch]
+        blank = tuple(torch.zeros_like(part) for part in next(filter(None, states), ()))
+        state = tuple(map(torch.stack, zip(*(one or blank for one in states), strict=True)))
+        is_first = np.array([not one for one in states])
+        results, state = self.adapter.step(frames, state, is_first, self._names)
+        for i, (stream, sample, camera, t) in enumerate(batch):
+            stream.state = tuple(part[i] for part in state)
+            made = {name: result[i] for name, result in results.items()}
+            output = made[self.adapter.output]
+            if "confidence" in made:
+                confidence = float(made["confidence"])
+                self.report(sample, camera, {"confidence": confidence})
+            if self._rule.fallback:
+                output, is_fallback = stream.select(self._rule, frames[i], output, confidence)
+                self.report(sample, camera, {"fallback": is_fallback})
+            if self._trace and camera == self.cameras[0].name:
+                sample.added["adapter"] = made | {"input": frames[i], "output": output}
+            sample.frames[camera][t] = output
 
 
 class Adapt(FrameWrapper):

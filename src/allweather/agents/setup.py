@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.transform import RestoreTransform
 from allweather.compute.acceleration import Acceleration
 from allweather.envs.task import EnvConfig, Task
 from allweather.media.frames import Size

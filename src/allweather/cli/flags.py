@@ -45,7 +45,7 @@ class Command:
         doc = inspect.getdoc(function) or ""
         # Beside a task, `**options` take the fields of `EnvOptions`.
         if "task" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            from allweather.envs.external.options import EnvOptions
+            from allweather.envs.external.task import EnvOptions
 
             parameters |= inspect.signature(EnvOptions).parameters
             doc += "\n\n" + (inspect.getdoc(EnvOptions) or "").partition("\n\n")[2]

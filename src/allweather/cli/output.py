@@ -35,7 +35,7 @@ def show_evaluation(result: Evaluation) -> int:
 
 
 def show_hardened(result: Evaluation) -> int:
-    from allweather.adapter.sources import FILE_NAME
+    from allweather.adapter.runtime import FILE_NAME
 
     status = show_evaluation(result)
     print(f"Adapter: {result.report.with_name(FILE_NAME)}")

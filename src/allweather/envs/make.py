@@ -1,4 +1,4 @@
-"""From what a user calls a task to its record, and `make`."""
+"""From what a user calls a task to its record, and to its environment."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
@@ -16,8 +17,7 @@ from allweather.core.imports import import_object
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import requirements
-from allweather.envs.external.options import ENV_OPTIONS, EnvOptions
-from allweather.envs.external.task import external_task
+from allweather.envs.external.task import ENV_OPTIONS, EnvOptions, external_task
 from allweather.envs.registry import (
     SIMULATORS,
     Entry,
@@ -34,6 +34,7 @@ from allweather.wrappers.corrupt import Corrupt
 
 TaskSource = str | Callable[..., gym.Env] | Task
 _FACTORY = re.compile(r"[\w.]+:\w+")
+_RENDER_MODES = ["rgb_array"]
 
 
 def make(
@@ -211,3 +212,22 @@ def _simulator_task(name: str) -> Task:
 
 
 _shipped_task = functools.cache(_simulator_task)
+
+
+class Registered(gym.Wrapper):
+    """Keeps the wrappers of `make` out of the spec, whose arguments already rebuild them."""
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        return self.unwrapped.spec
+
+
+def make_task(task: str, render_mode: str | None = None, **options: Any) -> gym.Env:
+    """`make`, as Gymnasium calls it for an id. A task renders whether or not it is asked to."""
+    if render_mode is not None:
+        check_choice("render_mode", render_mode, _RENDER_MODES)
+    return Registered(make(task, **options))
+
+
+# From this Gymnasium knows to provide "human" and "rgb_array_list" with its own wrappers.
+make_task.metadata = {"render_modes": _RENDER_MODES}  # type: ignore[attr-defined]

@@ -129,7 +129,7 @@ def register_ids(*tasks: str) -> None:
     def register(gymnasium: Any) -> None:
         for task in tasks:
             if (name := f"allweather/{task}-v0") not in gymnasium.registry:
-                entry_point = "allweather.envs.entry_point:make_task"
+                entry_point = "allweather.envs.make:make_task"
                 gymnasium.register(name, entry_point, kwargs={"task": task})
 
 

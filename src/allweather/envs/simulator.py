@@ -1,16 +1,32 @@
 """What a simulator provides. `envs/toy.py` is a short example."""
 
+import abc
 from typing import Any, Literal, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from allweather.corruptions.backgrounds import Backdrop
 from allweather.corruptions.scenes import Palette
-from allweather.envs.script import Script
 from allweather.media.frames import Size
 
 Scene = Literal["full", "foreground"]
 RenderMode = Literal["fast", "exact"]
+
+
+class Script(abc.ABC):
+    """A written teacher. It acts from the true state alone, as DAgger needs."""
+
+    action_size: int
+    feature_size: int
+
+    @abc.abstractmethod
+    def mode(self, state: Tensor) -> Tensor:
+        """Maps (B, D) states to (B, A) actions."""
+
+    @abc.abstractmethod
+    def features(self, state: Tensor) -> Tensor:
+        """Returns what it looks at most, on a scale of 1, for a student to predict."""
 
 
 class Simulator(Protocol):

@@ -16,8 +16,7 @@ from allweather.corruptions.backgrounds import SPLITS, Clips, clips_for, open_cl
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs.registry import plays_clips, task_family
-from allweather.envs.script import Script
-from allweather.envs.simulator import RenderMode, Scene
+from allweather.envs.simulator import RenderMode, Scene, Script
 from allweather.media.frames import Size, check_size
 from allweather.wrappers.cameras import Camera, find_cameras, frame_space
 

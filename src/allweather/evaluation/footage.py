@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter
-from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
 from allweather.core.files import replacing, write_json, write_rows

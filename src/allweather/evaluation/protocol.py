@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
-from allweather.adapter.transform import RestoreTransform
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.seeds import episode_seed

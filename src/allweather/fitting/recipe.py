@@ -13,7 +13,7 @@ from annotated_types import Ge, Interval, Len
 
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
-from allweather.adapter.sources import load_weights
+from allweather.adapter.runtime import load_weights
 from allweather.core.bounds import Count, Share, check_fields, log_departures, resolve_preset
 from allweather.core.errors import InputError
 from allweather.core.seeds import derive_seed

@@ -1,4 +1,4 @@
-"""The interface of every policy."""
+"""The interface of every policy, and the policies that have no weights."""
 
 import abc
 import copy
@@ -10,8 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from allweather.envs.script import Script
-from allweather.envs.simulator import Scene
+from allweather.envs.simulator import Scene, Script
 from allweather.media.frames import Size
 from allweather.wrappers.batches import stack
 
@@ -99,6 +98,38 @@ class RandomPolicy(Policy):
             return np.asarray(stream.uniform(space.low, space.high), np.float32)
         space.seed(int(stream.integers(2**32)))
         return space.sample()
+
+
+class NoisyPolicy(Policy):
+    """Adds Gaussian noise to a policy's actions. Episode i of a batch has `strengths[i]`.
+
+    The noise drifts: `correlation` is its correlation from one step to the next. Its unit is half
+    the range of `space`. A discrete action is instead replaced by a random one, with a chance of
+    half the strength.
+    """
+
+    def __init__(
+        self, policy: Policy, strengths: Sequence[float], correlation: float, space: gym.Space
+    ) -> None:
+        self._policy = policy
+        self._correlation = correlation
+        self._strengths = np.array(strengths)
+        self._random = None if is_continuous(space) else RandomPolicy(space)
+        bounds: Any = (space.low, space.high) if is_continuous(space) else (-1, 1)
+        self._low, self._high = bounds
+        self._unit = np.nan_to_num(np.subtract(self._high, self._low) / 2, posinf=1)
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        inner, noise = state or (None, 0.0)
+        actions, inner = self._policy.step(obs, inner, rng)
+        if self._random:
+            others = self._random.step(obs, None, rng)[0]
+            swapped = np.array([stream.random() for stream in rng]) < self._strengths / 2
+            return np.where(swapped, others.T, actions.reshape(others.shape).T).T, (inner, noise)
+        fresh = np.array([stream.standard_normal(actions.shape[1:]) for stream in rng])
+        noise = self._correlation * noise + np.sqrt(1 - self._correlation**2) * fresh
+        noisy = actions + self._unit * (self._strengths * noise.T).T
+        return noisy.clip(self._low, self._high).astype(np.float32), (inner, noise)
 
 
 class ScriptPolicy(Policy):

@@ -1,6 +1,7 @@
 """Running a batch of episodes in step, so that networks see one batch a step."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from allweather.core.seeds import derive_rng
-from allweather.rollout.policy import Policy
+from allweather.core.seeds import derive_rng, episode_seed
+from allweather.rollout.policy import NoisyPolicy, Policy
 from allweather.rollout.workers import RemoteEnv
 from allweather.wrappers.batches import stack
 from allweather.wrappers.transform import Info, Sample, Transform
@@ -17,6 +18,9 @@ from allweather.wrappers.transform import Info, Sample, Transform
 Columns = dict[str, np.ndarray]
 Preprocess = Callable[[Any, Sequence[Info]], Any]
 Record = Callable[[Any, Info], dict[str, Any]]
+# From the policy's poses to the fallen ones that an adapter meets after a mistake.
+NOISE_STRENGTHS = (0.0, 1.0, 0.2, 0.6, 0.1, 2.0, 0.4, 0.8)
+NOISE_CORRELATION = 0.7
 
 
 @dataclass
@@ -128,3 +132,15 @@ def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:
     if isinstance(env, RemoteEnv):
         return env.begin_step(action)
     return functools.partial(env.step, action)
+
+
+def noisy_episodes(
+    envs: Sequence[gym.Env], policy: Policy, seed: int, purpose: str, **options: Any
+) -> Iterator[Episode]:
+    """Yields episodes without end, under each strength of noise. `options` are `run_episodes`'s."""
+    for first in itertools.count(step=len(envs)):
+        numbers = range(first, first + len(envs))
+        strengths = [NOISE_STRENGTHS[number % len(NOISE_STRENGTHS)] for number in numbers]
+        seeds = [episode_seed(seed, purpose, number) for number in numbers]
+        noisy = NoisyPolicy(policy, strengths, NOISE_CORRELATION, envs[0].action_space)
+        yield from run_episodes(envs, seeds, noisy, **options)

@@ -28,9 +28,8 @@ from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
 from allweather.fitting.data import DataSpec
 from allweather.media.frames import resize_frames, resize_masks
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
-from allweather.rollout.exploration import noisy_episodes
 from allweather.rollout.policy import Policy, ScriptPolicy
-from allweather.rollout.runner import Columns, Episode, Info
+from allweather.rollout.runner import Columns, Episode, Info, noisy_episodes
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)

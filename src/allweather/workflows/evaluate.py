@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.runtime import Adapter, Output, open_adapter
+from allweather.adapter.backends.base import Output
+from allweather.adapter.runtime import Adapter, open_adapter
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core import files
 from allweather.core.bounds import Natural, checked

@@ -7,8 +7,7 @@ from pathlib import Path
 from allweather.adapter.backends.base import Output
 from allweather.adapter.backends.network import Network
 from allweather.adapter.export import Export, write_onnx
-from allweather.adapter.runtime import Adapter
-from allweather.adapter.sources import load_weights
+from allweather.adapter.runtime import Adapter, load_weights
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, check_replaceable
 from allweather.core.imports import require

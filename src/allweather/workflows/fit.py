@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Ge, Interval
 
-from allweather.adapter.runtime import FILE_NAME, Adapter, Output
-from allweather.adapter.sources import load_weights
+from allweather.adapter.backends.base import Output
+from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.compute.weights import Weights
 from allweather.core.bounds import Minutes, Natural, checked

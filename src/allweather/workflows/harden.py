@@ -17,7 +17,7 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath, copy_file
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.envs.external.options import pop_env_options
+from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.statistics import Metric

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from annotated_types import Interval
 
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter, output_for
-from allweather.adapter.transform import RestoreTransform
 from allweather.agents.controller import Controller, ControllerPolicy, WorldModel
 from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
@@ -36,10 +36,9 @@ from allweather.evaluation.probes import MIN_EPISODES, split
 from allweather.media.frames import resize_frames
 from allweather.policies.load import load_policy, policy_file, policy_warnings, trained_task
 from allweather.reporting.probes import write_probe_page, write_views
-from allweather.rollout.exploration import NOISE_STRENGTHS, noisy_episodes
 from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy, RandomPolicy
-from allweather.rollout.runner import Columns, Info
+from allweather.rollout.runner import NOISE_STRENGTHS, Columns, Info, noisy_episodes
 from allweather.rollout.workers import open_envs
 from allweather.workflows.command import command
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.scaling import TILE
-from allweather.adapter.transform import RestoreTransform
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.bounds import checked
 from allweather.core.files import StrPath

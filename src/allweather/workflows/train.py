@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.runtime import Adapter, Output, open_adapter, output_for
+from allweather.adapter.backends.base import Output
+from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.agents.base import PresetFrames, Stage, stored_spec
 from allweather.agents.registry import get_agent
 from allweather.agents.setup import Setup
@@ -24,7 +25,7 @@ from allweather.core.machine import check_fits, cpu_cores
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import get_suite
-from allweather.envs.external.options import pop_env_options
+from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import Scene

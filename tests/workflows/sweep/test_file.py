@@ -329,7 +329,7 @@ def test_a_missing_simulator_stops_slurm_but_a_missing_opengl_does_not(plan, mon
 
 
 def test_checking_downloads_nothing_and_opens_no_zip(plan, write, monkeypatch):
-    monkeypatch.delattr("allweather.adapter.sources._download")
+    monkeypatch.delattr("allweather.adapter.runtime._download")
     write("no zip", "model.zip")
     zipped = 'task = "toy-dot"\npolicy = "model.zip"\nvecnormalize = "model.zip"\n'
     text = f"""

@@ -10,7 +10,7 @@ from allweather.agents.distill.teacher import Teacher
 from allweather.agents.setup import Setup
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError, check_int
-from allweather.envs.script import Script
+from allweather.envs.simulator import Script
 
 
 def stages(settings: Settings, setup: Setup) -> list[Stage]:

@@ -17,10 +17,9 @@ from allweather.agents.setup import Setup
 from allweather.compute.devices import autocast, channels_last
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.compute.weights import Weights
-from allweather.envs.script import Script
+from allweather.envs.simulator import Script
 from allweather.media.frames import Size, channels_first
-from allweather.rollout.exploration import NoisyPolicy
-from allweather.rollout.policy import Policy, PolicySpec, Rngs, ScriptPolicy
+from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs, ScriptPolicy
 from allweather.rollout.runner import Info
 
 MAX_ACTION_NOISE = 0.5

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from allweather.corruptions.scenes import Palette
-from allweather.envs.mujoco import gl, meshes, paint
+from allweather.envs.mujoco import gl, paint
 from allweather.envs.mujoco.base import Staging
 from allweather.media.frames import Size
 
@@ -25,6 +25,7 @@ _SHADOW = _BACKGROUND_EFFECTS[0]
 _FLAT = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
 _NO_RED, _ALL_RED = 255, 254  # the red of a geom's flat colour is the low byte of its number + 1
 _HIDDEN_GROUP = 5
+MIN_FACES = 200
 
 
 class Buffers:
@@ -39,7 +40,7 @@ class Buffers:
             for name, value in FAST_QUALITY.items():
                 setattr(settings.vis.quality, name, value)
             if mesh_cell:
-                meshes.decimate(settings, mesh_cell)
+                decimate(settings, mesh_cell)
         self.mjr = gl.context().call(
             lambda: mujoco.MjrContext(settings, mujoco.mjtFontScale.mjFONTSCALE_50)
         )
@@ -213,7 +214,7 @@ class Renderer:
                 clear = model.site_rgba[:, 3] <= 0
                 stack.enter_context(_changed(model.site_group, clear, _HIDDEN_GROUP))
             if self._culls:
-                unseen = meshes.out_of_view(model, self._data, self._camera.fixedcamid, self._size)
+                unseen = out_of_view(model, self._data, self._camera.fixedcamid, self._size)
                 stack.enter_context(_changed(model.geom_group, unseen, _HIDDEN_GROUP))
             mujoco.mjv_updateScene(
                 model, self._data, self._options, None, self._camera, everything, self._scene
@@ -246,3 +247,33 @@ def _changed(array: np.ndarray, where: Any, values: Any) -> Iterator[None]:
         yield
     finally:
         array[where] = saved
+
+
+def decimate(model: Any, cell: float) -> None:
+    """Merges the vertices of each large mesh that share a cube of side `cell`, in place.
+
+    This is vertex clustering (Rossignac and Borrel 1993). Faces keep their normals and texture
+    coordinates. A robot has far more of them than a frame has pixels. The model is then fit only
+    for drawing.
+    """
+    for mesh in np.flatnonzero(model.mesh_facenum >= MIN_FACES):
+        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+        faces = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
+        cubes = np.floor(vertices / cell).astype(np.int64)
+        _, cluster = np.unique(cubes @ (2**40, 2**20, 1), return_inverse=True)  # quicker than rows
+        sums = np.stack([np.bincount(cluster, axis) for axis in vertices.T], 1)
+        vertices[:] = (sums / np.bincount(cluster)[:, None])[cluster]
+
+        corners = cluster[model.mesh_face[faces]]
+        kept = np.flatnonzero((corners != np.roll(corners, 1, 1)).all(1))
+        for table in (model.mesh_face, model.mesh_facenormal, model.mesh_facetexcoord):
+            table[faces][: len(kept)] = table[faces][kept]
+        model.mesh_facenum[mesh] = len(kept)
+
+
+def out_of_view(model: Any, data: Any, camera: int, size: Size) -> np.ndarray:
+    """Returns (geoms,) bool: those whose bounding spheres lie wholly beside a camera's view."""
+    seen = (data.geom_xpos - data.cam_xpos[camera]) @ data.cam_xmat[camera].reshape(3, 3)
+    slopes = np.tan(np.radians(model.cam_fovy[camera]) / 2) * np.array([size[1] / size[0], 1])
+    beyond = (np.abs(seen[:, :2]) + slopes * seen[:, 2:]) / np.hypot(1, slopes)  # it looks down −z
+    return (beyond.max(1) > model.geom_rbound) & (model.geom_rbound > 0)  # a plane has no bound

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.envs.script import Script
+from allweather.envs.simulator import Script
 
 GAIN = 25.0
 # Where things lie in the state. The object's values, and then the arm's joints, follow.

@@ -15,8 +15,7 @@ from allweather.envs.mujoco.base import Arm, Staging
 from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite import compat
 from allweather.envs.robosuite.scripts import OPENING_SPEED, DoorScript, LiftScript
-from allweather.envs.script import Script
-from allweather.envs.simulator import RenderMode
+from allweather.envs.simulator import RenderMode, Script
 from allweather.media.frames import Size
 
 SIDE = 168

@@ -8,8 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from allweather.adapter.runtime import Adapter
-from allweather.adapter.sources import HUB_PREFIX
+from allweather.adapter.runtime import HUB_PREFIX, Adapter
 from allweather.agents.registry import get_agent
 from allweather.compute.devices import pick_device
 from allweather.core.bounds import resolve_preset
@@ -19,7 +18,7 @@ from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.scenes import Video
 from allweather.corruptions.suites import get_suite
 from allweather.envs import requirements
-from allweather.envs.external.options import ENV_OPTIONS, pop_env_options
+from allweather.envs.external.task import ENV_OPTIONS, pop_env_options
 from allweather.envs.make import find_task, task_name
 from allweather.envs.registry import SIMULATORS, base_name, plays_clips
 from allweather.envs.task import Task

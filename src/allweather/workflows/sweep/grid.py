@@ -13,7 +13,7 @@ from typing import Any
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import short_hash
 from allweather.core.formats import original_settings
-from allweather.envs.external.options import ENV_OPTIONS
+from allweather.envs.external.task import ENV_OPTIONS
 from allweather.envs.make import task_name
 from allweather.workflows.sweep.file import Stage, located
 from allweather.workflows.sweep.jobs import Job, listed

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from allweather.agents.registry import get_agent
 from allweather.core.bounds import check_value
 from allweather.core.errors import InputError, unknown
-from allweather.envs.external.options import EnvOptions
+from allweather.envs.external.task import EnvOptions
 from allweather.fitting.recipe import Recipe
 from allweather.workflows.sweep.file import STAGE_KEYS
 from allweather.workflows.sweep.jobs import workflow
