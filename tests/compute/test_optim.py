@@ -6,6 +6,7 @@ from torch import nn
 
 from allweather.compute import optim
 from allweather.compute.optim import ConvOptimizer, Muon, orthogonalize
+from allweather.compute.weights import Weights
 
 SHAPES = [(32, 16, 3, 3), (64, 16, 1, 1), (24, 24), (40, 17)]
 
@@ -61,8 +62,9 @@ def test_a_checkpoint_resumes_both_optimizers(tmp_path):
     assert [len(part.param_groups[0]["params"]) for part in first.parts] == [4, 3]
     train(net, first)
     optim.save_checkpoint(tmp_path / "a.safetensors", net, first.parts, updates=2)
-    counters = optim.load_checkpoint(tmp_path / "a.safetensors", resumed, second.parts)
-    assert counters == {"updates": 2}
+    saved = Weights.load(tmp_path / "a.safetensors", "checkpoint")
+    optim.restore_checkpoint(saved, resumed, second.parts)
+    assert saved.config == {"updates": 2}
     train(net, first)
     train(resumed, second)
     torch.testing.assert_close(resumed.state_dict(), net.state_dict(), rtol=0, atol=0)

@@ -6,7 +6,12 @@ import safetensors.torch
 import torch
 
 from allweather import AllweatherError, InputError
-from allweather.compute.optim import ConvOptimizer, load_checkpoint, save_checkpoint, warmup_decay
+from allweather.compute.optim import (
+    ConvOptimizer,
+    restore_checkpoint,
+    save_checkpoint,
+    warmup_decay,
+)
 from allweather.compute.weights import SHIPPED, Weights
 
 
@@ -91,7 +96,9 @@ def test_diverged_weights_leave_the_last_checkpoint(tmp_path):
     net.bias.data[0] = torch.nan
     with pytest.raises(AllweatherError, match="diverged"):
         save_checkpoint(path, net, [], updates=2)
-    assert load_checkpoint(path, net, []) == {"updates": 1}
+    saved = Weights.load(path, "checkpoint")
+    restore_checkpoint(saved, net, [])
+    assert saved.config == {"updates": 1}
     assert net.bias.isfinite().all()
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from annotated_types import Interval
 
-from allweather.core.bounds import Count, Positive, Share, check_fields, check_value, checked
+from allweather.core.bounds import Count, Share, check_fields, check_value, checked
 from allweather.core.errors import InputError
 
 
@@ -18,7 +18,7 @@ from allweather.core.errors import InputError
         ("3", Count | None, "x must be a whole number of at least 1; got '3'"),
         (9, Annotated[int, Interval(ge=1, le=8)], "from 1 to 8"),
         (float("nan"), Share, r"a number in \[0, 1\]"),
-        (float("inf"), Positive, r"a number in \(0, inf\)"),
+        (float("inf"), Annotated[float, Interval(gt=0)], r"a number in \(0, inf\)"),
         ("ful", Literal["full", "foreground"] | None, "Unknown x 'ful'. Did you mean full"),
     ],
 )

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from allweather import InputError
-from allweather.core.cache import cache_folder, cached_array
 from allweather.core.files import walk
+from allweather.corruptions.clip_folder import cache_folder, cached_array
 
 
 def test_a_walk_meets_each_folder_once_and_nothing_hidden(tmp_path):

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import allweather as aw
-from allweather.core import cache
 from allweather.corruptions import clip_folder
 from allweather.corruptions.backgrounds import open_clips
 from allweather.media.panels import write_clip
@@ -97,17 +96,17 @@ def test_the_hash_follows_the_clips_not_the_place(davis, tmp_path):
 
 def test_the_cache_is_bounded_and_survives_damage(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "MAX_BYTES", 35_000)
+    monkeypatch.setattr(clip_folder, "MAX_CACHE_BYTES", 35_000)
     for number in range(9):
-        cache.cached_array(str(number), lambda n=number: np.full(10_000, n, np.uint8))
+        clip_folder.cached_array(str(number), lambda n=number: np.full(10_000, n, np.uint8))
     files = list(tmp_path.rglob("*.npy"))
     assert len(files) == 3
-    assert cache.cached_array("8", None)[0] == 8
+    assert clip_folder.cached_array("8", None)[0] == 8
     for file in files:
         file.write_bytes(file.read_bytes()[:500])
-    assert cache.cached_array("8", lambda: np.ones(1))[0] == 1
+    assert clip_folder.cached_array("8", lambda: np.ones(1))[0] == 1
     monkeypatch.setenv("ALLWEATHER_CACHE", str(files[0]))
-    assert cache.cached_array("9", lambda: np.ones(1))[0] == 1
+    assert clip_folder.cached_array("9", lambda: np.ones(1))[0] == 1
     assert "ALLWEATHER_CACHE" in caplog.text
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import allweather as aw
-from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.draws import Draws
 from allweather.corruptions.operators import OPERATORS
 from allweather.media.frames import to_tensor
 
@@ -135,7 +135,7 @@ def test_fixed_pixels_keeps_the_count():
 @each_operator
 def test_a_training_batch_takes_a_severity_for_each_frame(walker_frames, name, device):
     o = to_tensor(walker_frames[[0] * 12], device)
-    draw = BatchDraws(torch.Generator(device).manual_seed(0), 12)
+    draw = Draws([torch.Generator(device).manual_seed(0)], 12)
     x = OPERATORS[name](o, torch.tensor([0, 0.1, 1] * 4, device=device), draw)
     none, slight, heavy = (x - o).abs().view(4, 3, -1).mean((0, 2)).tolist()
     assert 0 == none < slight < heavy

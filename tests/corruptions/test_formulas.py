@@ -117,7 +117,8 @@ def test_motion_blur_spreads_a_dot_along_a_line():
 @pytest.mark.parametrize("side", [9, 84])
 def test_fft_convolution_equals_a_direct_one(side):
     o = 255 * torch.rand(1, 1, side, side + 3, generator=torch.Generator().manual_seed(0))
-    kernel = vdcs.line_kernel(torch.full((1, 1, 1, 1), 21.3), torch.full((1, 1, 1, 1), 0.7), 13)
+    kernel = torch.zeros(1, 1, 27, 27)
+    kernel[..., 5:-5, 5:-5] = torch.rand(17, 17, generator=torch.Generator().manual_seed(1)) / 17**2
     direct = ndimage.convolve(o[0, 0].numpy(), kernel[0, 0].numpy(), mode="mirror")
     assert np.abs(imaging.convolve(o, kernel)[0, 0].numpy() - direct).max() < 1e-3
 
@@ -133,7 +134,7 @@ def test_jpeg_is_libjpeg_at_quality_34(walker_frames):
 def test_tensor_jpeg_follows_libjpeg(walker_frames, quality, size, device):
     o = to_tensor(walker_frames[:, : size[0], : size[1]])
     q = torch.full((len(o), 1, 1, 1), float(quality))
-    real = libjpeg(o, q)
+    real = to_tensor(libjpeg(to_frames(o), q))
     ours = to_tensor(to_frames(tensor_jpeg(o.to(device), q.to(device))))
     assert (ours - real).abs().mean() < 0.25 * (o - real).abs().mean()
 

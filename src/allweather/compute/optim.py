@@ -61,13 +61,10 @@ class ConvOptimizer:
     """AdamW, with the option of Muon for the hidden weights."""
 
     def __init__(self, net: nn.Module, lr: float, decay: float, muon: bool) -> None:
-        hidden: list[Tensor] = []
-        others: list[Tensor] = []  # biases, gains and narrow output layers
-        for param in net.parameters():
-            if param.requires_grad:
-                is_hidden = muon and param.ndim > 1 and min(len(param), param[0].numel()) >= 16
-                (hidden if is_hidden else others).append(param)
-        self._lr = lr
+        params = [param for param in net.parameters() if param.requires_grad]
+        # Biases, gains and narrow output layers are left to AdamW.
+        hidden = [p for p in params if muon and p.ndim > 1 and min(len(p), p[0].numel()) >= 16]
+        others = [param for param in params if all(param is not p for p in hidden)]
         fused = all(param.is_contiguous() for param in others)
         self.parts: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(others, lr, weight_decay=decay, fused=fused)
@@ -78,7 +75,7 @@ class ConvOptimizer:
     def step(self, factor: float = 1.0) -> None:
         """Applies the current gradients at `factor` times the learning rate."""
         for part in self.parts:
-            part.param_groups[0]["lr"] = self._lr * factor
+            part.param_groups[0]["lr"] = part.defaults["lr"] * factor
             part.step()
 
 
@@ -101,17 +98,6 @@ def save_checkpoint(
             tensors |= {f"optimizer.{number}.{index}.{key}": t for key, t in state.items()}
     tensors |= {f"extra.{name}": tensor for name, tensor in (extra or {}).items()}
     Weights("checkpoint", tensors, counters).save(path)
-
-
-def load_checkpoint(
-    path: Path, net: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
-) -> dict[str, Any]:
-    """Restores `net` and `optimizers` and returns the counters, or {} if there is no file."""
-    if not path.exists():
-        return {}
-    checkpoint = Weights.load(path, "checkpoint")
-    restore_checkpoint(checkpoint, net, optimizers)
-    return checkpoint.config
 
 
 def restore_checkpoint(

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_or
 
 import numpy as np
 import pydantic
-from annotated_types import BaseMetadata, Ge, GroupedMetadata, Gt, Interval
+from annotated_types import BaseMetadata, Ge, GroupedMetadata, Interval
 
 from allweather.core.errors import InputError, check_choice, unknown
 
@@ -25,7 +25,6 @@ Result = TypeVar("Result")
 
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
-Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 Minutes = Annotated[float, Interval(ge=0.001, le=100_000)]
@@ -140,9 +139,6 @@ def _expected(schema: Mapping[str, Any]) -> str:
         return f"a whole number{bounds if low > -math.inf else ''}"
     if kind == "number":
         left, right = "[" if "minimum" in schema else "(", "]" if "maximum" in schema else ")"
-        return (
-            "a number"
-            if high == -low == math.inf
-            else f"a number in {left}{low:g}, {high:g}{right}"
-        )
+        bounds = f" in {left}{low:g}, {high:g}{right}"
+        return f"a number{'' if high == -low == math.inf else bounds}"
     return _KINDS.get(kind, "of another type")

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -97,12 +96,6 @@ def write_text(path: Path, text: str) -> None:
     """Replaces `path` atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
-
-
-def copy_file(source: Path, path: Path) -> None:
-    """Replaces `path` atomically."""
-    with replacing(path) as scratch:
-        shutil.copyfile(source, scratch)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
@@ -17,32 +16,14 @@ from allweather.corruptions.suites import Suite, get_suite
 from allweather.media.frames import Size, to_grey
 
 SPLITS = ("train", "test", "all")
-
-Clip = Callable[[int], np.ndarray]
-"""Maps a step to an (H, W, 3) uint8 frame."""
-
 THUMBNAIL = 8
 
+Clips = ClipFolder | GeneratedClips
+"""One split of a source of backgrounds. Results record its `source`, `split` and `hash`.
 
-@runtime_checkable
-class Clips(Protocol):
-    """One split of a source of backgrounds. Any number names a clip.
-
-    Attributes:
-        source: What results call the source.
-        split: Which share of it these are.
-        hash: Identifies the clips.
-    """
-
-    source: str
-    split: str
-    hash: str
-
-    def name(self, number: int) -> str:
-        """What results call a clip."""
-
-    def open(self, number: int, size: Size) -> Clip:
-        """Returns a clip at a frame size. It never ends."""
+Any number is a clip. `name(number)` is what results call it, and `open(number, size)` returns it
+as a function from any step to an (H, W, 3) uint8 frame.
+"""
 
 
 def open_clips(backgrounds: StrPath | Clips | None, split: str) -> Clips:
@@ -77,7 +58,7 @@ class Backdrop:
         """Starts the clip of the numbered episode."""
         self._number = episode % self.video.clips if self.video.clips else episode
         self._step = int(rng.integers(MAX_FRAMES)) if self.video.random_start else 0
-        self._playing: tuple[Size, Clip] | None = None
+        self._playing: tuple[Size, Callable[[int], np.ndarray]] | None = None
         self.clip = self.clips.name(self._number)
 
     def advance(self) -> None:

@@ -1,25 +1,29 @@
 """Backgrounds from a folder of videos and of frame folders, decoded once into a bounded cache."""
 
-import functools
+import contextlib
 import itertools
+import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
-from allweather.core.cache import cached_array
 from allweather.core.errors import InputError
-from allweather.core.files import short_hash
+from allweather.core.files import locked, replacing, short_hash
 from allweather.media.frames import Size
 from allweather.media.images import read_image
 from allweather.media.recordings import clip_files, find_clips, scale_frame
 from allweather.media.video import VIDEO_SUFFIXES, read_frames
 
+log = logging.getLogger(__name__)
+
 TEST_SHARE = 0.25
 MAX_FRAMES = 1000
 MAX_PIXELS = 256 * 256
+MAX_CACHE_BYTES = 4 * 2**30
 
 
 class ClipFolder:
@@ -44,7 +48,10 @@ class ClipFolder:
         self.source = f"{self._folder.name}/"
         self.split = split
         # Names and sizes, so that a copy of the folder has the same hash.
-        listing = [(self.name(i), _fingerprint(clip)) for i, clip in enumerate(self._clips)]
+        listing = [
+            (self.name(number), [len(files), files[0].stat().st_size, files[-1].stat().st_size])
+            for number, files in enumerate(map(_files, self._clips))
+        ]
         self.hash = short_hash(ascii(listing))
 
     def name(self, number: int) -> str:
@@ -56,7 +63,7 @@ class ClipFolder:
         shrink = min(math.sqrt(MAX_PIXELS / (size[0] * size[1])), 1)
         stored = max(int(size[0] * shrink), 1), max(int(size[1] * shrink), 1)
         files = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in _files(clip)]
-        frames = cached_array(ascii([files, stored]), functools.partial(_decode, clip, stored))
+        frames = cached_array(ascii([files, stored]), lambda: _decode(clip, stored))
         return lambda step: scale_frame(np.asarray(frames[step % len(frames)]), size)
 
 
@@ -81,20 +88,51 @@ def _rank(clip: Path) -> float:
     return int(short_hash(os.fsencode(name)), 16) / 16**12
 
 
-def _fingerprint(clip: Path) -> list[int]:
-    """The number of files, and the bytes of the first and the last."""
-    files = _files(clip)
-    return [len(files), files[0].stat().st_size, files[-1].stat().st_size]
-
-
 def _files(clip: Path) -> list[Path]:
     return clip_files(clip)[:MAX_FRAMES]
 
 
 def _decode(clip: Path, size: Size) -> np.ndarray:
-    frames: Iterator[np.ndarray]
     if clip.is_dir():
-        frames = (scale_frame(read_image(file), size) for file in _files(clip))
-    else:
-        frames = read_frames(clip, size)
-    return np.stack(list(itertools.islice(frames, MAX_FRAMES)))
+        return np.stack([scale_frame(read_image(file), size) for file in _files(clip)])
+    return np.stack(list(itertools.islice(read_frames(clip, size), MAX_FRAMES)))
+
+
+def cache_folder() -> Path:
+    """Returns ALLWEATHER_CACHE, or else `allweather` in the user's cache folder."""
+    default = platformdirs.user_cache_dir("allweather", appauthor=False)
+    return Path(os.environ.get("ALLWEATHER_CACHE") or default).expanduser()
+
+
+def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns what `make` gave for `key`, and calls it if that is not in the cache.
+
+    Processes share the arrays through memory maps. The least recently used ones make room. If the
+    cache cannot be written, the array is returned all the same.
+    """
+    path = cache_folder() / "arrays" / f"{short_hash(key, 32)}.npy"
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return array
+    array = make()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path.with_name(".lock"), wait=True), replacing(path) as scratch:
+            _trim(path.parent, MAX_CACHE_BYTES - array.nbytes)
+            np.save(scratch, array, allow_pickle=False)
+    except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
+        log.warning("The cache cannot be written (%s). Set ALLWEATHER_CACHE to a folder.", error)
+    return array
+
+
+def _trim(folder: Path, room: int) -> None:
+    entries = []
+    for path in folder.glob("*.npy"):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            path.unlink(missing_ok=True)

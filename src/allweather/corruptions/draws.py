@@ -1,6 +1,5 @@
 """Where an operator gets its random numbers, and what it may know of earlier frames."""
 
-import abc
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,8 +10,10 @@ from torch import Tensor
 from allweather.core.seeds import derive_seed
 
 
-class Draws(abc.ABC):
-    """Random numbers for a batch of B frames.
+class Draws:
+    """Random numbers for a batch of B frames, of which each generator serves `frames_each`.
+
+    One generator for the whole batch, on any device, is the quick form, for training.
 
     Attributes:
         elapsed: The steps since the operator became active. For independent frames, 0.
@@ -22,17 +23,23 @@ class Draws(abc.ABC):
     elapsed = 0.0
     previous: Tensor | None = None
 
-    @abc.abstractmethod
+    def __init__(self, generators: Sequence[torch.Generator], frames_each: int) -> None:
+        self._generators = generators
+        self._frames_each = frames_each
+
     def uniform(self, *shape: int) -> Tensor:
         """Draws (B, *shape) float32 from U[0, 1)."""
+        size = self._frames_each, *shape
+        return _cat([torch.rand(size, generator=g, device=g.device) for g in self._generators])
 
-    @abc.abstractmethod
     def normal(self, *shape: int) -> Tensor:
         """Draws (B, *shape) float32 from N(0, 1)."""
+        size = self._frames_each, *shape
+        return _cat([torch.randn(size, generator=g, device=g.device) for g in self._generators])
 
-    @abc.abstractmethod
     def poisson(self, rates: Tensor) -> Tensor:
         """Draws a count for each of (B, ...) rates."""
+        return _cat(list(map(torch.poisson, rates.split(self._frames_each), self._generators)))
 
     def held(self, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         """Returns `make(draws, *args)`: in a sequence, the same while the operator stays active."""
@@ -43,19 +50,13 @@ class StreamDraws(Draws):
     """A CPU generator for each frame, so that no frame depends on what else is in its batch."""
 
     def __init__(self, seeds: Sequence[int]) -> None:
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-
-    def uniform(self, *shape: int) -> Tensor:
-        return _stack([torch.rand(shape, generator=g) for g in self._generators])
-
-    def normal(self, *shape: int) -> Tensor:
-        return _stack([torch.randn(shape, generator=g) for g in self._generators])
+        super().__init__([torch.Generator().manual_seed(seed) for seed in seeds], frames_each=1)
 
     def poisson(self, rates: Tensor) -> Tensor:
         # NumPy's sampler is several times quicker than PyTorch's on a CPU.
         rngs = map(np.random.default_rng, (2**24 * self.uniform(4)).long().tolist())
         counts = [rng.poisson(rate) for rng, rate in zip(rngs, rates.numpy(), strict=True)]
-        return _stack([torch.from_numpy(count).float() for count in counts])
+        return _cat([torch.from_numpy(count).float()[None] for count in counts])
 
 
 class SegmentDraws(StreamDraws):
@@ -72,29 +73,10 @@ class SegmentDraws(StreamDraws):
         return self._layouts[make, args]
 
 
-class BatchDraws(Draws):
-    """One generator for the whole batch, on any device: the quick form, for training."""
-
-    def __init__(self, generator: torch.Generator, batch: int) -> None:
-        self._generator = generator
-        self._batch = batch
-
-    def uniform(self, *shape: int) -> Tensor:
-        g = self._generator
-        return torch.rand((self._batch, *shape), generator=g, device=g.device)
-
-    def normal(self, *shape: int) -> Tensor:
-        g = self._generator
-        return torch.randn((self._batch, *shape), generator=g, device=g.device)
-
-    def poisson(self, rates: Tensor) -> Tensor:
-        return torch.poisson(rates, self._generator)
-
-
 def uniform(draw: Draws, count: int) -> Tensor:
     """A layout for `Draws.held`: `count` numbers from U[0, 1), as (count, B, 1, 1, 1)."""
     return draw.uniform(count, 1, 1, 1).transpose(0, 1)
 
 
-def _stack(rows: list[Tensor]) -> Tensor:
-    return rows[0][None] if len(rows) == 1 else torch.stack(rows)  # one frame needs no copy
+def _cat(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)  # one part needs no copy

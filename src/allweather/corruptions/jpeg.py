@@ -19,8 +19,9 @@ _TO_YCBCR = [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688
 
 def jpeg(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """A round trip at quality round(90 − 80s), 4:2:0. Its blocks are 8 px at every size."""
-    quality = quality_at(s)
-    return libjpeg(o, quality) if o.device.type == "cpu" else tensor_jpeg(o, quality)
+    if o.device.type == "cpu":
+        return to_tensor(libjpeg(to_frames(o), quality_at(s)))
+    return tensor_jpeg(o, quality_at(s))
 
 
 def quality_at(s: Tensor) -> Tensor:
@@ -28,12 +29,7 @@ def quality_at(s: Tensor) -> Tensor:
     return (90 - 80 * s).round()
 
 
-def libjpeg(o: Tensor, quality: Tensor) -> Tensor:
-    """Encodes and decodes each of (B, 3, H, W) frames at its (B, 1, 1, 1) quality."""
-    return to_tensor(round_trip(to_frames(o), quality))
-
-
-def round_trip(frames: np.ndarray, quality: Tensor) -> np.ndarray:
+def libjpeg(frames: np.ndarray, quality: Tensor) -> np.ndarray:
     """Encodes and decodes each of (B, H, W, 3) uint8 frames at its quality."""
     pairs = zip(frames, quality.flatten().tolist(), strict=True)
     return np.stack([np.asarray(_encode(frame, int(q))) for frame, q in pairs])

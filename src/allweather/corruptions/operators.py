@@ -1,6 +1,8 @@
-"""The registry of operators, and `corrupt`."""
+"""The registry of operators, the form that users' functions take in it, and `corrupt`."""
 
+import contextlib
 import functools
+import inspect
 import logging
 import pkgutil
 from collections.abc import Callable
@@ -9,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from allweather.core.errors import InputError, check_choice, check_range
-from allweather.core.imports import import_object
+from allweather.core.files import short_hash
+from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.seeds import derive_seed
 from allweather.corruptions import jpeg
-from allweather.corruptions.custom import UserFormula
 from allweather.corruptions.draws import Draws, StreamDraws
 from allweather.media.frames import check_frames, to_frames, to_tensor
 
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 _PIXELS_PER_BATCH = 2**19
 
 Formula = Callable[[Tensor, Tensor, Draws, float | None], Tensor]
+UserFunction = Callable[[np.ndarray, float, np.random.Generator], ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -67,19 +71,64 @@ class Operator:
         with torch.inference_mode():
             s = torch.full((len(frames), 1, 1, 1), severity)
             if self.formula is jpeg.jpeg:
-                return jpeg.round_trip(frames, jpeg.quality_at(s))
+                return jpeg.libjpeg(frames, jpeg.quality_at(s))
             o = to_tensor(frames)
             return to_frames(self.formula(o, s, draw, self._scale(o, fixed_pixels)), reuse=True)
 
     def _scale(self, o: Tensor, fixed_pixels: bool) -> float | None:
         return None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
 
-    def definition(self) -> list[Any]:
-        """What a suite's hash takes from it."""
-        return [
-            self.name,
-            self.formula.hash if isinstance(self.formula, UserFormula) else self.variant,
-        ]
+
+@dataclass(frozen=True)
+class UserFormula:
+    """Gives a user's NumPy function of one frame the batched form of the built-in operators."""
+
+    function: UserFunction
+    name: str
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(
+                f"The operator {self.name} must be a function of (frame, severity, rng); "
+                f"got {self.function!r}."
+            )
+
+    def __call__(self, o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+        seeds = (2**24 * draw.uniform(4)).long().tolist()
+        each = zip(to_frames(o), s.flatten().tolist(), seeds, strict=True)
+        frames = [self._apply(frame, round(severity, 6), seed) for frame, severity, seed in each]
+        return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).to(o.device)
+
+    @functools.cached_property
+    def hash(self) -> str:
+        """Identifies the function by its source and by what it does to a test frame.
+
+        The source alone would miss a change to a value that it captures, or to what it calls.
+        """
+        content = b""
+        with contextlib.suppress(OSError, TypeError):
+            content += inspect.getsource(getattr(self.function, "func", self.function)).encode()
+        frame = np.random.default_rng(0).integers(256, size=(84, 84, 3), dtype=np.uint8)
+        # A function may need another size, or draw from another generator and never repeat.
+        with contextlib.suppress(InputError):
+            once, again = (self._apply(frame.copy(), 0.7, [0]).round() for _ in range(2))
+            if np.array_equal(once, again):
+                content += once.tobytes()
+        return short_hash(content)
+
+    def _apply(self, frame: np.ndarray, severity: float, seed: list[int]) -> np.ndarray:
+        if severity == 0:
+            return frame.astype(np.float32)
+        with wrap_user_errors(f"The operator {self.name}"):
+            result = self.function(frame, severity, np.random.default_rng(seed))
+            array = np.asarray(result, np.float32)
+        if array.shape != frame.shape or not np.isfinite(array).all():
+            got = "NaN or infinity" if array.shape == frame.shape else f"shape {array.shape}"
+            raise InputError(
+                f"The operator {self.name} must return a frame of shape {frame.shape} with values "
+                f"from 0 to 255; got {'None' if result is None else got}."
+            )
+        return array
 
 
 def _unchanged(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:

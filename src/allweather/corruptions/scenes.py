@@ -53,12 +53,3 @@ class Video:
 
 
 SceneChange = Colours | Video
-
-SCENE_CHANGES: tuple[SceneChange, ...] = (
-    Colours("color-easy", 0.1),
-    Colours("color-hard", 0.2),
-    Video("video-easy", "always", clips=10),
-    Video("video-hard", "never", clips=100),
-    Video("video-uniform", "trodden", clips=1, grey=True, random_start=True),
-    Video("video-diverse", "trodden", clips=None, grey=True, random_start=True),
-)

@@ -13,7 +13,6 @@ from allweather.corruptions.operators import Operator
 
 SEVERITY_STEP = 0.02
 STAY = 0.8
-MAX_MODES = 256
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -52,15 +51,6 @@ class Chain:
         leave = 1 - float(np.mean(np.diagonal(self.transitions)))
         return 1 / (leave or 1 - STAY)
 
-    def bounds(self, mode: Mode) -> tuple[float, float]:
-        """The lowest and the highest severity of one of the modes."""
-        return self.band or (0.9 * mode.severity, min(1.1 * mode.severity, 1.0))
-
-    def definition(self) -> list[Any]:
-        """All that decides the frames, as JSON."""
-        modes = [[mode.operator.definition(), mode.severity] for mode in self.modes]
-        return [modes, np.round(self.transitions, 9).tolist(), self.band, self.round_robin]
-
 
 def even_transitions(count: int, stay: float) -> Matrix:
     """Each of `count` modes stays with the chance `stay`, and the others share the rest."""
@@ -94,8 +84,8 @@ class Walk:
     """
 
     def __init__(self, chain: Chain, rng: np.random.Generator, episode: int = 0) -> None:
-        self._chain = chain
-        self._rng = rng
+        self.chain = chain
+        self.rng = rng
         count = len(chain.modes)
         self._index = episode % count if chain.round_robin else int(rng.integers(count))
         self._severity: float | None = None
@@ -103,19 +93,18 @@ class Walk:
 
     def step(self, pace: float = 1.0) -> Mode:
         """Returns the next frame's mode. A frame that lasts `pace` steps moves that much on."""
-        rng = self._rng
-        row = self._chain.transitions[self._index]
-        if self._severity is not None and rng.random() < (1 - row[self._index]) * pace:
+        row = self.chain.transitions[self._index]
+        if self._severity is not None and self.rng.random() < (1 - row[self._index]) * pace:
             others = np.array(row)
             others[self._index] = 0
-            self._index = int(rng.choice(len(row), p=others / others.sum()))
+            self._index = int(self.rng.choice(len(row), p=others / others.sum()))
             self._severity = None
-        mode = self._chain.modes[self._index]
-        low, high = self._chain.bounds(mode)
+        mode = self.chain.modes[self._index]
+        low, high = self.chain.band or (0.9 * mode.severity, min(1.1 * mode.severity, 1.0))
         self.entered = self._severity is None
         if self._severity is None:
-            self._severity = rng.uniform(low, high)
+            self._severity = self.rng.uniform(low, high)
         else:
-            drift = rng.normal(0, SEVERITY_STEP * math.sqrt(pace))
+            drift = self.rng.normal(0, SEVERITY_STEP * math.sqrt(pace))
             self._severity = min(max(self._severity + drift, low), high)
         return Mode(mode.operator, self._severity)

@@ -1,6 +1,7 @@
 """`Stream`: a suite applied to one sequence of frames."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from allweather.core.seeds import EpisodeSeeds, derive_seed
 from allweather.corruptions.backgrounds import Backdrop, clips_for
 from allweather.corruptions.draws import SegmentDraws
 from allweather.corruptions.scenes import Colours, Video
-from allweather.corruptions.schedule import Chain, Mode, Walk
+from allweather.corruptions.schedule import Mode, Walk
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.media.frames import check_frames, to_tensor
 
@@ -33,6 +34,8 @@ class Stream:
 
     Attributes:
         modes: The operators on the last frame, each with its `corruption` and `severity`.
+        needs_mask: Whether the suite swaps the background, so that frames need a foreground mask.
+        clip: The name of this sequence's background clip, if there is one.
 
     >>> stream = Stream("low_light", seed=0)
     >>> clip = stream(np.full((10, 84, 84, 3), 200, np.uint8))
@@ -54,25 +57,21 @@ class Stream:
         make_fork_safe()
         self.suite = get_suite(suite)
         self._fixed_pixels = fixed_pixels
-        if isinstance(self.suite.scene, Colours):
+        scene = self.suite.scene
+        if isinstance(scene, Colours):
             raise InputError(
-                f"{self.suite.scene.name} repaints a simulator's scene, so it works only through "
+                f"{scene.name} repaints a simulator's scene, so it works only through "
                 "allweather.make. On other frames, use a suite of operators, such as vdcs."
             )
         if mean_stay is not None:
             check_range("The mean stay", mean_stay, 1e-6, math.inf)
-        scene = self.suite.scene
         clips = clips_for([self.suite], backgrounds, split)
         self._backdrop = Backdrop(scene, clips) if clips and isinstance(scene, Video) else None
+        self.needs_mask = self._backdrop is not None
         self._mean_stay = mean_stay
         self._episodes = EpisodeSeeds("corruption", camera)
         self._episode_offset = derive_seed(0, camera) if camera else 0
         self.reset(seed)
-
-    @property
-    def needs_mask(self) -> bool:
-        """Whether the suite swaps the background, for which each frame needs a foreground mask."""
-        return self._backdrop is not None
 
     @property
     def corruption(self) -> str:
@@ -86,20 +85,16 @@ class Stream:
         """The highest severity of the operators on the last frame."""
         return max((mode.severity for mode in self.modes), default=0.0)
 
-    @property
-    def clip(self) -> str | None:
-        """The name of this sequence's background clip, if there is one."""
-        return self._backdrop.clip if self._backdrop else None
-
     def reset(self, seed: int | None = None) -> None:
         """Starts a sequence: the one that `seed` names, or else the stream's next."""
         rng = self._episodes.start(seed)
         episode = self._episodes.number + self._episode_offset
         if self._backdrop:
             self._backdrop.reset(episode, rng)
+        self.clip = self._backdrop.clip if self._backdrop else None
         rngs = rng.spawn(len(self.suite.chains))
         self._stages = [
-            _Stage(chain, stream, episode, self._fixed_pixels, self._mean_stay)
+            _Stage(Walk(chain, stream, episode), self._fixed_pixels, self._mean_stay)
             for chain, stream in zip(self.suite.chains, rngs, strict=True)
         ]
         self.modes: list[Mode] = []
@@ -116,8 +111,6 @@ class Stream:
         """
         shape = check_frames(frames).shape
         truth = {} if mask is None else {"mask": _check_mask(mask, shape[:-1])}
-        if frames.ndim == 3:
-            return self.step(frames, truth, duration)[0]
         result = np.empty(shape, np.uint8)
         for t in np.ndindex(shape[:-3]):
             result[t] = self.step(frames[t], {k: v[t] for k, v in truth.items()}, duration)[0]
@@ -150,52 +143,37 @@ class Stream:
         return frame.copy() if result is frame else result, truth
 
 
+@dataclass
 class _Stage:
     """One chain at work on one sequence."""
 
-    mode: Mode
-    _draws: SegmentDraws
-
-    def __init__(
-        self,
-        chain: Chain,
-        rng: np.random.Generator,
-        episode: int,
-        fixed_pixels: bool,
-        mean_stay: float | None,
-    ) -> None:
-        self._rng = rng
-        self._walk = Walk(chain, rng, episode)
-        self._fixed_pixels = fixed_pixels
-        self._steps_per_unit = chain.mean_stay / mean_stay if mean_stay else 1.0
-        self._remembers = any(mode.operator.moves for mode in chain.modes)
-        self._last: tuple[np.ndarray, Truth] | None = None
+    walk: Walk
+    fixed_pixels: bool
+    mean_stay: float | None
+    last: np.ndarray | None = None  # the last frame and its truth, for operators that move pixels
 
     def __call__(
         self, frame: np.ndarray, truth: Truth, duration: float
     ) -> tuple[np.ndarray, Truth]:
-        pace = duration * self._steps_per_unit
-        self.mode = self._walk.step(pace)
+        chain = self.walk.chain
+        pace = duration * (chain.mean_stay / self.mean_stay) if self.mean_stay else duration
+        self.mode = self.walk.step(pace)
         operator, severity = self.mode
-        if self._walk.entered:
-            self._draws = SegmentDraws(int(self._rng.integers(2**63)))
+        if self.walk.entered:
+            self._draws = SegmentDraws(int(self.walk.rng.integers(2**63)))
         if severity and operator.moves:
             planes = _join(frame, truth)
-            last = self._last and _join(*self._last)
             self._draws.previous = None
-            if last is not None and last.shape == planes.shape:
-                self._draws.previous = to_tensor(last[None])
-            frame, truth = _split(self._apply(planes), truth)
+            if self.last is not None and self.last.shape == planes.shape:
+                self._draws.previous = to_tensor(self.last[None])
+            moved = operator.on_frames(planes[None], severity, self._draws, self.fixed_pixels)
+            frame, truth = _split(moved[0], truth)
         elif severity:
-            frame = self._apply(frame)
+            frame = operator.on_frames(frame[None], severity, self._draws, self.fixed_pixels)[0]
         self._draws.elapsed += pace
-        if self._remembers:
-            self._last = frame.copy(), {name: image.copy() for name, image in truth.items()}
+        if any(mode.operator.moves for mode in chain.modes):
+            self.last = _join(frame, truth)
         return frame, truth
-
-    def _apply(self, image: np.ndarray) -> np.ndarray:
-        operator, severity = self.mode
-        return operator.on_frames(image[None], severity, self._draws, self._fixed_pixels)[0]
 
 
 def _join(frame: np.ndarray, truth: Truth) -> np.ndarray:

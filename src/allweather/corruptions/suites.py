@@ -2,28 +2,24 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from allweather.core.errors import InputError, check_choice, check_range, unknown
 from allweather.core.files import read_toml, short_hash
 from allweather.corruptions import operators, vdcs
-from allweather.corruptions.custom import UserFormula, UserFunction, check_new_name
-from allweather.corruptions.operators import CLEAN, OPERATORS, Formula, Operator, get_operator
-from allweather.corruptions.scenes import SCENE_CHANGES, SceneChange
-from allweather.corruptions.schedule import (
-    MAX_MODES,
-    STAY,
-    Chain,
-    Mode,
-    check_transitions,
-    even_transitions,
-)
+from allweather.corruptions.operators import OPERATORS, Operator, UserFormula, UserFunction
+from allweather.corruptions.scenes import Colours, SceneChange, Video
+from allweather.corruptions.schedule import STAY, Chain, Mode, check_transitions, even_transitions
 
 MAX_CHAINS = 16
+MAX_MODES = 256
 
 
 @dataclass(frozen=True)
@@ -52,9 +48,8 @@ class Suite:
             clips: The hash of the background clips, for a suite that shows them.
         """
         scene = self.scene and dataclasses.astuple(self.scene)
-        chains = [chain.definition() for chain in self.chains]
-        definition = [self.version, fixed_pixels, chains, scene, clips]
-        return short_hash(json.dumps(definition))
+        chains = [_definition(chain) for chain in self.chains]
+        return short_hash(json.dumps([self.version, fixed_pixels, chains, scene, clips]))
 
     @property
     def modes(self) -> list[Mode]:
@@ -62,30 +57,43 @@ class Suite:
         return list(dict.fromkeys(mode for chain in self.chains for mode in chain.modes))
 
 
-def _chain(members: Sequence[Operator], stay: float) -> Chain:
+def _definition(chain: Chain) -> list[Any]:
+    """All that decides a chain's frames, as JSON."""
+    modes = []
+    for operator, severity in chain.modes:
+        formula = operator.formula
+        variant = formula.hash if isinstance(formula, UserFormula) else operator.variant
+        modes.append([[operator.name, variant], severity])
+    return [modes, np.round(chain.transitions, 9).tolist(), chain.band, chain.round_robin]
+
+
+def _chain(members: Sequence[Operator], stay: float, **options: Any) -> Chain:
     modes = tuple(Mode(operator, operator.base) for operator in members)
-    return Chain(modes, even_transitions(len(modes), stay))
-
-
-def _family(members: Sequence[Operator]) -> Chain:
-    return dataclasses.replace(_chain(members, stay=1.0), round_robin=True)
+    return Chain(modes, even_transitions(len(modes), stay), **options)
 
 
 def _as_released(operator: Operator) -> Operator:
-    formula: Formula = vdcs.fine_snow if operator.name == "snow" else operator.formula
+    formula = vdcs.fine_snow if operator.name == "snow" else operator.formula
     return dataclasses.replace(operator, formula=formula, fixed_pixels=True, variant="release")
 
 
-_SCENES = {scene.name: scene for scene in SCENE_CHANGES}
-_STORM_CHAIN = dataclasses.replace(_chain(operators.VDCS, STAY), band=(0.3, 1.0))
+_VIDEO_HARD = Video("video-hard", "never", clips=100)
+_SCENES: tuple[SceneChange, ...] = (
+    Colours("color-easy", 0.1),
+    Colours("color-hard", 0.2),
+    Video("video-easy", "always", clips=10),
+    _VIDEO_HARD,
+    Video("video-uniform", "trodden", clips=1, grey=True, random_start=True),
+    Video("video-diverse", "trodden", clips=None, grey=True, random_start=True),
+)
 BUILT_IN = (
     Suite("clean"),
     Suite("vdcs", (_chain(operators.VDCS, STAY),)),
     Suite("vdcs-release", (_chain([_as_released(o) for o in operators.VDCS], 0.95),), size=64),
-    Suite("unseen", (_family(operators.UNSEEN),)),
-    Suite("camera", (_family(operators.CAMERA),)),
-    *(Suite(name, scene=scene) for name, scene in _SCENES.items()),
-    Suite("storm", (_STORM_CHAIN,) * 3, _SCENES["video-hard"]),
+    Suite("unseen", (_chain(operators.UNSEEN, stay=1.0, round_robin=True),)),
+    Suite("camera", (_chain(operators.CAMERA, stay=1.0, round_robin=True),)),
+    *(Suite(scene.name, scene=scene) for scene in _SCENES),
+    Suite("storm", (_chain(operators.VDCS, STAY, band=(0.3, 1.0)),) * 3, _VIDEO_HARD),
 )
 SUITES = {suite.name: suite for suite in BUILT_IN}
 _RESERVED = frozenset([*SUITES, *OPERATORS])
@@ -140,7 +148,7 @@ def register_operator(name: str, function: UserFunction, base: float = 0.5) -> N
     >>> get_suite("fade@0.2").modes[0].severity
     0.2
     """
-    check_new_name(name, _RESERVED)
+    _check_new_name(name)
     operator = Operator(name, UserFormula(function, name), check_range("base", base, 0, 1))
     SUITES.pop(name, None)
     OPERATORS[name] = operator
@@ -165,11 +173,21 @@ def register_suite(
     >>> get_suite("showers") == showers
     True
     """
-    check_new_name(name, _RESERVED)
+    _check_new_name(name)
     suite = _markov(name, modes, transitions, stay)
     OPERATORS.pop(name, None)
     SUITES[name] = suite
     return suite
+
+
+def _check_new_name(name: str) -> None:
+    """Refuses the name of a built-in suite or operator, and one that a suite cannot spell."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
+        raise InputError(f"A name has only letters, digits, '_' and '-'; got {name!r}.")
+    if name in _RESERVED:
+        raise InputError(
+            f"{name} is built in, and published results rely on it. Choose another name."
+        )
 
 
 def _single(name: str) -> Suite:
@@ -187,7 +205,7 @@ def _single(name: str) -> Suite:
 
 def _mode(text: str) -> Mode:
     name, at, number = text.partition("@")
-    operator = CLEAN if text == "clean" else get_operator(name)
+    operator = operators.CLEAN if text == "clean" else operators.get_operator(name)
     try:
         base = float(number) if at else operator.base
     except ValueError:

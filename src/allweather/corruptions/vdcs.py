@@ -16,38 +16,28 @@ from torch.nn import functional as F
 
 from allweather.corruptions.draws import Draws
 from allweather.corruptions.imaging import canvas_size, convolve, reflect
-from allweather.media.frames import resize
+from allweather.media.frames import Size, resize
 
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
-    canvas = _Canvas(o, scale, max_count=500)
-    y, x, length, angle = draw.uniform(4, 1, canvas.max_count).unbind(1)
+    y, x, length, angle = _shapes(o, draw, scale, count=500)
     angle = torch.deg2rad(70 + 20 * angle)
     along = torch.arange(10.0, device=o.device)[:, None]
-    m = canvas.paint(
-        s,
-        y * canvas.height + along * angle.sin(),
-        x * canvas.width + along * angle.cos(),
-        covered=along < 3 + (8 * length).floor(),
-        values=torch.ones_like(length),
-    )
-    return _blend(o, 255, 0.3 * m)
+    y, x = y + along * angle.sin(), x + along * angle.cos()
+    covered = along < 3 + (8 * length).floor()
+    m = _paint(s, canvas_size(o, scale), y, x, covered, torch.ones_like(length))
+    return _blend(o, 255, 0.3 * resize(m, (o.shape[-2], o.shape[-1])))
 
 
 def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
     """⌊1000s⌋ discs of radius 1 to `largest` px."""
-    canvas = _Canvas(o, scale, max_count=1000)
-    y, x, radius, value = draw.uniform(4, 1, canvas.max_count).unbind(1)
+    y, x, radius, value = _shapes(o, draw, scale, count=1000)
     dy, dx, distance = _disc(o.device)
-    m = canvas.paint(
-        s,
-        (y * canvas.height).floor() + dy,
-        (x * canvas.width).floor() + dx,
-        covered=distance <= 1 + (largest * radius).floor(),
-        values=(200 + 55 * value) / 255,
-    )
-    return _blend(o, 255, 0.5 * m)
+    y, x = y.floor() + dy, x.floor() + dx
+    covered = distance <= 1 + (largest * radius).floor()
+    m = _paint(s, canvas_size(o, scale), y, x, covered, (200 + 55 * value) / 255)
+    return _blend(o, 255, 0.5 * resize(m, (o.shape[-2], o.shape[-1])))
 
 
 def fine_snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -63,11 +53,17 @@ def haze(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
 
 
 def motion_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
-    """A line kernel of length 5 + 20s px at a random angle, with a reflected border."""
+    """An anti-aliased line of length 5 + 20s px at a random angle, with a reflected border."""
     scale = scale or 1.0
     radius = math.ceil(12.5 * scale + 0.5)
-    kernel = line_kernel((5 + 20 * s) * scale, 2 * math.pi * draw.uniform(1, 1, 1), radius)
-    return convolve(o, kernel)
+    length = (5 + 20 * s) * scale
+    angle = 2 * math.pi * draw.uniform(1, 1, 1)
+    x = torch.arange(-radius, radius + 1, device=o.device)
+    y = x[:, None]
+    cos, sin = angle.cos(), angle.sin()
+    along, across = x * cos + y * sin, y * cos - x * sin
+    line = (length / 2 + 0.5 - along.abs()).clamp(0, 1) * (1 - across.abs()).clamp(min=0)
+    return convolve(o, line / line.sum((-2, -1), keepdim=True))
 
 
 def gaussian_noise(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -78,16 +74,6 @@ def gaussian_noise(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Te
 def low_light(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """Dimmed by 0.8s, with noise of deviation 15s."""
     return (1 - 0.8 * s) * o + 15 * s * draw.normal(*o.shape[1:])
-
-
-def line_kernel(length: Tensor, angle: Tensor, radius: int) -> Tensor:
-    """Returns (B, 1, K, K) anti-aliased lines, 1 px wide, that sum to 1; K is 2·radius + 1."""
-    x = torch.arange(-radius, radius + 1, device=length.device)
-    y = x[:, None]
-    cos, sin = angle.cos(), angle.sin()
-    along, across = x * cos + y * sin, y * cos - x * sin
-    kernel = (length / 2 + 0.5 - along.abs()).clamp(0, 1) * (1 - across.abs()).clamp(min=0)
-    return kernel / kernel.sum((-2, -1), keepdim=True)
 
 
 def _blend(o: Tensor, grey: float, a: Tensor) -> Tensor:
@@ -102,43 +88,37 @@ def _disc(device: torch.device) -> Tensor:
     return torch.tensor([p for p in points if p[2] <= 2], device=device).T[..., None]
 
 
-class _Canvas:
-    """Where streaks and flakes are painted: 84 px on its short side, then scaled to the frame.
+def _shapes(o: Tensor, draw: Draws, scale: float | None, count: int) -> tuple[Tensor, ...]:
+    """Draws the rows, columns and two U[0, 1) traits, each (B, 1, N), of `count` to 84² px."""
+    height, width = canvas_size(o, scale)
+    count = round(count * height * width / 84**2) if scale else count
+    y, x, *traits = draw.uniform(4, 1, count).unbind(1)
+    return y * height, x * width, *traits
 
-    Attributes:
-        max_count: How many shapes there are at severity 1. It follows the canvas's area.
+
+def _paint(s: Tensor, size: Size, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
+    """Paints the first ⌊N·s⌋ of N shapes, later over earlier, and blurs them into M.
+
+    Shapes wrap around the edges, so that every pixel is as likely to be covered.
+
+    Args:
+        s: (B, 1, 1, 1) severities.
+        size: That of the result, (B, 1, H, W) in [0, 1].
+        y: (B, P, N) rows of the P points that a shape may have.
+        x: (B, P, N) columns of those points.
+        covered: (B, P, N) bool: whether the shape has the point.
+        values: (B, 1, N) brightness of each shape.
     """
-
-    def __init__(self, o: Tensor, scale: float | None, max_count: int) -> None:
-        self._size = o.shape[-2], o.shape[-1]
-        self.height, self.width = canvas_size(o, scale)
-        self.max_count = round(max_count * self.height * self.width / 84**2) if scale else max_count
-
-    def paint(self, s: Tensor, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
-        """Paints the first ⌊max_count·s⌋ shapes, later over earlier, and blurs them into M.
-
-        Shapes wrap around the edges, so that every pixel is as likely to be covered.
-
-        Args:
-            s: (B, 1, 1, 1) severities.
-            y: (B, P, max_count) rows of the P points that a shape may have.
-            x: (B, P, max_count) columns of those points.
-            covered: (B, P, max_count) bool: whether the shape has the point.
-            values: (B, 1, max_count) brightness of each shape.
-
-        Returns:
-            (B, 1, H, W) in [0, 1].
-        """
-        batch, height, width = len(s), self.height, self.width
-        number = torch.arange(1, self.max_count + 1, device=s.device, dtype=torch.float32)
-        # The margin keeps float32 from turning 500 × 0.7 into 349.
-        painted = number * (number <= self.max_count * s[:, 0] + 1e-3) * covered
-        y, x = y.floor(), x.floor()
-        pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
-        topmost = s.new_zeros(batch, height * width)
-        topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
-        m = F.pad(values[:, 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
-        m = reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
-        m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
-        m = m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]
-        return resize(m / 16, self._size)
+    height, width = size
+    batch, _, count = values.shape
+    number = torch.arange(1, count + 1, device=s.device, dtype=torch.float32)
+    # The margin keeps float32 from turning 500 × 0.7 into 349.
+    painted = number * (number <= count * s[:, 0] + 1e-3) * covered
+    y, x = y.floor(), x.floor()
+    pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
+    topmost = s.new_zeros(batch, height * width)
+    topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
+    m = F.pad(values[:, 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
+    m = reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
+    m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
+    return (m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]) / 16

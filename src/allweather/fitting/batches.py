@@ -9,7 +9,7 @@ from torch import Tensor
 
 from allweather.adapter.models.aco_moe import to_unit
 from allweather.corruptions import operators
-from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.draws import Draws
 from allweather.corruptions.scenes import Colours, SceneChange, Video
 from allweather.corruptions.schedule import Chain, Mode
 from allweather.corruptions.suites import get_suite
@@ -103,12 +103,12 @@ def make_batch(
     images = [full, foreground, 255 * masks, *([] if degraded is None else [degraded])]
     stacked = torch.cat([channels_first(image) for image in images], 1).contiguous()
     if recipe.flips:
-        flip = BatchDraws(generator, len(stacked)).uniform(1, 1, 1) < 0.5
+        flip = Draws([generator], len(stacked)).uniform(1, 1, 1) < 0.5
         stacked = torch.where(flip, stacked.flip(-1), stacked)
     rng = np.random.default_rng(generator.initial_seed())
     runs = zip(counts, stacked.split(list(counts.values())), strict=True)
     parts = [
-        _corrupt(entry, run, recipe, BatchDraws(generator, len(run)), rng, stills)
+        _corrupt(entry, run, recipe, Draws([generator], len(run)), rng, stills)
         for entry, run in runs
         if len(run)
     ]
@@ -116,7 +116,7 @@ def make_batch(
     task = torch.zeros(len(full), dtype=torch.long, device=full.device) if task is None else task
     size, copies = cropping(stacked.shape[-2:], recipe)
     if size != stacked.shape[-2:]:
-        stacked = _crop(stacked, size, copies, BatchDraws(generator, copies * len(stacked)))
+        stacked = _crop(stacked, size, copies, Draws([generator], copies * len(stacked)))
         task = task[:, None].expand(-1, copies).flatten()
     x, clean, foreground, mask, weight = stacked.split([3, 3, 3, 1, 1], dim=1)
     return Batch(to_unit(x), to_unit(clean), to_unit(foreground), mask, weight, task)
@@ -131,7 +131,7 @@ def cropping(size: Sequence[int], recipe: Recipe) -> tuple[Size, int]:
     return (min(size[0], recipe.crop), min(size[1], recipe.crop)), copies
 
 
-def _crop(stacked: Tensor, size: Size, copies: int, draw: BatchDraws) -> Tensor:
+def _crop(stacked: Tensor, size: Size, copies: int, draw: Draws) -> Tensor:
     """Cuts `copies` windows from each result of `_corrupt`. Half hold a pixel of the mask."""
     height, width = stacked.shape[-2:]
     frame = torch.arange(len(stacked) * copies, device=stacked.device) // copies
@@ -149,7 +149,7 @@ def _corrupt(
     entry: MixEntry,
     stacked: Tensor,
     recipe: Recipe,
-    draw: BatchDraws,
+    draw: Draws,
     rng: np.random.Generator,
     stills: Tensor | None,
 ) -> Tensor:

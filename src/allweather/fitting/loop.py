@@ -10,7 +10,8 @@ import torch
 
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.models.monitor import Monitor, goodness
-from allweather.compute.optim import load_checkpoint, save_checkpoint
+from allweather.compute.optim import restore_checkpoint, save_checkpoint
+from allweather.compute.weights import Weights
 from allweather.core.progress import progress
 from allweather.core.progress import progress as progress_bar
 from allweather.core.runs import RunFolder
@@ -52,7 +53,11 @@ def train(
 ) -> Counters:
     """Updates until the budget is used. Validates at the start, the end and evenly between."""
     checkpoint = run.path / "checkpoint.safetensors"
-    counters = Counters(**load_checkpoint(checkpoint, trainer, trainer.optimizer.parts))
+    counters = Counters()
+    if checkpoint.exists():
+        saved = Weights.load(checkpoint, "checkpoint")
+        restore_checkpoint(saved, trainer, trainer.optimizer.parts)
+        counters = Counters(**saved.config)
     run.rewind(counters.validations)
     started -= counters.seconds
     last_checkpoint = time.monotonic()

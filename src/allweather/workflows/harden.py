@@ -14,7 +14,7 @@ from allweather.adapter.runtime import FILE_NAME, output_for
 from allweather.compute.devices import describe_device
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath, copy_file
+from allweather.core.files import StrPath, replacing
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.envs.external.task import pop_env_options
@@ -178,7 +178,9 @@ def run(plan: Plan) -> evaluate.Evaluation:
             folder.log({"step": "collect", "seconds": time.monotonic() - started})
         if not (adapter := folder.path / FILE_NAME).exists():
             left = max(plan.config["minutes"] - folder.logged()[0]["seconds"] / 60, 0.001)
-            copy_file(fit.run(plan.resolve_fit(data=plan.collection.out, minutes=left)), adapter)
+            fitted = fit.run(plan.resolve_fit(data=plan.collection.out, minutes=left))
+            with replacing(adapter) as scratch:
+                scratch.write_bytes(fitted.read_bytes())
         return evaluate.run(plan.resolve_evaluation(folder.path))
 
 

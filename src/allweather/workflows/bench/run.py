@@ -19,7 +19,7 @@ from allweather.compute.graphs import Graphed
 from allweather.core.errors import InputError, check_range
 from allweather.core.machine import peak_memory, seconds_per_call
 from allweather.core.progress import progress
-from allweather.corruptions.draws import BatchDraws
+from allweather.corruptions.draws import Draws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
 from allweather.envs import stock
@@ -163,7 +163,7 @@ def _operators(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timi
 
     count = GPU_BATCH if device.type == "cuda" else POSES
     o = to_tensor(frames.full.numpy(), device).repeat(count // POSES, 1, 1, 1)
-    s, draw = o.new_full((count,), 0.6), BatchDraws(torch.Generator(device), count)
+    s, draw = o.new_full((count,), 0.6), Draws([torch.Generator(device)], count)
     frame_ms = ms(lambda: [operator(o, s, draw) for operator in VDCS]) / count / len(VDCS)
     yield Timing(
         f"corrupt, VDCS in batches of {count}", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s"
