@@ -6,8 +6,8 @@ import torch
 
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture, Repair, compose, repair_loss
 from allweather.adapter.models.frozen import Frozen
+from allweather.compute.acceleration import Graphed
 from allweather.compute.devices import autocast
-from allweather.compute.graphs import Graphed
 from allweather.fitting.recipe import PRESETS
 
 

@@ -8,8 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from allweather.agents.registry import SHIPPED
-from allweather.compute.acceleration import Acceleration
-from allweather.compute.graphs import GraphedUpdate
+from allweather.compute.acceleration import Acceleration, GraphedUpdate
 from allweather.rollout.interface import Actions
 
 AGENTS = [name for name in SHIPPED if name != "distill"]

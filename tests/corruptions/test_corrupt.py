@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import allweather as aw
-from allweather.corruptions.draws import Draws
+from allweather.corruptions.imaging import Draws
 from allweather.corruptions.operators import OPERATORS
 from allweather.media.frames import to_tensor
 

@@ -12,9 +12,9 @@ from scipy import ndimage
 
 import allweather as aw
 from allweather.corruptions import camera, imaging, unseen, vdcs
-from allweather.corruptions.draws import Draws, StreamDraws
-from allweather.corruptions.jpeg import libjpeg, tensor_jpeg
+from allweather.corruptions.imaging import Draws, StreamDraws
 from allweather.corruptions.operators import OPERATORS
+from allweather.corruptions.vdcs import libjpeg, tensor_jpeg
 from allweather.media.frames import to_frames, to_tensor
 
 BLUR = np.outer([1, 2, 1], [1, 2, 1]) / 16

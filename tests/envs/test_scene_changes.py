@@ -5,8 +5,7 @@ from dm_control.suite import walker
 from PIL import Image
 
 import allweather as aw
-from allweather.corruptions.scenes import STOCK_PALETTE, Palette
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import STOCK_PALETTE, Palette, get_suite
 from allweather.envs.registry import SIMULATORS
 
 TASKS = [name for name, entry in SIMULATORS.items() if entry.family == "dm_control"]

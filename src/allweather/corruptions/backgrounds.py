@@ -11,8 +11,7 @@ from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 from allweather.corruptions.clip_folder import MAX_FRAMES, ClipFolder
 from allweather.corruptions.generator import GeneratedClips
-from allweather.corruptions.scenes import Video
-from allweather.corruptions.suites import Suite, get_suite
+from allweather.corruptions.suites import Suite, Video, get_suite
 from allweather.media.frames import Size, to_grey
 
 SPLITS = ("train", "test", "all")

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from allweather.corruptions import imaging
-from allweather.corruptions.draws import Draws, uniform
+from allweather.corruptions.imaging import Draws, canvas_size, colour, pixel_centres, uniform
 from allweather.media.frames import Size, resize
 
 
@@ -15,17 +14,17 @@ def glare(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """A warm bloom of deviation 8 + 20s px around a held point, and a veil over the rest."""
     height, width = o.shape[-2:]
     down, across = draw.held(uniform, 2)
-    y, x = imaging.pixel_centres((height, width), o.device)
+    y, x = pixel_centres((height, width), o.device)
     sigma = (8 + 20 * s) * (scale or 1)
     bloom = _bell((y - height * down) / sigma) * _bell((x - width * across) / sigma)
     a = (s * (0.15 + 1.5 * bloom)).clamp_(max=1)
-    return torch.lerp(o, imaging.colour(o, 255, 248, 225), a)
+    return torch.lerp(o, colour(o, 255, 248, 225), a)
 
 
 def lens_dirt(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """Held, out-of-focus specks of mud, of opacity up to 1.8s."""
-    d = draw.held(specks, imaging.canvas_size(o, scale), o.shape[-2:])
-    return torch.lerp(o, imaging.colour(o, 70, 55, 40), (1.8 * s * d).clamp_(max=1))
+    d = draw.held(specks, canvas_size(o, scale), o.shape[-2:])
+    return torch.lerp(o, colour(o, 70, 55, 40), (1.8 * s * d).clamp_(max=1))
 
 
 def exposure(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -40,7 +39,7 @@ def camera_shake(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tens
     height, width = o.shape[-2:]
     dx, dy, roll = (6 * s * draw.normal(3, 1, 1)).unbind(1)
     cos, sin = roll.deg2rad().cos(), roll.deg2rad().sin()
-    y, x = imaging.pixel_centres((height, width), o.device)
+    y, x = pixel_centres((height, width), o.device)
     y, x = y - height / 2 - dy * (scale or 1), x - width / 2 - dx * (scale or 1)
     source = [(x * cos + y * sin) * (2 / width), (y * cos - x * sin) * (2 / height)]
     return F.grid_sample(o, torch.stack(source, -1), padding_mode="border", align_corners=False)
@@ -56,7 +55,7 @@ def specks(draw: Draws, canvas: Size, size: Size) -> Tensor:
     """Returns (B, 1, H, W) in [0, 1]: Gaussian specks of deviation 1.5 to 7 px, 24 to 84² px."""
     count = math.ceil(24 * canvas[0] * canvas[1] / 84**2)
     down, across, radius = draw.uniform(3, 1, 1, count).unbind(1)
-    y, x = imaging.pixel_centres(canvas, down.device)
+    y, x = pixel_centres(canvas, down.device)
     sigma = 1.5 + 5.5 * radius**2
     rows = _bell((y - canvas[0] * down) / sigma)
     columns = _bell((x[:, None] - canvas[1] * across) / sigma)

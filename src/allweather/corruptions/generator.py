@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from allweather.core.seeds import derive_rng
-from allweather.corruptions.draws import StreamDraws
-from allweather.corruptions.imaging import fractal_noise, pixel_centres
-from allweather.corruptions.scenes import STOCK_PALETTE
+from allweather.corruptions.imaging import StreamDraws, fractal_noise, pixel_centres
+from allweather.corruptions.suites import STOCK_PALETTE
 from allweather.media.frames import Size, to_frames
 
 VERSION = 1

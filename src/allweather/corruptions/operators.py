@@ -18,8 +18,8 @@ from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.files import short_hash
 from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.seeds import derive_seed
-from allweather.corruptions import jpeg
-from allweather.corruptions.draws import Draws, StreamDraws
+from allweather.corruptions import vdcs
+from allweather.corruptions.imaging import Draws, StreamDraws
 from allweather.media.frames import check_frames, to_frames, to_tensor
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,8 @@ class Operator:
             return frames.copy()
         with torch.inference_mode():
             s = torch.full((len(frames), 1, 1, 1), severity)
-            if self.formula is jpeg.jpeg:
-                return jpeg.libjpeg(frames, jpeg.quality_at(s))
+            if self.formula is vdcs.jpeg:
+                return vdcs.libjpeg(frames, vdcs.jpeg_quality(s))
             o = to_tensor(frames)
             return to_frames(self.formula(o, s, draw, self._scale(o, fixed_pixels)), reuse=True)
 
@@ -149,7 +149,7 @@ VDCS = (
     _operator("vdcs:motion_blur", 0.35),
     _operator("vdcs:gaussian_noise", 0.5),
     _operator("vdcs:low_light", 0.7),
-    _operator("jpeg:jpeg", 0.7),
+    _operator("vdcs:jpeg", 0.7),
 )
 UNSEEN = (
     _operator("unseen:defocus_blur", 0.5),

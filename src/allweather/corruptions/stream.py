@@ -10,10 +10,9 @@ from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
 from allweather.core.seeds import EpisodeSeeds, derive_seed
 from allweather.corruptions.backgrounds import Backdrop, clips_for
-from allweather.corruptions.draws import SegmentDraws
-from allweather.corruptions.scenes import Colours, Video
+from allweather.corruptions.imaging import SegmentDraws
 from allweather.corruptions.schedule import Mode, Walk
-from allweather.corruptions.suites import Suite, get_suite
+from allweather.corruptions.suites import Colours, Suite, Video, get_suite
 from allweather.media.frames import check_frames, to_tensor
 
 Truth = dict[str, np.ndarray]

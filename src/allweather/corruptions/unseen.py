@@ -8,8 +8,15 @@ import math
 import torch
 from torch import Tensor
 
-from allweather.corruptions import imaging
-from allweather.corruptions.draws import Draws, uniform
+from allweather.corruptions.imaging import (
+    Draws,
+    canvas_size,
+    colour,
+    convolve,
+    fractal_noise,
+    pixel_centres,
+    uniform,
+)
 from allweather.media.frames import Size, resize
 
 
@@ -19,12 +26,12 @@ def defocus_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tens
     reach = math.ceil(8 * scale)
     x = torch.arange(-reach, reach + 1.0, device=o.device)
     disc = (8 * s * scale + 0.5 - torch.hypot(x, x[:, None])).clamp(0, 1)
-    return imaging.convolve(o, disc / disc.sum((-2, -1), keepdim=True))
+    return convolve(o, disc / disc.sum((-2, -1), keepdim=True))
 
 
 def frost(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """(1 − 0.35s)·o + 0.7s·F, where F is a held texture of ice crystals."""
-    f = draw.held(crystals, imaging.canvas_size(o, scale), o.shape[-2:])
+    f = draw.held(crystals, canvas_size(o, scale), o.shape[-2:])
     return torch.addcmul(0.7 * s * f, o, 1 - 0.35 * s)
 
 
@@ -33,7 +40,7 @@ def occlusion_patch(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> T
     height, width = o.shape[-2:]
     side = (42 * s * (scale or 1)).round().clamp(max=min(height, width))
     down, across = draw.held(uniform, 2)
-    y, x = imaging.pixel_centres((height, width), o.device)
+    y, x = pixel_centres((height, width), o.device)
     y, x = y - (down * (height - side + 1)).floor(), x - (across * (width - side + 1)).floor()
     return o.masked_fill(((y > 0) & (y < side)) & ((x > 0) & (x < side)), 128)
 
@@ -74,15 +81,15 @@ def crystals(draw: Draws, canvas: Size, size: Size) -> Tensor:
     needles = y.new_zeros(len(y), height * width).scatter_reduce_(
         1, pixel.flatten(1), (0.5 + 0.5 * light).expand(pixel.shape).flatten(1), "amax"
     )
-    rime = (0.5 + 0.16 * imaging.fractal_noise(draw, 1, (height, width))).clamp(0, 1)
+    rime = (0.5 + 0.16 * fractal_noise(draw, 1, (height, width))).clamp(0, 1)
     ice = resize(rime + (1 - rime) * needles.view_as(rime), size)
-    return ice * torch.lerp(imaging.colour(y, 170, 210, 255), y.new_full((), 255), ice)
+    return ice * torch.lerp(colour(y, 170, 210, 255), y.new_full((), 255), ice)
 
 
 def _half_plane(draw: Draws, size: Size, blur: float) -> Tensor:
     """Returns (B, 1, H, W), 1 in the shade. Its edge is blurred by a Gaussian of `blur` px."""
     down, across, phase = uniform(draw, 3)
-    y, x = imaging.pixel_centres(size, phase.device)
+    y, x = pixel_centres(size, phase.device)
     y, x = y - size[0] * (0.25 + down / 2), x - size[1] * (0.25 + across / 2)
     angle = 2 * math.pi * phase
     return torch.special.ndtr((x * angle.cos() + y * angle.sin()) / blur)

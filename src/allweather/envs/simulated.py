@@ -11,7 +11,7 @@ from allweather.core.errors import InputError
 from allweather.core.machine import seconds_per_call
 from allweather.core.seeds import EpisodeSeeds
 from allweather.corruptions.backgrounds import Backdrop, open_clips
-from allweather.corruptions.scenes import Colours, Video
+from allweather.corruptions.suites import Colours, Video
 from allweather.envs.mujoco.gl import describe_gl
 from allweather.envs.simulator import Simulator
 from allweather.envs.task import EnvConfig

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from allweather.corruptions.backgrounds import Backdrop
-from allweather.corruptions.scenes import Palette
+from allweather.corruptions.suites import Palette
 from allweather.media.frames import Size
 
 Scene = Literal["full", "foreground"]

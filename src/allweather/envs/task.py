@@ -13,8 +13,7 @@ from allweather.core.bounds import Count, check_fields
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
 from allweather.corruptions.backgrounds import SPLITS, Clips, clips_for, open_clips
-from allweather.corruptions.scenes import Video
-from allweather.corruptions.suites import Suite, get_suite
+from allweather.corruptions.suites import Suite, Video, get_suite
 from allweather.envs.registry import plays_clips, task_family
 from allweather.envs.simulator import RenderMode, Scene, Script
 from allweather.media.frames import Size, check_size

@@ -7,7 +7,7 @@ import numpy as np
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Backdrop, Clips
 from allweather.corruptions.generator import GeneratedClips
-from allweather.corruptions.scenes import STOCK_PALETTE, Palette, Video
+from allweather.corruptions.suites import STOCK_PALETTE, Palette, Video
 from allweather.envs.simulator import RenderMode, Simulator
 from allweather.media.frames import Size
 

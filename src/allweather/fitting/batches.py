@@ -9,10 +9,9 @@ from torch import Tensor
 
 from allweather.adapter.models.aco_moe import to_unit
 from allweather.corruptions import operators
-from allweather.corruptions.draws import Draws
-from allweather.corruptions.scenes import Colours, SceneChange, Video
+from allweather.corruptions.imaging import Draws
 from allweather.corruptions.schedule import Chain, Mode
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import Colours, SceneChange, Video, get_suite
 from allweather.fitting.data import Frames
 from allweather.fitting.recipe import Recipe
 from allweather.fitting.scenery import recolour, swap_background

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from allweather.core.progress import progress
 from allweather.corruptions.backgrounds import Clips
-from allweather.corruptions.draws import Draws
-from allweather.corruptions.imaging import colour
-from allweather.corruptions.scenes import STOCK_PALETTE, Colours, Video
+from allweather.corruptions.imaging import Draws, colour
+from allweather.corruptions.suites import STOCK_PALETTE, Colours, Video
 from allweather.media.frames import Size, channels_first
 
 STILLS_PER_CLIP = 3

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from allweather.adapter.models.aco_moe import repair_loss
+from allweather.compute.acceleration import Graphed
 from allweather.compute.devices import autocast, channels_last
-from allweather.compute.graphs import Graphed
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.core.errors import InputError
 from allweather.core.machine import memory_limit

@@ -17,8 +17,8 @@ from allweather.adapter.models.aco_moe import (
 )
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.models.monitor import Monitor
+from allweather.compute.acceleration import Graphed
 from allweather.compute.devices import autocast, make_fork_safe, pick_device
-from allweather.compute.graphs import Graphed
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 

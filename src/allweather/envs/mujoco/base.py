@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from allweather.corruptions.scenes import Palette
+from allweather.corruptions.suites import Palette
 from allweather.envs.simulator import Simulator
 
 if TYPE_CHECKING:

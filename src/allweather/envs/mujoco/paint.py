@@ -5,7 +5,7 @@ import copy
 import mujoco
 import numpy as np
 
-from allweather.corruptions.scenes import STOCK_PALETTE, Palette
+from allweather.corruptions.suites import STOCK_PALETTE, Palette
 from allweather.envs.mujoco.base import Staging
 
 TEXTURES = ("grid", "skybox")

@@ -11,7 +11,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from allweather.corruptions.scenes import Palette
+from allweather.corruptions.suites import Palette
 from allweather.envs.mujoco import gl, paint
 from allweather.envs.mujoco.base import Staging
 from allweather.media.frames import Size

@@ -13,13 +13,12 @@ import torch
 from allweather.adapter.models.aco_moe import AcoMoe
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
-from allweather.compute.acceleration import Acceleration
+from allweather.compute.acceleration import Acceleration, Graphed
 from allweather.compute.devices import autocast, describe_device, keep_freed_memory, pick_device
-from allweather.compute.graphs import Graphed
 from allweather.core.errors import InputError, check_range
 from allweather.core.machine import peak_memory, seconds_per_call
 from allweather.core.progress import progress
-from allweather.corruptions.draws import Draws
+from allweather.corruptions.imaging import Draws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
 from allweather.envs import stock

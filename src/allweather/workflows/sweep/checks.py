@@ -15,8 +15,7 @@ from allweather.core.bounds import resolve_preset
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath
 from allweather.corruptions.backgrounds import open_clips
-from allweather.corruptions.scenes import Video
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import Video, get_suite
 from allweather.envs import requirements
 from allweather.envs.external.task import ENV_OPTIONS, pop_env_options
 from allweather.envs.make import find_task, task_name
