@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from allweather import InputError
-from allweather.media.images import is_animation, open_animation, read_image, read_still
+from allweather.media.images import is_animation, read_animation, read_image, read_still
 
 NOISE = np.random.default_rng(0).integers(1, 256, (32, 48, 3), np.uint8)
 
@@ -67,8 +67,8 @@ def test_animations(name):
     first, *rest = (Image.new("RGB", (12, 8), (level, 0, 0)) for level in (50, 150, 250))
     first.save(name, save_all=True, append_images=rest, duration=[20, 300, 50], lossless=True)
     assert is_animation(Path(name))
-    with open_animation(Path(name)) as footage:
-        found = [(frame.pixels[0, 0, 0], frame.time) for frame in footage.frames]
+    footage = read_animation(Path(name))
+    found = [(frame.pixels[0, 0, 0], frame.time) for frame in footage.frames]
     assert found == [(50, 0), (150, Fraction(2, 100)), (250, Fraction(32, 100))]
     assert footage.warnings == []
 
@@ -77,8 +77,8 @@ def test_a_truncated_animation_keeps_its_start():
     first, *rest = (Image.fromarray(np.roll(NOISE, shift, 0)) for shift in range(4))
     first.save(path := Path("a.gif"), save_all=True, append_images=rest)
     path.write_bytes(path.read_bytes()[:-500])
-    with open_animation(path) as footage:
-        assert len(list(footage.frames)) == 3
+    footage = read_animation(path)
+    assert len(list(footage.frames)) == 3
     assert footage.warnings == ["its damaged end was dropped"]
 
 

@@ -12,8 +12,8 @@ from allweather.media.images import read_image
 from allweather.media.panels import write_clip, write_picture
 from allweather.media.video import read_frames
 from allweather.workflows.corrupt_files import resolve
-from allweather.workflows.file_plan import plan_files
-from allweather.workflows.map_files import map_files
+from allweather.workflows.file_plan import FilePlan
+from allweather.workflows.map_files import Mapper
 
 pytest.importorskip("av")
 
@@ -234,7 +234,7 @@ def test_any_function_can_be_mapped_and_frames_are_not_held():
         seen.extend([weakref.ref(frame), weakref.ref(result)])
         return result, {"alive": sum(ref() is not None for ref in seen)}
 
-    map_files(plan_files("in/a.mkv", "b.mkv"), lambda name: invert, {})
+    Mapper(FilePlan("in/a.mkv", "b.mkv"), lambda name: invert, {}).run()
     assert np.array_equal(video("b.mkv"), 255 - FRAMES)
     assert max(row["alive"] for row in read_rows(Path("b.mkv.jsonl"))) <= 5
 

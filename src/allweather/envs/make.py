@@ -164,8 +164,7 @@ def _is_id(name: str) -> bool:
 
 
 def _make_simulator(name: str, entry: Entry, config: EnvConfig) -> Simulator:
-    for package in entry.requires:
-        requirements.require(package)
+    requirements.require_task(name)
     build = pkgutil.resolve_name(entry.build) if isinstance(entry.build, str) else entry.build
     size = frame_size(config.size or config.suite.size)
     clips = {"clips": config.clips} if plays_clips(name) else {}

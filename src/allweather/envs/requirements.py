@@ -5,6 +5,7 @@ import re
 import sys
 
 from allweather.core.errors import AllweatherError
+from allweather.envs.registry import SIMULATORS, base_name
 
 VERSIONS = {"robosuite": "1.5.2", "robodesk": "1.0.0"}
 MUJOCO_FROM, MUJOCO_BEFORE, MUJOCO_TESTED = (3, 8), (5, 0), "4.2.0"
@@ -52,3 +53,10 @@ def require(simulator: str) -> None:
             f"{simulator} {version} with MuJoCo {mujoco} is not supported. {simulator} "
             f"{VERSIONS[simulator]} works with MuJoCo {MUJOCO_TESTED}. {_INSTALL_ARMS}"
         )
+
+
+def require_task(task: str) -> None:
+    """Refuses a registered task whose simulator `require` would."""
+    entry = SIMULATORS.get(base_name(task))
+    for simulator in entry.requires if entry else ():
+        require(simulator)

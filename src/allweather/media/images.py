@@ -90,41 +90,37 @@ def is_animation(path: Path) -> bool:
         return image.format in _ANIMATED and image.is_animated
 
 
-@contextlib.contextmanager
-def open_animation(path: Path) -> Iterator[Footage]:
-    """Opens an animated image as footage."""
+def read_animation(path: Path) -> Footage:
+    """Returns an animated image as footage."""
 
     def frames() -> Iterator[Frame]:
         time = Fraction(0)
-        for index in itertools.count(int(image.info.get("default_image", False))):
-            try:
-                image.seek(index)
-                check_sides(path, *image.size)
-                pixels = _pixels(image)
-            except InputError:
-                raise
-            except _DAMAGE as error:
-                if not time:
-                    raise _unreadable(path, error) from None
-                if not isinstance(error, EOFError):
-                    footage.warn("its damaged end was dropped")
-                return
-            if pixels.shape != first.shape:
-                raise _unreadable(path, "its frames differ in size")
-            footage.progress = index / count
-            yield Frame(pixels, time, _duration(image))
-            time += _duration(image)
+        with _open(path) as image:
+            for index in itertools.count(int(image.info.get("default_image", False))):
+                try:
+                    image.seek(index)
+                    check_sides(path, *image.size)
+                    pixels = _pixels(image)
+                except _DAMAGE as error:
+                    if not time or isinstance(error, InputError):
+                        raise
+                    if not isinstance(error, EOFError):
+                        footage.warn("its damaged end was dropped")
+                    return
+                if pixels.shape != first.shape:
+                    raise _unreadable(path, "its frames differ in size")
+                footage.progress = index / count
+                yield Frame(pixels, time, _duration(image))
+                time += _duration(image)
 
     count = math.inf
-    with _open(path) as image, contextlib.suppress(*_DAMAGE):  # only progress needs the count
-        count = image.n_frames
-    with contextlib.ExitStack() as stack:
-        with _explained(path):
-            image = stack.enter_context(_identify(path))
-            warnings = _losses(image)
-            first = _pixels(image)
+    with _open(path) as image:
+        warnings = _losses(image)
+        first = _pixels(image)
         footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, warnings=warnings)
-        yield footage
+        with contextlib.suppress(*_DAMAGE):  # only progress needs the count
+            count = image.n_frames
+    return footage
 
 
 def _duration(image: Any) -> Fraction:
@@ -134,27 +130,15 @@ def _duration(image: Any) -> Fraction:
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    with _explained(path), _identify(path) as image:
-        yield image
-
-
-@contextlib.contextmanager
-def _identify(path: Path) -> Iterator[Any]:
-    """Reads the header alone, and refuses an image that is too large."""
+    """Reads the header alone, refuses too large an image, and turns Pillow's errors into ours."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Check the name.")
-    with catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        image = Image.open(path, formats=list(_FORMATS.values()))
-    with image:
-        check_sides(path, *image.size)
-        yield image
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    """Turns Pillow's errors into ours."""
     try:
-        yield
+        with catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=list(_FORMATS.values()))
+        with image:
+            check_sides(path, *image.size)
+            yield image
     except InputError:
         raise
     except Image.DecompressionBombError:

@@ -27,12 +27,10 @@ class Recording(NamedTuple):
     """A video or a folder of frames, which has been read through once.
 
     Attributes:
-        path: The file or the folder.
         name: Its path within the folder that was searched, or else its own name.
         length: The number of frames that can be decoded.
         size: (H, W) of each, upright.
         fps: Frames a second. A folder's is taken to be `FOLDER_FPS`.
-        hash: Identifies its content.
     """
 
     path: Path
@@ -104,11 +102,9 @@ def named_clips(source: Path) -> dict[str, Path]:
 
 
 def find_recordings(source: Path, apart_from: Path | None = None) -> list[Recording]:
-    """Surveys a video, or the clips under a folder. A bad one among good ones is skipped.
+    """Surveys a video, or the clips under a folder but not under `apart_from`.
 
-    Args:
-        source: The file or the folder.
-        apart_from: A file or a folder within `source` that holds something else.
+    A bad one among good ones is skipped.
     """
     clips = named_clips(source)
     if apart_from and not source.resolve().is_relative_to(other := apart_from.resolve()):

@@ -37,12 +37,7 @@ RGB_MATRIX, FULL_RANGE = 0, 2
 
 
 def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
-    """Yields a video's frames, upright, as (H, W, 3) uint8 RGB.
-
-    Args:
-        path: The file. If it is damaged, the frames that can be decoded are given.
-        size: Scales the frames bilinearly to this (H, W).
-    """
+    """Yields the frames of `open_video`, upright, as (H, W, 3) uint8 RGB."""
     with open_video(path, size) as footage:
         for frame in footage.frames:
             yield frame.pixels
@@ -53,8 +48,8 @@ def open_video(path: Path, size: Size | None = None, precise: bool = False) -> I
     """Opens a video that has at least one frame.
 
     Args:
-        path: The file.
-        size: As in `read_frames`.
+        path: The file. If it is damaged, the frames that can be decoded are given.
+        size: Scales the frames bilinearly to this (H, W).
         precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
             programs also show, rounds down by about one level, and each copy would be darker.
     """

@@ -16,8 +16,8 @@ from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.workflows.command import command
-from allweather.workflows.file_plan import FilePlan, Fps, plan_files
-from allweather.workflows.map_files import FrameMap, Outcome, map_files
+from allweather.workflows.file_plan import FilePlan, Fps
+from allweather.workflows.map_files import FrameMap, Mapper, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def resolve(
             "files have neither. Use vdcs, unseen, camera or an operator such as rain, or see it "
             "on a task with `allweather preview`."
         )
-    files = plan_files(source, out, fps, video_ending, image_ending, compact, overwrite)
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite)
     return Plan(files, chosen, seed, float(stay_seconds), fixed_pixels)
 
 
@@ -117,7 +117,7 @@ def run(plan: Plan) -> Outcome:
         "seed": plan.seed,
         "stay_seconds": plan.stay_seconds,
     }
-    outcome = map_files(plan.files, make_map, settings)
+    outcome = Mapper(plan.files, make_map, settings).run()
     if unchanged:
         name, corruption = next(iter(unchanged.items()))
         log.warning(

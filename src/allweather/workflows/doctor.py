@@ -1,8 +1,7 @@
 """`doctor`: what this machine can do."""
 
 from collections.abc import Iterator
-
-import gymnasium as gym
+from typing import Any
 
 from allweather.compute.devices import describe_device, has_bfloat16, pick_device
 from allweather.core.errors import AllweatherError
@@ -26,36 +25,20 @@ def doctor() -> Iterator[tuple[str, str]]:
     av = requirements.installed("av")
     yield "Video", f"PyAV {av}" if av else "no PyAV: pip install av, or use --no-video"
     yield "Renderer", describe_gl()
-    yield "Frames/s", _describe_walker()
-    yield "robosuite", _describe_arm("robosuite", "robosuite-lift")
-    yield "RoboDesk", _describe_arm("robodesk", "robodesk-tv")
+    modes = {"fast": {}, "foreground": {"scene": "foreground"}, "exact": {"render": "exact"}}
+    yield "Frames/s", _frame_rates("dm_control", "walker-walk", modes)
+    yield "robosuite", _frame_rates("robosuite", "robosuite-lift", {"frames/s": {}})
+    yield "RoboDesk", _frame_rates("robodesk", "robodesk-tv", {"frames/s": {}})
 
 
-def _describe_walker() -> str:
-    try:
-        requirements.require("dm_control")
-    except AllweatherError as error:
-        return f"walker-walk: {error}"
-    envs = {
-        "fast": make("walker-walk"),
-        "foreground": make("walker-walk", scene="foreground"),
-        "exact": make("walker-walk", render="exact"),
-    }
-    rates = ", ".join(f"{_frame_rate(env):.0f} {name}" for name, env in envs.items())
-    return f"{rates} (walker, 84 px)"
-
-
-def _describe_arm(simulator: str, task: str) -> str:
-    try:
-        requirements.require(simulator)
-        env = make(task)
-    except AllweatherError as error:
-        return f"{task}: {error}"
-    side = env.observation_space.sample().shape[0]
-    version = requirements.installed(simulator)
-    return f"{version}; {_frame_rate(env):.0f} frames/s ({task}, {side} px)"
-
-
-def _frame_rate(env: gym.Env) -> float:
-    env.reset(seed=0)
-    return 1 / seconds_per_call(env.unwrapped.render, 0.3)
+def _frame_rates(simulator: str, task: str, modes: dict[str, Any]) -> str:
+    """Times a task's drawing with each set of options, or says why it cannot be built."""
+    rates = []
+    for name, options in modes.items():
+        try:
+            env = make(task, **options)
+        except AllweatherError as error:
+            return f"{task}: {error}"
+        obs, _ = env.reset(seed=0)
+        rates.append(f"{1 / seconds_per_call(env.unwrapped.render, 0.3):.0f} {name}")
+    return f"{requirements.installed(simulator)}; {', '.join(rates)} ({task}, {len(obs)} px)"

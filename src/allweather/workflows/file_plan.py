@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -24,7 +23,6 @@ class Output(NamedTuple):
 
     Attributes:
         sources: A file, or the images that become one video.
-        target: The file to write.
         name: The source's path within the input folder; empty if it is the input itself.
     """
 
@@ -33,52 +31,45 @@ class Output(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
 class FilePlan:
-    """What a file command will write. The options are as in `corrupt_files`.
+    """Checks the arguments that all file commands take, as in `corrupt_files`, and lists `outputs`.
 
     Attributes:
         mirror: Whether `out` is a folder with an output for each file under `source`.
     """
 
-    source: Path
-    out: Path
-    outputs: list[Output]
-    mirror: bool
-    fps: float | None
-    compact: bool
-    overwrite: bool
-
-
-def plan_files(
-    source: StrPath,
-    out: StrPath,
-    fps: float | None = None,
-    video_ending: str | None = None,
-    image_ending: str | None = None,
-    compact: bool = False,
-    overwrite: bool = False,
-) -> FilePlan:
-    """Checks the arguments that all file commands take, and lists the outputs."""
-    source, out = Path(source), Path(out)
-    if not source.exists():
-        raise InputError(f"There is no file or folder at {source}. Check the name.")
-    if fps and not source.is_dir():
-        raise InputError(f"--fps is for a folder of images, and {source} is a file. Drop it.")
-    to_video = out.suffix.lower() in VIDEO_OUTPUTS and not out.is_dir()
-    if source.is_dir() and to_video and fps is None:
-        raise InputError(f"To make the video {out} from a folder of images, give their --fps.")
-    mirror = source.is_dir() and not to_video
-    video_suffix = _check_suffix("video", video_ending)
-    image_suffix = _check_suffix("image", image_ending)
-    if mirror:
-        outputs = _folder_outputs(source, out, video_suffix, image_suffix)
-    elif video_suffix or image_suffix:
-        raise InputError(f"The ending of {out} picks its format. Drop the option for an ending.")
-    else:
-        outputs = [_single_output(source, out)]
-    _check_targets(outputs)
-    return FilePlan(source, out, outputs, mirror, fps and float(fps), compact, overwrite)
+    def __init__(
+        self,
+        source: StrPath,
+        out: StrPath,
+        fps: float | None = None,
+        video_ending: str | None = None,
+        image_ending: str | None = None,
+        compact: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        self.source = source = Path(source)
+        self.out = out = Path(out)
+        self.fps = fps and float(fps)
+        self.compact = compact
+        self.overwrite = overwrite
+        if not source.exists():
+            raise InputError(f"There is no file or folder at {source}. Check the name.")
+        if fps and not source.is_dir():
+            raise InputError(f"--fps is for a folder of images, and {source} is a file. Drop it.")
+        to_video = out.suffix.lower() in VIDEO_OUTPUTS and not out.is_dir()
+        if source.is_dir() and to_video and fps is None:
+            raise InputError(f"To make the video {out} from a folder of images, give their --fps.")
+        self.mirror = source.is_dir() and not to_video
+        video_suffix = _check_suffix("video", video_ending)
+        image_suffix = _check_suffix("image", image_ending)
+        if self.mirror:
+            self.outputs = _folder_outputs(source, out, video_suffix, image_suffix)
+        elif video_suffix or image_suffix:
+            raise InputError(f"The ending of {out} picks its format. Drop the ending's option.")
+        else:
+            self.outputs = [_single_output(source, out)]
+        _check_targets(self.outputs)
 
 
 def record_path(output: Path) -> Path:

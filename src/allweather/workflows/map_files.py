@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +15,10 @@ import numpy as np
 
 from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.progress import Progress, progress
+from allweather.core.progress import progress
 from allweather.media.encoding import LOSSLESS, VIDEO_OUTPUTS, write_video
 from allweather.media.footage import Footage, Frame, at_rate, check_min_side
-from allweather.media.images import is_image, open_animation, read_still, write_image
+from allweather.media.images import is_image, read_animation, read_still, write_image
 from allweather.media.video import open_video
 from allweather.workflows.file_plan import FilePlan, Output, record_path
 
@@ -47,35 +48,6 @@ class Outcome:
     frames: int = 0
 
 
-def map_files(
-    plan: FilePlan, make_map: Callable[[str], FrameMap], settings: Mapping[str, Any]
-) -> Outcome:
-    """Writes a copy of each file with every frame replaced, and a record beside it.
-
-    Args:
-        plan: The files.
-        make_map: Returns the function for one sequence of frames, given its path within the input
-            folder. That path is empty for the input itself.
-        settings: What decides the result. It goes into every row of the records, and a folder run
-            keeps the outputs whose records agree with it.
-    """
-    files.make_folder(plan.out if plan.mirror else plan.out.parent)
-    sizes = [1 + sum(p.stat().st_size for p in one.sources if p.exists()) for one in plan.outputs]
-    with progress(plan.source.name, sum(sizes)) as bar:
-        writer = _Writer(plan, make_map, settings, bar)
-        try:
-            for output, size in zip(plan.outputs, sizes, strict=True):
-                writer.write(output, size)
-        except KeyboardInterrupt as interrupt:
-            if plan.mirror:
-                interrupt.add_note("To carry on, run the command again, without --overwrite.")
-            raise
-    for text, count in writer.warnings.items():
-        if count > MAX_REPEATS:
-            log.warning("In %d more files, %s.", count - MAX_REPEATS, text)
-    return writer.outcome
-
-
 @dataclasses.dataclass
 class _Sequence:
     """The images of one folder, which share a function."""
@@ -87,22 +59,40 @@ class _Sequence:
 
 
 @dataclasses.dataclass
-class _Writer:
-    """Writes outputs one after another. The fields are the arguments of `map_files`."""
+class Mapper:
+    """Writes a copy of each file with every frame replaced, and a record beside it.
+
+    Attributes:
+        make_map: Returns the function for one sequence of frames, given its path within the input
+            folder. That path is empty for the input itself.
+        settings: What decides the result. It goes into every row of the records, and a folder run
+            keeps the outputs whose records agree with it.
+    """
 
     plan: FilePlan
     make_map: Callable[[str], FrameMap]
     settings: Mapping[str, Any]
-    bar: Progress
 
-    def __post_init__(self) -> None:
-        self.outcome = Outcome()
-        self.warnings: collections.Counter[str] = collections.Counter()
-        self._sequences: dict[str, _Sequence] = {}
-        self._bytes_done = 0
+    def run(self) -> Outcome:
+        self._outcome = Outcome()
+        self._warnings: collections.Counter[str] = collections.Counter()
+        self._sequence = functools.cache(lambda name: _Sequence(self.make_map(name)))
+        plan = self.plan
+        files.make_folder(plan.out if plan.mirror else plan.out.parent)
+        sizes = [1 + sum(p.stat().st_size for p in o.sources if p.exists()) for o in plan.outputs]
+        with progress(plan.source.name, sum(sizes)) as self._bar:
+            self._bytes_done = 0
+            for output, size in zip(plan.outputs, sizes, strict=True):
+                self._write(output, size)
+                self._bytes_done += size
+                self._bar.update(self._bytes_done, output.name)
+        for text, count in self._warnings.items():
+            if count > MAX_REPEATS:
+                log.warning("In %d more files, %s.", count - MAX_REPEATS, text)
+        return self._outcome
 
-    def write(self, output: Output, size: int) -> None:
-        """Writes an output. In a folder, a failure is noted instead of raised."""
+    def _write(self, output: Output, size: int) -> None:
+        """In a folder, a failure is noted instead of raised."""
         try:
             if output.target.suffix.lower() in VIDEO_OUTPUTS:
                 self._write_video(output, size)
@@ -111,10 +101,12 @@ class _Writer:
         except (AllweatherError, OSError) as error:
             if not self.plan.mirror:
                 raise
-            self.outcome.failed[output.sources[0]] = str(error)
+            self._outcome.failed[output.sources[0]] = str(error)
             log.warning("Skipped %s: %s", output.name, error)
-        self._bytes_done += size
-        self.bar.update(self._bytes_done, output.name)
+        except KeyboardInterrupt as interrupt:
+            if self.plan.mirror:
+                interrupt.add_note("To carry on, run the command again, without --overwrite.")
+            raise
 
     def _write_video(self, output: Output, size: int) -> None:
         source_hash = _hash(output.sources)
@@ -133,7 +125,7 @@ class _Writer:
                 yield frame._replace(pixels=pixels)
                 count += 1
                 completed = self._bytes_done + size * footage.progress
-                self.bar.update(completed, f"{output.name} frame {count}")
+                self._bar.update(completed, f"{output.name} frame {count}")
 
         with self._open(output) as footage, _recording(output.target) as (scratch, add_row):
             footage.frames = mapped(footage.frames)
@@ -145,17 +137,14 @@ class _Writer:
         if self.plan.fps and not self.plan.mirror:
             return contextlib.nullcontext(_join(output.sources, self.plan.fps))
         if is_image(path):
-            return open_animation(path)
+            return contextlib.nullcontext(read_animation(path))
         return open_video(path, precise=output.target.suffix.lower() != LOSSLESS)
 
     def _write_image(self, output: Output) -> None:
         path = output.sources[0]
         step = 1 / (self.plan.fps or 1)
         if self.plan.fps:
-            folder = output.name.rpartition("/")[0]
-            if folder not in self._sequences:
-                self._sequences[folder] = _Sequence(self.make_map(folder))
-            sequence = self._sequences[folder]
+            sequence = self._sequence(output.name.rpartition("/")[0])
         else:
             sequence = _Sequence(self.make_map(output.name))
         index = sequence.length
@@ -179,7 +168,7 @@ class _Writer:
 
     def _is_done(self, output: Output, shared: Mapping[str, Any]) -> bool:
         """Says whether an earlier run wrote this output. Raises if anything else is in the way."""
-        row = None if self.plan.overwrite else _first_row(output.target)
+        row = None if self.plan.overwrite else first_row(output.target)
         if self.plan.mirror and row and output.target.is_file():
             changed = [key for key, value in shared.items() if row.get(key) != value]
             if changed:
@@ -187,18 +176,18 @@ class _Writer:
                     f"{output.target} exists, and was made with another {changed[0]}. "
                     "Choose another folder, or pass --overwrite."
                 )
-            self.outcome.kept.append(output.target)
+            self._outcome.kept.append(output.target)
             return True
         files.check_replaceable(output.target, self.plan.overwrite)
         files.check_replaceable(record_path(output.target), self.plan.overwrite or row is not None)
         return False
 
     def _finish(self, output: Output, frames: int, warnings: list[str]) -> None:
-        self.outcome.written.append(output.target)
-        self.outcome.frames += frames
+        self._outcome.written.append(output.target)
+        self._outcome.frames += frames
         for text in warnings:
-            self.warnings[text] += 1
-            if self.warnings[text] <= MAX_REPEATS:
+            self._warnings[text] += 1
+            if self._warnings[text] <= MAX_REPEATS:
                 log.warning("%s: %s.", output.sources[0], text)
 
 
@@ -214,9 +203,8 @@ def _hash(paths: list[Path], digest: str = "") -> str:
     for path in paths:
         if not path.is_file():
             raise InputError(f"There is no file at {path}. Check the name.")
-        digest = (
-            files.short_hash(digest + files.file_hash(path)) if digest else files.file_hash(path)
-        )
+        hashed = files.file_hash(path)
+        digest = files.short_hash(digest + hashed) if digest else hashed
     return digest
 
 
@@ -241,7 +229,7 @@ def _join(paths: list[Path], fps: float) -> Footage:
     return footage
 
 
-def _first_row(output: Path) -> dict[str, Any] | None:
+def first_row(output: Path) -> dict[str, Any] | None:
     """Returns the first row of an output's record, or None if it has none that we wrote."""
     path = record_path(output)
     try:

@@ -1,7 +1,6 @@
 """`restore`: repaired copies of recordings. No simulator is involved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,8 @@ from allweather.compute.devices import keep_freed_memory
 from allweather.core.bounds import checked
 from allweather.core.files import StrPath
 from allweather.workflows.command import command
-from allweather.workflows.file_plan import FilePlan, Fps, plan_files
-from allweather.workflows.map_files import FrameMap, Outcome, map_files
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The checked arguments."""
-
-    files: FilePlan
-    adapter: Adapter
-    scale: float | None
-    tile: int
-    side_by_side: bool
+from allweather.workflows.file_plan import FilePlan, Fps
+from allweather.workflows.map_files import FrameMap, Mapper
 
 
 @checked
@@ -44,7 +32,7 @@ def resolve(
     overwrite: bool = False,
     device: str = "auto",
     task: str | None = None,
-) -> Plan:
+) -> Mapper:
     """Repairs a video, an image or a folder of them, frame by frame and at their own size.
 
     Args:
@@ -71,33 +59,28 @@ def resolve(
     """
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
-    adapter = adapter.with_output("restored").with_scale(scale, tile)
-    files = plan_files(source, out, fps, video_ending, image_ending, compact, overwrite)
-    return Plan(files, adapter, scale and float(scale), tile, side_by_side)
-
-
-def run(plan: Plan) -> Outcome:
-    """Writes the copies and their records."""
-    keep_freed_memory()
+    restorer = adapter.with_output("restored").with_scale(scale, tile)
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite)
 
     def make_map(name: str) -> FrameMap:
-        transform = RestoreTransform(plan.adapter)
+        keep_freed_memory()
+        transform = RestoreTransform(restorer)
 
         def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
             pixels, confidence = transform.restore(frame)
-            shown = np.hstack([frame, pixels]) if plan.side_by_side else pixels
+            shown = np.hstack([frame, pixels]) if side_by_side else pixels
             return shown, {"confidence": confidence and round(confidence, 4)}
 
         return repair
 
     settings = {
-        "adapter": plan.adapter.name,
-        "adapter_hash": plan.adapter.hash,
-        "scale": plan.scale,
-        "tile": plan.tile,
-        "side_by_side": plan.side_by_side,
+        "adapter": restorer.name,
+        "adapter_hash": restorer.hash,
+        "scale": scale and float(scale),
+        "tile": tile,
+        "side_by_side": side_by_side,
     }
-    return map_files(plan.files, make_map, settings)
+    return Mapper(files, make_map, settings)
 
 
-restore = command(resolve, run)
+restore = command(resolve, Mapper.run)

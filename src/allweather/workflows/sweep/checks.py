@@ -19,14 +19,13 @@ from allweather.corruptions.suites import Video, get_suite
 from allweather.envs import requirements
 from allweather.envs.external.task import ENV_OPTIONS, pop_env_options
 from allweather.envs.make import find_task, task_name
-from allweather.envs.registry import SIMULATORS, base_name, plays_clips
+from allweather.envs.registry import plays_clips
 from allweather.envs.task import Task
 from allweather.fitting.data import DataSpec
 from allweather.fitting.recipe import PRESETS
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.policy import PolicySpec, RandomPolicy
-from allweather.workflows.sweep.jobs import Job, listed, workflow
-from allweather.workflows.sweep.local import logging_to
+from allweather.workflows.sweep.jobs import Job, listed, logging_to, workflow
 
 log = logging.getLogger(__name__)
 
@@ -113,9 +112,8 @@ class Checker:
         except AllweatherError as error:
             if isinstance(error, InputError) or self._runs_here:
                 raise
-            if not self._dry_run and (entry := SIMULATORS.get(base_name(source))):
-                for package in entry.requires:  # Slurm's nodes run this Python
-                    requirements.require(package)
+            if not self._dry_run:  # Slurm's nodes run this Python
+                requirements.require_task(source)
             log.warning("The jobs of %s are checked only in part. %s", source, error)
             return None
 

@@ -35,8 +35,7 @@ class Stage:
 
     Attributes:
         name: What references and folders call it.
-        command: train, collect, fit, evaluate or probe.
-        path: The file that defines it.
+        place: Where it is written, for an error.
         fixed: The options of all its jobs.
         grid: The options that vary, each with its values.
         variants: Named sets of options, which together are one more axis.
@@ -45,16 +44,11 @@ class Stage:
 
     name: str
     command: str
-    path: Path
+    place: str
     fixed: Table
     grid: dict[str, list[Any]]
     variants: dict[str, Table]
     slurm: Table
-
-    @property
-    def place(self) -> str:
-        """Where it is written, for an error."""
-        return f"{self.path}, [{self.command}.{self.name}]"
 
     def written(self) -> Iterator[tuple[str, Any]]:
         """Yields each option with each value that it is given anywhere."""
@@ -84,24 +78,17 @@ class SweepFile:
 
     Attributes:
         stages: By name, in the order in which they are written.
-        overlays: The tables under `[reduced]`.
+        reduced: The stages that `[reduced]` changes, in that form.
         targets: The stages to run. Others run only as far as these need them.
         out: The folder that it names, if any.
         slurm: What every job asks of Slurm.
     """
 
     stages: dict[str, Stage] = field(default_factory=dict)
-    overlays: list[Stage] = field(default_factory=list)
+    reduced: dict[str, Stage] = field(default_factory=dict)
     targets: list[str] = field(default_factory=list)
     out: str | None = None
     slurm: Table = field(default_factory=dict)
-
-    def reduced(self) -> dict[str, Stage]:
-        """Returns the stages of the reduced form."""
-        stages = dict(self.stages)
-        for overlay in self.overlays:
-            stages[overlay.name] = stages[overlay.name].with_overlay(overlay)
-        return stages
 
 
 @contextlib.contextmanager
@@ -162,7 +149,8 @@ def _add(sweep: SweepFile, path: Path, seen: dict[Path, list[str] | None]) -> li
         with located(f"{path}, [reduced]"):
             known = [f"{stage.command}.{stage.name}" for stage in sweep.stages.values()]
             check_choice("stage", f"{overlay.command}.{overlay.name}", known)
-        sweep.overlays.append(overlay)
+        stage = (sweep.stages | sweep.reduced)[overlay.name]
+        sweep.reduced[stage.name] = stage.with_overlay(overlay)
     targets = targets or [stage.name for stage in defined] or inherited
     seen[path.resolve()] = targets
     return targets
@@ -190,17 +178,18 @@ def _stages(content: Mapping[str, Any], path: Path, prefix: str) -> Iterator[Sta
                 f"[{prefix}{command}.main]."
             )
         for name, table in tables.items():
-            with located(f"{path}, [{prefix}{command}.{name}]"):
-                stage = _stage(name, command, path, dict(table))
+            place = f"{path}, [{prefix}{command}.{name}]"
+            with located(place):
+                stage = _stage(name, command, place, dict(table))
             yield stage
 
 
-def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
+def _stage(name: str, command: str, place: str, fixed: Table) -> Stage:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
         raise InputError("A stage's name is up to 64 lower-case letters, digits, - and _.")
+    for key in STAGE_KEYS:
+        check_value(f"`{key}`", fixed.get(key, {}), dict)
     grid, variants, slurm = (fixed.pop(key, {}) for key in STAGE_KEYS)
-    for key, table in zip(STAGE_KEYS, (grid, variants, slurm), strict=True):
-        check_value(f"`{key}`", table, dict)
     for variant, options in variants.items():
         check_value(f"`variants.{variant}`", options, dict)
         if not variant.strip():
@@ -210,4 +199,4 @@ def _stage(name: str, command: str, path: Path, fixed: Table) -> Stage:
             raise InputError(f"grid.{key} must be a list of one or more values; got {values!r}.")
         if any(key in table for table in (fixed, *variants.values())):
             raise InputError(f"{key} is set both in the grid and outside it. Keep one.")
-    return Stage(name, command, path, fixed, grid, variants, check_resources(slurm))
+    return Stage(name, command, place, fixed, grid, variants, check_resources(slurm))

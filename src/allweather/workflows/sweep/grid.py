@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from allweather.core.files import short_hash
 from allweather.core.formats import original_settings
 from allweather.envs.external.task import ENV_OPTIONS
 from allweather.envs.make import task_name
-from allweather.workflows.sweep.file import Stage, located
-from allweather.workflows.sweep.jobs import Job, listed
-from allweather.workflows.sweep.labels import Naming, label
-from allweather.workflows.sweep.options import LABEL_KEYS, read_options
+from allweather.workflows.sweep.file import Stage, Table, located
+from allweather.workflows.sweep.jobs import COMMANDS, Job, listed
+from allweather.workflows.sweep.labels import given_labels, label
+from allweather.workflows.sweep.options import read_options
 
 MAX_JOBS = 10_000
 MAX_PAIRS = 200 * MAX_JOBS
@@ -29,36 +28,13 @@ _TAKES = {
     **dict.fromkeys(("adapter", "specialist", "guide"), "fit"),
     "data": "collect",
 }
-_REQUIRED = {
-    "train": ("task",),
-    "collect": ("task", "policy"),
-    "fit": (),
-    "evaluate": ("task", "policy"),
-    "probe": ("run",),
-}
 _TOO_MANY = f"A sweep has at most {MAX_JOBS:,} jobs. Make the grid smaller, or split the file."
 
-
-@dataclass(frozen=True)
-class _Lineage:
-    """What a job comes from, which another must agree with to go with it.
-
-    Attributes:
-        task: Its task, or None if it goes with any.
-        jobs: The job of each earlier stage that it was made from.
-        words: The parts of its folder's name, each under the stage and the key that gave it.
-    """
-
-    task: str | None
-    jobs: dict[str, Job]
-    words: dict[tuple[str, str], str]
-
-    def agrees(self, other: "_Lineage") -> bool:
-        same_task = self.task == other.task or None in (self.task, other.task)
-        return same_task and all(other.jobs.get(s, job) is job for s, job in self.jobs.items())
-
-    def __or__(self, other: "_Lineage") -> "_Lineage":
-        return _Lineage(self.task or other.task, self.jobs | other.jobs, self.words | other.words)
+# What a job comes from, which another must agree with to go with it: under "task" its task, if it
+# has one, and under "@stage" the job of each stage that it was made from.
+_Lineage = dict[str, Any]
+# The parts of a folder's name, each under the stage and the key that gave it.
+_Words = dict[tuple[str, str], str]
 
 
 def expand(stages: Mapping[str, Stage], out: Path) -> list[Job]:
@@ -67,8 +43,8 @@ def expand(stages: Mapping[str, Stage], out: Path) -> list[Job]:
     for stage in _in_order(stages):
         with located(stage.place):
             grid.add(stage)
-    label(grid.namings)
-    return list(grid.namings)
+    label(grid.jobs, stages)
+    return list(grid.jobs)
 
 
 def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
@@ -98,13 +74,15 @@ def _in_order(stages: Mapping[str, Stage]) -> list[Stage]:
 
 class _Grid:
     def __init__(self, out: Path) -> None:
-        self.namings: dict[Job, Naming] = {}
+        self.jobs: dict[Job, tuple[str, str]] = {}  # each with its given labels
         self._out = out
         self._pairs = 0
         self._made: dict[str, dict[Job, _Lineage]] = {}
+        self._words: dict[Job, _Words] = {}
 
     def add(self, stage: Stage) -> None:
-        made = self._made.setdefault(stage.name, {})
+        reference = f"@{stage.name}"
+        made = self._made.setdefault(reference, {})
         variants = stage.variants or {"": {}}
         if len(variants) * math.prod(map(len, stage.grid.values())) > MAX_JOBS:
             raise InputError(_TOO_MANY)
@@ -113,20 +91,21 @@ class _Grid:
             written = stage.fixed | variants[variant] | dict(zip(stage.grid, values, strict=True))
             options = read_options(stage.command, written)
             for joined, lineage in self._join(options):
-                job, made[job] = self._job(stage, variant, joined, lineage)
+                job = self._job(stage, variant, joined, lineage.get("task"))
+                made[job] = lineage | {reference: job}
                 if job.name.casefold() in names:
                     raise InputError(
                         f"Two jobs would share the folder {job.id}. Remove the repeated value, "
                         "or use variants whose names differ in their letters or digits."
                     )
                 names.add(job.name.casefold())
-                if len(self.namings) > MAX_JOBS:
+                if len(self.jobs) > MAX_JOBS:
                     raise InputError(_TOO_MANY)
 
-    def _join(self, options: dict[str, Any]) -> list[tuple[dict[str, Any], _Lineage]]:
+    def _join(self, options: Table) -> list[tuple[Table, _Lineage]]:
         """Puts jobs in the place of references: one at a time, or in a list all at once."""
         task = None if options.get("task") is None else task_name(options["task"])
-        found = [(options, _Lineage(task, {}, {}))]
+        found: list[tuple[Table, _Lineage]] = [(options, {"task": task} if task else {})]
         # The order is not the file's, so that moving a line renames no folder.
         for key in sorted(options, key=lambda k: (isinstance(options[k], list), k != "policy", k)):
             value = options[key]
@@ -136,7 +115,7 @@ class _Grid:
                 found = [(o | {key: list(self._gather(value, d))}, d) for o, d in found]
                 continue
             found = [
-                (chosen | {key: job}, lineage | self._made[value[1:]][job])
+                (chosen | {key: job}, lineage | self._made[value][job])
                 for chosen, lineage in found
                 for job in self._matches(value, lineage)
             ]
@@ -151,49 +130,52 @@ class _Grid:
             elif jobs := self._matches(value, lineage):
                 yield from jobs
             else:
-                raise _no_match(value, lineage.task)
+                raise _no_match(value, lineage.get("task"))
 
     def _matches(self, reference: str, lineage: _Lineage) -> list[Job]:
-        made = self._made[reference[1:]]
+        made = self._made[reference]
         self._pairs += len(made)
         if self._pairs > MAX_PAIRS:
             raise InputError(
                 f"Its references would compare over {MAX_PAIRS:,} pairs of jobs. Split the file."
             )
-        return [job for job, other in made.items() if lineage.agrees(other)]
+        return [job for job in made if all(made[job].get(k, v) == v for k, v in lineage.items())]
 
-    def _job(
-        self, stage: Stage, variant: str, options: dict[str, Any], lineage: _Lineage
-    ) -> tuple[Job, _Lineage]:
+    def _job(self, stage: Stage, variant: str, options: Table, task: str | None) -> Job:
         command = stage.command
         options = dict(options)
-        given = {key: options.pop(key) for key in LABEL_KEYS[command] if key in options}
+        given = {key: options.pop(key) for key in COMMANDS[command].label_keys if key in options}
+        inherited: _Words = {}
+        for key in sorted(options, key=lambda key: (key != "policy", key)):
+            if isinstance(options[key], Job):
+                inherited |= self._words[options[key]]
         added = _words(stage, variant, options)
         for (_, key), word in list(added.items()):  # a stage that is named for its agent
-            if isinstance(options.get(key), Job) and lineage.words.get((word, "agent")) == word:
+            if isinstance(options.get(key), Job) and inherited.get((word, "agent")) == word:
                 del added[stage.name, key]
-        words = lineage.words | added
+        words = inherited | added
         parents = [value for value in options.values() if isinstance(value, Job)]
         for parent in (parent for parent in parents if parent.command == "train"):
             shared = (*ENV_OPTIONS, "seed") if command in ("train", "collect") else ENV_OPTIONS
             if command != "fit":
                 options = {k: v for k, v in parent.options.items() if k in shared} | options
         if command == "train":  # these stay in a folder's name if they become axes later
-            if not variant and options["agent"] not in lineage.words.values():
+            if not variant and options["agent"] not in inherited.values():
                 words = {(stage.name, "agent"): options["agent"]} | words
             if not any(parent.command == "train" for parent in parents):
                 words[stage.name, "seed"] = _word("seed", options.get("seed", 0))
         options.pop("task", None)
-        if lineage.task and command != "fit":
-            options["task"] = lineage.task
-        for key in _REQUIRED[command]:
+        if task and command != "fit":
+            options["task"] = task
+        for key in COMMANDS[command].required:
             if key not in options:
                 raise InputError(f"`{key}` is missing.")
         ordered = sorted(words, key=lambda axis: axis[1] == "seed")
-        name = _folder_name([*filter(None, [lineage.task]), *(words[axis] for axis in ordered)])
-        job = Job(stage.name, name, command, options, self._out, lineage.task, stage.slurm)
-        self.namings[job] = Naming.of(stage, variant, given)
-        return job, _Lineage(lineage.task, lineage.jobs | {stage.name: job}, words)
+        name = _folder_name([*filter(None, [task]), *(words[axis] for axis in ordered)])
+        job = Job(stage.name, name, command, options, self._out, task, stage.slurm)
+        self.jobs[job] = given_labels(stage, variant, given)
+        self._words[job] = words
+        return job
 
 
 def _is_reference(value: object) -> bool:
@@ -205,7 +187,7 @@ def _no_match(reference: str, task: str | None) -> InputError:
     return InputError(f"No job of {reference} goes with {wanted}. Give them a task in common.")
 
 
-def _words(stage: Stage, variant: str, options: Mapping[str, Any]) -> dict[tuple[str, str], str]:
+def _words(stage: Stage, variant: str, options: Mapping[str, Any]) -> _Words:
     """The parts of a folder's name that a stage adds. Their order is not the file's."""
     words = {(stage.name, "variants"): variant} if variant else {}
     # A renamed setting renames no folder.

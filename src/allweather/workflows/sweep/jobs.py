@@ -1,14 +1,15 @@
 """A job: its folder, the record of how it ended, and doing it."""
 
+import contextlib
 import functools
 import importlib
 import json
 import logging
-import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
@@ -23,13 +24,21 @@ RECORD = "job.json"
 LABELS = "labels.json"
 LOG = "job.log"
 
-# The commands of stages, each with a file that it leaves in its folder.
+
+class Command(NamedTuple):
+    """A file that a stage's command leaves, the options that it needs, and its keys for labels."""
+
+    result: str
+    required: tuple[str, ...] = ()
+    label_keys: tuple[str, ...] = ()
+
+
 COMMANDS = {
-    "train": "config.json",
-    "collect": "frames.h5",
-    "fit": "adapter.safetensors",
-    "evaluate": "episodes.jsonl",
-    "probe": "probe.json",
+    "train": Command("config.json", ("task",), ("method",)),
+    "collect": Command("frames.h5", ("task", "policy")),
+    "fit": Command("adapter.safetensors", (), ("adapter_label",)),
+    "evaluate": Command("episodes.jsonl", ("task", "policy"), ("method", "adapter_label")),
+    "probe": Command("probe.json", ("run",), ("method", "adapter_label")),
 }
 # How a job runs, which is no part of what it is.
 RUNTIME_KEYS = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
@@ -47,7 +56,6 @@ class Job:
     """One call of a command, with a folder of its own.
 
     Attributes:
-        stage: The name of its stage.
         name: Its folder's, inside the stage's.
         command: train, collect, fit, evaluate or probe.
         options: The command's arguments. Another job stands for that job's result.
@@ -89,7 +97,7 @@ class Job:
     @property
     def result(self) -> Path:
         """The `out` of its command, which later jobs are given."""
-        return self.folder / (COMMANDS["collect"] if self.command == "collect" else "")
+        return self.folder / (COMMANDS["collect"].result if self.command == "collect" else "")
 
     @functools.cached_property
     def needs(self) -> list["Job"]:
@@ -143,12 +151,12 @@ class Job:
             )
         return self._finished()
 
-    def outcome(self) -> tuple[bool, str | None]:
-        """Whether it has ended, by its record, and its error if it failed."""
+    def recorded_error(self, default: str) -> str | None:
+        """Its error, or None if it is done, or `default` if its record tells of no end."""
         record = self._record()
         if record.get("status") == "failed":
-            return True, record["error"]
-        return self._finished(), None
+            return record["error"]
+        return None if self._finished() else default
 
     def prepare(self) -> None:
         """Makes its folder, and forgets an earlier failure."""
@@ -156,12 +164,23 @@ class Job:
         if self._record().get("status") == "failed":
             (self.folder / RECORD).unlink(missing_ok=True)
 
-    def __call__(self) -> bool:
-        """Does the job, records how it ended, and returns whether it succeeded."""
+    def __call__(self) -> None:
+        """Runs as a process's only work. It is what submitit calls on a node."""
+        if self.run(logging.StreamHandler()) is not None:
+            raise SystemExit(1)
+
+    def checkpoint(self) -> Any:
+        """Has submitit queue the same call again, when Slurm stops the job."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def run(self, handler: logging.Handler) -> str | None:
+        """Does the job, records how it ended, and returns its error if it failed."""
         # Another sweep may have this job, or a process that is still dying.
-        with files.locked(self.folder / ".job.lock", wait=True):
+        with logging_to(handler), files.locked(self.folder / ".job.lock", wait=True):
             if self._finished():
-                return True
+                return None
             self.write_labels()
             log.info("%s", self.origin)
             error = None
@@ -172,15 +191,15 @@ class Job:
             except (AllweatherError, OSError) as failure:
                 error = str(failure)
                 log.error("Error: %s", error)
-            except Exception as failure:  # noqa: BLE001  (the other jobs go on)
+            except Exception as failure:  # the other jobs go on
                 error = f"{type(failure).__name__}: {failure}"
-                log.error("%s", traceback.format_exc())
+                log.exception("The job failed unexpectedly.")
             finally:
                 COMMAND.reset(token)
             status = "done" if error is None else "failed"
             record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
             files.write_json(self.folder / RECORD, record)
-            return error is None
+            return error
 
     def write_labels(self) -> None:
         path = self.folder / LABELS
@@ -199,7 +218,21 @@ class Job:
     def _finished(self) -> bool:
         record = self._record()
         is_same = record.get("status") == "done" and record["options"] == self.identity
-        return is_same and (self.folder / COMMANDS[self.command]).exists()
+        return is_same and (self.folder / COMMANDS[self.command].result).exists()
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Sends the library's log to one handler, and nowhere else."""
+    logger = logging.getLogger("allweather")
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
 
 
 def listed(value: Any) -> list[Any]:

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from allweather.core.machine import cpu_cores, start_python
@@ -45,8 +44,7 @@ class Processes:
         for slot, (job, process) in list(self._running.items()):
             if (status := process.returncode) is not None:
                 self._release(slot)
-                over, error = job.outcome()
-                ended.append((job, error if over else _exit_message(status)))
+                ended.append((job, job.recorded_error(_exit_message(status))))
         return ended
 
     def close(self) -> None:
@@ -79,37 +77,16 @@ class InProcess:
 
     slots = 1
 
-    def __init__(self) -> None:
-        self._ended: Outcomes = []
-
     def start(self, job: Job) -> None:
         job.log = job.folder / LOG
-        with (
-            contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler,
-            logging_to(handler),
-        ):
-            job()
-        self._ended = [(job, job.outcome()[1])]
+        with contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler:
+            self._ended = [(job, job.run(handler))]
 
     def wait(self) -> Outcomes:
         return self._ended
 
     def close(self) -> None:
         pass
-
-
-@contextlib.contextmanager
-def logging_to(handler: logging.Handler) -> Iterator[None]:
-    """Sends the library's log to one handler, and nowhere else."""
-    logger = logging.getLogger("allweather")
-    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.handlers, logger.propagate = handlers, propagate
-        logger.setLevel(level)
 
 
 def serve() -> None:
@@ -126,8 +103,7 @@ def serve() -> None:
         _kill(os.getpid())
 
     threading.Thread(target=watch, daemon=True).start()
-    with logging_to(logging.StreamHandler()):
-        sys.exit(0 if job() else 1)
+    job()
 
 
 def _kill(leader: int) -> None:

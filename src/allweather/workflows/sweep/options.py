@@ -14,15 +14,8 @@ from allweather.core.errors import InputError, unknown
 from allweather.envs.external.task import EnvOptions
 from allweather.fitting.recipe import Recipe
 from allweather.workflows.sweep.file import STAGE_KEYS
-from allweather.workflows.sweep.jobs import workflow
+from allweather.workflows.sweep.jobs import COMMANDS, workflow
 
-LABEL_KEYS = {
-    "train": ("method",),
-    "collect": (),
-    "fit": ("adapter_label",),
-    "evaluate": ("method", "adapter_label"),
-    "probe": ("method", "adapter_label"),
-}
 _RESERVED = ("out", "overwrite", "fail_under")
 _TOML_TYPES = (bool, int, float, str, NoneType, tuple, list, dict, Sequence, Mapping, Literal)
 
@@ -83,7 +76,7 @@ def _hints(command: str, settings: type | None) -> dict[str, Any]:
         hints |= _field_hints(settings)
     # A fit has no environment. Its task only picks among the jobs that it refers to.
     hints |= {"task": str} if command == "fit" else _field_hints(EnvOptions)
-    hints |= dict.fromkeys(LABEL_KEYS[command], str)
+    hints |= dict.fromkeys(COMMANDS[command].label_keys, str)
     return {name: _toml_hint(hint) for name, hint in hints.items()}
 
 

@@ -67,7 +67,7 @@ def resolve(
         check_int("jobs", jobs, *((1, MAX_JOBS) if slurm else (0, MAX_PROCESSES)))
     path = Path(file)
     content = read_sweep(path)
-    if reduced and not content.overlays:
+    if reduced and not content.reduced:
         raise InputError(f"{path} has no reduced form. Add [reduced.COMMAND.STAGE] tables to it.")
     default = Path(content.out or Path("runs") / path.stem)
     folder = Path(out or (f"{default}-reduced" if reduced else default)).expanduser()
@@ -114,10 +114,10 @@ sweep = command(resolve, run)
 def _expand(content: SweepFile, out: Path, reduced: bool) -> list[Job]:
     """Lists the jobs of one form. A mistake in the other is refused too."""
     full = expand(content.stages, out)
-    if not content.overlays:
+    if not content.reduced:
         return full
     try:
-        small = expand(content.reduced(), out)
+        small = expand(content.stages | content.reduced, out)
     except InputError as error:
         raise InputError(f"In the reduced form of {str(error).removeprefix('In ')}") from None
     return small if reduced else full
@@ -157,17 +157,12 @@ def _run_jobs(jobs: list[Job], launcher: Launcher) -> None:
             job.error = error
             if error is not None:
                 log.warning("%s failed: %s", job.id, error)
-                waiting = _unblocked(waiting)
             else:
                 done = sum(other.status == "done" for other in jobs)
                 log.info("Finished %s (%d of %d).", job.id, done, len(jobs))
-
-
-def _unblocked(waiting: list[Job]) -> list[Job]:
-    """Marks the jobs that a failure blocks, and returns the others."""
-    for job in waiting:
-        for need in job.needs:
-            if need.status in ("failed", "blocked"):
-                job.status = "blocked"
-                job.error = need.error if need.status == "blocked" else f"{need.id} failed."
-    return [job for job in waiting if job.status == "pending"]
+        for job in waiting:
+            for need in job.needs:
+                if need.status in ("failed", "blocked"):
+                    job.status = "blocked"
+                    job.error = need.error if need.status == "blocked" else f"{need.id} failed."
+        waiting = [job for job in waiting if job.status == "pending"]

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +17,7 @@ from allweather.core.errors import AllweatherError, InputError, check_choice
 from allweather.core.files import short_hash
 from allweather.core.imports import require
 from allweather.workflows.sweep.jobs import Job
-from allweather.workflows.sweep.local import Outcomes, logging_to
+from allweather.workflows.sweep.local import Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +49,8 @@ def check_resources(table: dict[str, Any]) -> dict[str, Any]:
         if key in _TEXTS:
             _check_line(f"slurm.{key}", value)
     for key, value in table.get("sbatch", {}).items():
-        if (
-            not key.replace("-", "").replace("_", "").isalnum()
-            or key.replace("_", "-") in _RESERVED
-        ):
+        option = key.replace("_", "-")
+        if not option.replace("-", "").isalnum() or option in _RESERVED:
             raise InputError(
                 f"slurm.sbatch takes sbatch's long options, without their dashes, except "
                 f"{', '.join(_RESERVED)}; got {key!r}."
@@ -81,32 +78,6 @@ def check_slurm(out: Path) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Requeued:
-    """What submitit calls on the node. When the job is stopped, the same call is queued again."""
-
-    job: Job
-
-    def __call__(self) -> None:
-        with logging_to(logging.StreamHandler()):
-            if not self.job():
-                raise SystemExit(1)
-
-    def checkpoint(self) -> Any:
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
-
-
-@dataclass
-class _Queued:
-    """A job in Slurm's hands. `adopted` means that an earlier sweep put it there."""
-
-    number: str
-    adopted: bool
-    left_at: float | None = None
-
-
 class Slurm:
     """Keeps up to `slots` jobs in the queue. It reads their records, and never their pickles.
 
@@ -117,62 +88,60 @@ class Slurm:
         self.slots = slots
         self._resources = resources
         self._unset = [f"unset {shlex.quote(name)}" for name in unset]
-        self._jobs: dict[Job, _Queued] = {}
-        self._refused: Outcomes = []
+        self._numbers: dict[Job, str] = {}
+        self._adopted: set[str] = set()  # the numbers of jobs that an earlier sweep submitted
+        self._left_at: dict[str, float] = {}
+        self._ended: Outcomes = []
         self._queue = _read_queue()
 
     def start(self, job: Job) -> None:
         from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-        number = self._queue.get(_name(job))
-        adopted = number is not None
+        if number := self._queue.get(_name(job)):
+            self._adopted.add(number)
         try:
-            number = number or self._submit(job)
+            self._numbers[job] = number = number or self._submit(job)
         except (FailedJobError, FailedSubmissionError) as error:
-            self._refused.append((job, f"sbatch refused it: {error}"))
+            self._ended.append((job, f"sbatch refused it: {error}"))
             return
         job.log = job.folder / "slurm" / f"{number}_0_log.out"
-        self._jobs[job] = _Queued(number, adopted)
-        log.info("%s is Slurm's job %s%s.", job.id, number, ", from before" if adopted else "")
+        origin = ", from before" if number in self._adopted else ""
+        log.info("%s is Slurm's job %s%s.", job.id, number, origin)
 
     def wait(self) -> Outcomes:
         pause, longest = POLL_SECONDS
-        while not self._refused:
+        while not self._ended:
             time.sleep(pause)
             pause = min(1.5 * pause, longest)
             try:
                 self._queue = _read_queue()
             except AllweatherError as error:
                 log.warning("%s Trying again.", error)
-                continue
-            if ended := self._ended():
-                return ended
-        ended, self._refused = self._refused, []
+            else:
+                self._find_ended()
+        ended, self._ended = self._ended, []
         return ended
 
     def close(self) -> None:
-        if self._jobs:
-            numbers = " ".join(queued.number for queued in self._jobs.values())
+        if numbers := " ".join(self._numbers.values()):
             log.warning("Slurm's jobs go on. To stop them: scancel %s", numbers)
 
-    def _ended(self) -> Outcomes:
-        ended = []
+    def _find_ended(self) -> None:
         present = set(self._queue.values())
-        for job, queued in list(self._jobs.items()):
-            if queued.number in present:
+        for job, number in list(self._numbers.items()):
+            if number in present:
                 continue
-            over, error = job.outcome()
-            queued.left_at = queued.left_at or time.monotonic()
-            if not over and time.monotonic() - queued.left_at < SECONDS_FOR_A_RECORD:
+            lost = f"Slurm's job {number} was cancelled, killed, or could not start."
+            error = job.recorded_error(lost)
+            left_at = self._left_at.setdefault(number, time.monotonic())
+            if error == lost and time.monotonic() - left_at < SECONDS_FOR_A_RECORD:
                 continue
-            del self._jobs[job]
-            if queued.adopted and (error or not over):  # it may have had other options
+            del self._numbers[job]
+            if number in self._adopted and error:  # it may have had other options
                 job.prepare()
                 self.start(job)
             else:
-                lost = f"Slurm's job {queued.number} was cancelled, killed, or could not start."
-                ended.append((job, error if over else lost))
-        return ended
+                self._ended.append((job, error))
 
     def _submit(self, job: Job) -> str:
         import submitit
@@ -193,7 +162,7 @@ class Slurm:
             additional_parameters={"requeue": True, **extra},
             **{key: resources.get(key) for key in _TEXTS},
         )
-        return executor.submit(_Requeued(job)).job_id
+        return executor.submit(job).job_id
 
 
 def _name(job: Job) -> str:
