@@ -6,7 +6,7 @@ import pytest
 
 from allweather import InputError
 from allweather.core.files import walk
-from allweather.corruptions.clip_folder import cache_folder, cached_array
+from allweather.corruptions.clip_folder import cached_array
 
 
 def test_a_walk_meets_each_folder_once_and_nothing_hidden(tmp_path):
@@ -30,9 +30,11 @@ def test_the_cache_is_where_the_docs_say(tmp_path, monkeypatch):
     monkeypatch.delenv("ALLWEATHER_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert cache_folder() == tmp_path / ".cache/allweather"
+    cached_array("key", lambda: np.ones(1))
+    assert list(tmp_path.glob(".cache/allweather/arrays/*.npy"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    assert cache_folder() == tmp_path / "other/allweather"
+    cached_array("key", lambda: np.ones(1))
+    assert list(tmp_path.glob("other/allweather/arrays/*.npy"))
 
 
 def test_writers_of_one_array_do_not_collide(tmp_path, monkeypatch, caplog):

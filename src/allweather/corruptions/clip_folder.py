@@ -74,12 +74,9 @@ def _split(clips: list[Path], split: str) -> list[Path]:
         places = {clip: place.parent for clip, place in places.items()}  # as in seq1/img, seq2/img
     ranks = {clip: _rank(place) for clip, place in places.items()}
     lowest, highest = min(ranks.values()), max(ranks.values())
-    chosen = []
-    for clip in sorted(clips, key=lambda clip: (ranks[clip], clip)):
-        is_test = ranks[clip] == lowest or ranks[clip] < min(TEST_SHARE, highest)
-        if split == "all" or is_test == (split == "test"):
-            chosen.append(clip)
-    return chosen
+    tests = {c for c, rank in ranks.items() if rank == lowest or rank < min(TEST_SHARE, highest)}
+    chosen = {"all": set(clips), "test": tests, "train": set(clips) - tests}[split]
+    return sorted(chosen, key=lambda clip: (ranks[clip], clip))
 
 
 def _rank(clip: Path) -> float:
@@ -98,19 +95,15 @@ def _decode(clip: Path, size: Size) -> np.ndarray:
     return np.stack(list(itertools.islice(read_frames(clip, size), MAX_FRAMES)))
 
 
-def cache_folder() -> Path:
-    """Returns ALLWEATHER_CACHE, or else `allweather` in the user's cache folder."""
-    default = platformdirs.user_cache_dir("allweather", appauthor=False)
-    return Path(os.environ.get("ALLWEATHER_CACHE") or default).expanduser()
-
-
 def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
     """Returns what `make` gave for `key`, and calls it if that is not in the cache.
 
     Processes share the arrays through memory maps. The least recently used ones make room. If the
     cache cannot be written, the array is returned all the same.
     """
-    path = cache_folder() / "arrays" / f"{short_hash(key, 32)}.npy"
+    default = platformdirs.user_cache_dir("allweather", appauthor=False)
+    folder = Path(os.environ.get("ALLWEATHER_CACHE") or default).expanduser() / "arrays"
+    path = folder / f"{short_hash(key, 32)}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
         with contextlib.suppress(OSError):
@@ -118,9 +111,9 @@ def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         return array
     array = make()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.with_name(".lock"), wait=True), replacing(path) as scratch:
-            _trim(path.parent, MAX_CACHE_BYTES - array.nbytes)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder / ".lock", wait=True), replacing(path) as scratch:
+            _trim(folder, MAX_CACHE_BYTES - array.nbytes)
             np.save(scratch, array, allow_pickle=False)
     except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
         log.warning("The cache cannot be written (%s). Set ALLWEATHER_CACHE to a folder.", error)

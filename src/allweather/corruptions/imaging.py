@@ -1,7 +1,6 @@
 """What operators and generated backgrounds have in common: random draws, blur and geometry."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -67,7 +66,7 @@ class SegmentDraws(StreamDraws):
     def __init__(self, seed: int) -> None:
         super().__init__([seed])
         self._seed = seed
-        self._layouts: dict[Any, Tensor] = {}
+        self._layouts: dict[Hashable, Tensor] = {}
 
     def held(self, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         if (make, args) not in self._layouts:

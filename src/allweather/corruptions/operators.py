@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _PIXELS_PER_BATCH = 2**19
 
-Formula = Callable[[Tensor, Tensor, Draws, float | None], Tensor]
 UserFunction = Callable[[np.ndarray, float, np.random.Generator], ArrayLike]
 
 
@@ -46,7 +45,7 @@ class Operator:
     """
 
     name: str
-    formula: Formula
+    formula: Callable[[Tensor, Tensor, Draws, float | None], Tensor]
     base: float
     moves: bool = False
     needs_sequence: bool = False
@@ -229,6 +228,7 @@ def corrupt(
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
-        draw = StreamDraws(seeds[part])
-        result[part] = operator.on_frames(flat[part], severity, draw, fixed_pixels)
+        result[part] = operator.on_frames(
+            flat[part], severity, StreamDraws(seeds[part]), fixed_pixels
+        )
     return result.reshape(frames.shape)

@@ -62,10 +62,6 @@ class Video:
     grey: bool = False
     random_start: bool = False
 
-    def keeps_floor(self, trodden: bool) -> bool:
-        """Whether the floor stays on a task whose agent treads on it, or on one whose does not."""
-        return self.floor == "always" or (self.floor == "trodden" and trodden)
-
 
 SceneChange = Colours | Video
 

@@ -20,9 +20,6 @@ from torch.nn import functional as F
 from allweather.corruptions.imaging import Draws, canvas_size, convolve, reflect
 from allweather.media.frames import Size, resize, to_frames, to_tensor
 
-# JFIF's transform from RGB to luma and the two colour differences.
-_TO_YCBCR = [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]]
-
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
@@ -186,7 +183,8 @@ def _encode(frame: np.ndarray, quality: int) -> Image.Image:
 @functools.cache
 def _jpeg_constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The colour transform and its inverse, the DCT, and the (1, 2, 8, 8) standard tables."""
-    to_ycbcr = torch.tensor(_TO_YCBCR)
+    jfif = [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]]
+    to_ycbcr = torch.tensor(jfif)
     k = torch.arange(8.0)
     dct = torch.cos(math.pi * k[:, None] * (k + 0.5) / 8) / 2
     dct[0] /= math.sqrt(2)

@@ -138,7 +138,8 @@ class PixelEnv(StateEnv):
         if isinstance(change, Backdrop):
             if self._config.scene == "foreground":
                 return change(*simulator.draw_foreground())
-            return change(*simulator.draw_cutout(change.video.keeps_floor(simulator.treads_floor)))
+            floor = {"always": True, "never": False, "trodden": simulator.treads_floor}
+            return change(*simulator.draw_cutout(floor[change.video.floor]))
         if self._config.scene == "foreground":
             return simulator.draw_foreground(painted=change is not None)[0]
         return simulator.draw_full(painted=change is not None)

@@ -15,7 +15,6 @@ from allweather.core.errors import InputError
 from allweather.core.files import replacing, write_json, write_rows
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_seed
-from allweather.corruptions.schedule import even_transitions
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.data.motion import THRESHOLD, Background
@@ -49,8 +48,8 @@ def list_conditions(suites: Sequence[str]) -> list[tuple[str, Suite]]:
             conditions.append((name, dataclasses.replace(suite, name=name)))
             continue
         for mode in (mode for mode in suite.modes if mode.severity):
-            label, stays = f"{mode.corruption}@{mode.severity:g}", even_transitions(1, 1.0)
-            chain = dataclasses.replace(suite.chains[0], modes=(mode,), transitions=stays)
+            label = f"{mode.corruption}@{mode.severity:g}"
+            chain = dataclasses.replace(suite.chains[0], modes=(mode,), transitions=((1.0,),))
             conditions.append((name, Suite(label, (chain,))))
     return conditions
 
