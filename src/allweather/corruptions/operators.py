@@ -228,7 +228,6 @@ def corrupt(
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
-        result[part] = operator.on_frames(
-            flat[part], severity, StreamDraws(seeds[part]), fixed_pixels
-        )
+        draw = StreamDraws(seeds[part])
+        result[part] = operator.on_frames(flat[part], severity, draw, fixed_pixels)
     return result.reshape(frames.shape)

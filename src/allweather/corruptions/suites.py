@@ -193,9 +193,8 @@ def register_operator(name: str, function: UserFunction, base: float = 0.5) -> N
     0.2
     """
     _check_new_name(name)
-    operator = Operator(name, UserFormula(function, name), check_range("base", base, 0, 1))
+    OPERATORS[name] = Operator(name, UserFormula(function, name), check_range("base", base, 0, 1))
     SUITES.pop(name, None)
-    OPERATORS[name] = operator
 
 
 def register_suite(
@@ -218,10 +217,9 @@ def register_suite(
     True
     """
     _check_new_name(name)
-    suite = _markov(name, modes, transitions, stay)
+    SUITES[name] = _markov(name, modes, transitions, stay)
     OPERATORS.pop(name, None)
-    SUITES[name] = suite
-    return suite
+    return SUITES[name]
 
 
 def _check_new_name(name: str) -> None:
