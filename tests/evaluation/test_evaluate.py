@@ -37,7 +37,7 @@ def test_all_four_conditions_are_run_each_on_its_scene_whatever_the_batch_size(t
 
 def test_an_episode_has_one_start_and_one_corruption_in_any_condition_or_batch():
     protocol = plan_protocol(
-        find_task("walker-walk"), "reference", "dmc", scene="foreground", seed=5, device="cpu"
+        find_task("walker-walk"), "reference", "dmc", scene="foreground", seed=5
     )
 
     def film(adapted, numbers):

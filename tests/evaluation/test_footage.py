@@ -7,8 +7,7 @@ from PIL import Image
 
 import allweather as aw
 from allweather.core.files import read_rows
-from allweather.evaluation.footage import list_conditions
-from allweather.evaluation.image_metrics import Tally, ssim_map
+from allweather.evaluation.footage import Tally, list_conditions, ssim_map
 from allweather.reporting.footage_page import write_footage_page
 from allweather.workflows.score import resolve
 

@@ -6,12 +6,13 @@ import allweather as aw
 from allweather.core.files import read_rows
 from allweather.evaluation import results
 from allweather.evaluation.film import Film
+from allweather.reporting.evaluation_page import Evaluation
 
 SWEEP = {"suites": ["rain"], "severities": [0.5, 1], "episodes": 3, "video": False}
 
 
 def worst_films(folder):
-    clip = results.Results.read(folder).about["clips"][-1]
+    clip = Evaluation.read(folder).about["clips"][-1]
     return [Film.load(folder / results.FILMS / name) for name in clip["films"].values()]
 
 

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import allweather as aw
-from allweather.evaluation.results import Results
-from allweather.evaluation.severity import half_severity
+from allweather.evaluation.statistics import half_severity
+from allweather.reporting.evaluation_page import Evaluation
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -36,7 +36,7 @@ def test_a_sweep_finds_where_a_policy_goes_blind(tmp_path, monkeypatch):
     assert (dim.operator, dim.severities, haze.half) == ("dim", (0, 0.2, 0.4, 0.8), None)
     assert [score.mean.value for score in dim.scores] == [24, 24, 24, 0]
     assert dim.half == pytest.approx(0.6)
-    worst = Results.read(tmp_path).about["clips"][-1]
+    worst = Evaluation.read(tmp_path).about["clips"][-1]
     assert (worst["worst"], worst["suite"], worst["episode"]) == (0, "dim@0.8", 0)
     assert [score.suite for score in result.scores] == ["clean", "dim@0.1+haze"]
     assert len(result.rows) == 2 * (2 + 2 * 3)

@@ -166,7 +166,6 @@ def test_frames_to_come_give_the_plan_of_their_file(small_data, tmp_path, caplog
         ({"output": "masked"}, "masked output needs masks"),
         ({"ablation": "rgb-only"}, "need masks"),
         ({"task_heads": True}, "name their task"),
-        ({"batch_size": 10**9}, "Set --batch-size to"),
         ({"backgrounds": "clips"}, "replaces no background"),
         ({"data": [DataSpec((32, 32), True), DataSpec((32, 48), True)]}, "would differ"),
     ],

@@ -7,10 +7,9 @@ from PIL import Image
 import allweather as aw
 from allweather.corruptions.backgrounds import open_clips
 from allweather.corruptions.generator import GeneratedClips
-from allweather.fitting.batches import build_mix, make_batch
+from allweather.fitting.batches import build_mix, make_batch, split_stills
 from allweather.fitting.data import load_split, open_files
 from allweather.fitting.recipe import PRESETS
-from allweather.fitting.scenery import split_stills
 from allweather.fitting.trainer import Trainer
 
 RECIPE = dataclasses.replace(PRESETS["compact"], foreground_share=0)

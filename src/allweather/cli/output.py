@@ -12,9 +12,9 @@ from allweather.core.errors import AllweatherError
 from allweather.reporting.tables import Table
 
 if TYPE_CHECKING:
+    from allweather.reporting.evaluation_page import Evaluation
     from allweather.reporting.footage_page import FootageScores
     from allweather.workflows.bench.run import Timing
-    from allweather.workflows.evaluate import Evaluation
     from allweather.workflows.map_files import Outcome
     from allweather.workflows.sweep.jobs import Job
 
@@ -34,12 +34,11 @@ def show_evaluation(result: Evaluation) -> int:
     return 1 if result.failures else 0
 
 
-def show_hardened(result: Evaluation) -> int:
+def show_hardened(result: Evaluation) -> None:
     from allweather.adapter.runtime import FILE_NAME
 
-    status = show_evaluation(result)
+    show_evaluation(result)
     print(f"Adapter: {result.report.with_name(FILE_NAME)}")
-    return status
 
 
 def show_fit(adapter: Path) -> None:

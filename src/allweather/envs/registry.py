@@ -98,6 +98,8 @@ SIMULATORS = {
     "toy-dot": Entry("allweather.envs.toy:ToyDot"),
 }
 SHIPPED = tuple(SIMULATORS)
+# Families whose returns run from 0 to 1000, so that they need neither decimals nor a floor.
+NORMALISED_FAMILIES = ("dm_control",)
 _SYNONYMS = {"cup-catch": "ball-in-cup-catch"}
 
 

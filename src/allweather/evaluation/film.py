@@ -1,7 +1,8 @@
 """Films: what the first camera showed in an episode, kept while it runs and shown side by side."""
 
-import collections
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,47 +60,42 @@ class Film(NamedTuple):
         return cls(columns | texts, file.header["fps"])
 
 
+@dataclass
 class Recorder:
     """A `watch` for `Protocol.run`, which films some members of the batch.
 
-    Args:
+    Attributes:
         steps: By member, how many steps to film.
         size: (H, W) to keep the images at. The default is the camera's.
     """
 
-    def __init__(
-        self,
-        protocol: Protocol,
-        condition: Condition,
-        steps: Mapping[int, int],
-        size: Size | None = None,
-    ) -> None:
-        self._camera = protocol.task.cameras[0]
-        self._changes_scene = get_suite(condition.suite).scene is not None
-        self._fps = protocol.task.fps(protocol.config)
-        self._steps = steps
-        self._size = size or self._camera.layout.size
-        self._rows: dict[int, list[dict[str, Any]]] = collections.defaultdict(list)
+    protocol: Protocol
+    condition: Condition
+    steps: Mapping[int, int]
+    size: Size | None = None
+    _rows: dict[int, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
 
     def __call__(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            if len(rows := self._rows[sample.member]) <= self._steps.get(sample.member, -1):
+            if len(rows := self._rows[sample.member]) <= self.steps.get(sample.member, -1):
                 rows.append(self._row(sample))
 
     def film(self, episode: Episode) -> Film:
         """Hands over the film of an episode that has ended."""
         rows = self._rows.pop(episode.index)
         columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
-        return Film(columns | {"rewards": episode.columns()["rewards"][: len(rows)]}, self._fps)
+        columns["rewards"] = episode.columns()["rewards"][: len(rows)]
+        return Film(columns, self.protocol.task.fps(self.protocol.config))
 
     def _row(self, sample: Sample) -> dict[str, Any]:
+        camera = self.protocol.task.cameras[0]
         corruption, severity = sample.info["corruption"], sample.info["severity"]
         if isinstance(corruption, dict):
-            corruption, severity = corruption[self._camera.name], severity[self._camera.name]
+            corruption, severity = corruption[camera.name], severity[camera.name]
         names = corruption.split("+")
-        if len(names) > 1 and self._changes_scene:
+        if len(names) > 1 and get_suite(self.condition.suite).scene:
             del names[0]  # the change of scene is plain to see, and captions are short
-        trace = sample.added.get("adapter") or {"input": self._camera.read(sample.obs)[-1]}
+        trace = sample.added.get("adapter") or {"input": camera.read(sample.obs)[-1]}
         row = {"frames": trace["input"], "corruptions": corruption}
         row["captions"] = "+".join(names) + (f" {severity:.2f}" if severity else "")
         row |= {name: trace[name] for name in ("output", "confidence") if name in trace}
@@ -107,7 +103,7 @@ class Recorder:
             row["restored"] = trace["restored"]
             row["mask"] = np.rint(255 * trace["mask"][..., None]).astype(np.uint8)
         for name in row.keys() & _IMAGES:
-            row[name] = resize_frames(row[name][None], self._size)[0].copy()
+            row[name] = resize_frames(row[name][None], self.size or camera.layout.size)[0].copy()
         return row
 
 
@@ -130,43 +126,31 @@ def compared(protocol: Protocol, suite: str) -> dict[str, Condition]:
     return conditions
 
 
-class Comparison:
-    """The films of one episode, by title. Iterating gives its pictures.
+def side_by_side(films: Mapping[str, Film], start: int = 0) -> Iterator[np.ndarray]:
+    """Yields a picture of each step from `start` on, for the films of one episode by title.
 
-    Attributes:
-        last: The film with the adapter, or else the last one.
+    Above is the policy in each condition; below, the last one's adapter. An ended run stands still.
     """
-
-    def __init__(self, films: Mapping[str, Film]) -> None:
-        self._films = films
-        *_, self.last = films.values()
-
-    def __len__(self) -> int:
-        return max(film.length for film in self._films.values())
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self.picture, range(len(self)))
-
-    def picture(self, step: int) -> np.ndarray:
-        """Above, the policy in each condition; below, the adapter. An ended run stands still."""
+    *_, last = films.values()
+    for step in range(start, max(film.length for film in films.values())):
         panels = []
-        for film in self._films.values():
+        for film in films.values():
             t = min(step, film.length - 1)
             state = film.columns["captions"][t] if t == step else "ended"
             text = f"{state}, return {film.columns['rewards'][: t + 1].sum():.0f}"
             panels.append(panel(film.image("frames", t), text, WIDTH))
-        rows = [[banner(title, WIDTH) for title in self._films], panels]
-        if "output" in self.last.columns:
-            rows.append(self._adapter_row(min(step, self.last.length - 1)))
-        return grid(rows)
+        rows = [[banner(title, WIDTH) for title in films], panels]
+        if "output" in last.columns:
+            rows.append(_adapter_row(last, min(step, last.length - 1)))
+        yield grid(rows)
 
-    def _adapter_row(self, t: int) -> list[np.ndarray]:
-        film = self.last
-        shown = {f"Input: {film.columns['captions'][t]}": film.image("frames", t)}
-        if "mask" in film.columns:
-            shown["Repaired"] = film.image("restored", t)
-            shown["Mask"] = film.image("mask", t).repeat(3, -1)
-        shown["What the policy sees"] = film.image("output", t)
-        # Four small panels and their gaps span the three large ones.
-        width = 168 if len(shown) == 4 else WIDTH
-        return [panel(image, text, width) for text, image in shown.items()]
+
+def _adapter_row(film: Film, t: int) -> list[np.ndarray]:
+    shown = {f"Input: {film.columns['captions'][t]}": film.image("frames", t)}
+    if "mask" in film.columns:
+        shown["Repaired"] = film.image("restored", t)
+        shown["Mask"] = film.image("mask", t).repeat(3, -1)
+    shown["What the policy sees"] = film.image("output", t)
+    # Four small panels and their gaps span the three large ones.
+    width = 168 if len(shown) == 4 else WIDTH
+    return [panel(image, text, width) for text, image in shown.items()]

@@ -11,7 +11,7 @@ import gymnasium as gym
 
 from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
-from allweather.core.errors import InputError
+from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.suites import get_suite
@@ -28,6 +28,7 @@ from allweather.wrappers.transform import Transform
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+MAX_SEVERITIES = 50
 
 
 class Condition(NamedTuple):
@@ -183,14 +184,13 @@ def plan_protocol(
     suites: Sequence[str] = (),
     scene: Scene | None = None,
     seed: int = 0,
-    device: str = "cpu",
 ) -> Protocol:
     """Picks the scenes for a policy and an adapter, and refuses or flags what does not match."""
-    policy = load_policy(policy, task, device)
+    policy = load_policy(policy, task)
     config = dataclasses.replace(config or EnvConfig(), scene=scene or "full")
     sides = {get_suite(suite).size for suite in suites if suite != "clean"}
     task, config = suit_policy(policy, task, config, sides.pop() if len(sides) == 1 else None)
-    adapter = open_adapter(adapter, None, device, task.name)
+    adapter = open_adapter(adapter, None, "cpu", task.name)
     trained_on = policy.spec.scene or config.scene
     seen = bare_scene = scene or (trained_on if trained_on in task.scenes else "full")
     warnings = []
@@ -220,3 +220,26 @@ def plan_protocol(
         warnings.append("These are the training clips, so the scores say nothing of unseen ones.")
     bare = dataclasses.replace(config, scene=bare_scene)
     return Protocol(task, bare, policy, adapter, config.scene, seed, tuple(warnings))
+
+
+def plan_severities(
+    suites: Sequence[str], severities: Sequence[float]
+) -> dict[str, dict[str, float]]:
+    """Maps each operator of the suites to the suites of its sweep, and those to their severity."""
+    if isinstance(severities, str) or not hasattr(severities, "__len__"):
+        raise InputError(f"`severities` is a list such as [0.25, 0.5, 1]; got {severities!r}.")
+    if not len(severities):
+        return {}
+    steps = sorted({round(check_range("Each severity", s, 0, 1), 6) for s in severities} - {0})
+    if not 1 <= len(steps) <= MAX_SEVERITIES:
+        raise InputError(f"A sweep has 1 to {MAX_SEVERITIES} severities above 0; got {len(steps)}.")
+    modes = [mode for suite in suites for mode in get_suite(suite).modes]
+    if any(mode.operator.variant for mode in modes):
+        raise InputError("A sweep uses the paper's operators, so sweep vdcs, not vdcs-release.")
+    operators = [mode.corruption for mode in modes if mode.corruption != "clean"]
+    if not operators:
+        raise InputError(
+            "A sweep varies the operators of the suites, and these have none. Add a suite such "
+            "as vdcs or rain, or leave the severities out."
+        )
+    return {name: {f"{name}@{step:g}": step for step in steps} for name in operators}

@@ -1,4 +1,4 @@
-"""An evaluation's folder: running what it lacks, and reading it back."""
+"""An evaluation's folder: what is asked of it, and running what it lacks."""
 
 import itertools
 import json
@@ -12,17 +12,15 @@ from typing import Any
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.core.progress import progress
-from allweather.evaluation.film import Film, Recorder, compared, shoot
+from allweather.evaluation.film import WIDTH, Film, Recorder, compared, shoot
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol
-from allweather.evaluation.severity import SeveritySweep, read_severities
-from allweather.evaluation.statistics import Metric, Score, summarise
+from allweather.evaluation.statistics import Metric
 
 log = logging.getLogger(__name__)
 
 FILES = EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
 CLIP_STEPS = 160
 MAX_CLIPS = 8
-MAX_FILM_WIDTH = 226
 # Any episode of a severity sweep may be the worst, so whole batches are filmed, up to this size.
 MAX_FILM_PIXELS = 40_000_000
 
@@ -49,47 +47,6 @@ class Design:
     metric: Metric
     video: bool
 
-    @property
-    def suites(self) -> list[str]:
-        """Those of the table, with clean first."""
-        return list(dict.fromkeys(c.suite for c in self.conditions[: self.tabled]))
-
-
-@dataclass(frozen=True)
-class Results:
-    """A finished evaluation, from its files alone.
-
-    Attributes:
-        about: What ran and where, and the clips of the page.
-        rows: One for each episode of the design.
-        scores: Those of the table.
-        sweeps: One for each operator that was swept, without the adapter and with it.
-    """
-
-    design: Design
-    about: dict[str, Any]
-    rows: list[Row]
-    scores: list[Score]
-    sweeps: list[SeveritySweep]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Results":
-        """Reads `report.json` and the rows that it asks for."""
-        about = files.read_json(folder / SUMMARY)
-        files.check_format(folder / SUMMARY, about.get("format"), FORMAT)
-        asked = about.pop("design")
-        design = Design(**asked | {"conditions": [Condition(*c) for c in asked["conditions"]]})
-        stored = {_key(row): row for row in files.read_rows(folder / EPISODES)}
-        rows = []
-        for condition, number in itertools.product(design.conditions, range(design.episodes)):
-            row = stored[condition, number]
-            if not condition.baseline:  # an earlier run may have had other names for the weights
-                row |= {"policy": about["policy"], "adapter": row["adapter"] and about["adapter"]}
-            rows.append(row)
-        scores = summarise(rows, design.metric)
-        sweeps = read_severities(design.severities, scores)
-        return cls(design, about, rows, scores[: design.tabled], sweeps)
-
 
 class Runs:
     """Fills a folder with the rows of a design, and with films of those that the page shows."""
@@ -99,14 +56,15 @@ class Runs:
         self._protocol = protocol
         self._design = design
         self._batch = batch if protocol.policy.batched else 1
-        self._rows = {_key(row): row for row in self._kept_rows()}
+        self._rows = {row_key(row): row for row in self._kept_rows()}
         self._swept = {suite for steps in design.severities.values() for suite in steps}
         height, width = protocol.task.cameras[0].layout.size
-        scale = min(MAX_FILM_WIDTH / width, 1)
+        scale = min(WIDTH / width, 1)
         self._size = max(round(scale * height), 1), round(scale * width)
         self._steps = protocol.task.max_steps(protocol.config)
         self._worst_steps = min(self._steps, MAX_FILM_PIXELS // math.prod(self._size))
-        self._filmed = design.suites[1 : 1 + MAX_CLIPS] or ["clean"]
+        suites = dict.fromkeys(c.suite for c in design.conditions[: design.tabled])  # clean first
+        self._filmed = list(suites)[1 : 1 + MAX_CLIPS] or ["clean"]
         self._held: dict[tuple[Condition, int], Film] = {}
 
     def complete(self, about: Mapping[str, Any]) -> None:
@@ -237,6 +195,6 @@ def unhashed(protocol: Protocol) -> str | None:
     return None if protocol.task.is_named else "environment"
 
 
-def _key(row: Row) -> tuple[Condition, int]:
+def row_key(row: Row) -> tuple[Condition, int]:
     adapted, baseline = bool(row["adapter"]), bool(row.get("baseline"))
     return Condition(row["suite"], adapted, row["scene"], baseline), row["episode"]

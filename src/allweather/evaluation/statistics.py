@@ -1,14 +1,14 @@
-"""Scores with intervals: of one evaluation, and pooled over tasks and seeds.
+"""Scores with intervals: of one evaluation, along its severity sweeps, and pooled over tasks and seeds.
 
 The bootstrap is that of Agarwal et al. 2021 (Deep Reinforcement Learning at the Edge of the
 Statistical Precipice): the tasks stay, and each task's runs are drawn anew. We then draw each
 run's episodes anew as well, so that a single seed has an interval too.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -143,7 +143,9 @@ def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> l
             conditions[row["suite"], row["adapter"], row["scene"]].append(row)
     floor = np.array(random or 0.0)
     baseline = float(floor.mean()) if random else None
-    has_success = any(row.get("success") is not None for row in chain(*conditions.values()))
+    has_success = any(
+        row.get("success") is not None for row in itertools.chain(*conditions.values())
+    )
     values = {k: tuple(float(r.get(metric) or 0) for r in rs) for k, rs in conditions.items()}
     clean = next(values[key] for key in conditions if key[:2] == ("clean", None))
     scores = []
@@ -154,3 +156,53 @@ def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> l
         success = fmean(row.get("success") or 0 for row in group) if has_success else None
         scores.append(Score(*key, values[key], estimate, recovery, metric, baseline, success))
     return scores
+
+
+@dataclass(frozen=True)
+class SeveritySweep:
+    """How the return falls as one operator grows stronger.
+
+    Attributes:
+        adapted: Whether the policy stood behind the adapter.
+        severities: Those of `scores`. They rise from 0, which is clean input.
+        half: The severity at which the return first falls to half of the bare policy's clean
+            one, by linear interpolation. None if it never does.
+    """
+
+    operator: str
+    adapted: bool
+    severities: tuple[float, ...]
+    scores: tuple[Score, ...]
+    half: float | None
+
+
+def read_severities(
+    plan: Mapping[str, Mapping[str, float]], scores: Sequence[Score]
+) -> list[SeveritySweep]:
+    """Gathers the scores of each planned sweep, without the adapter and with it."""
+    found: dict[tuple[str, bool], Score] = {}
+    for score in scores:
+        found.setdefault((score.suite, score.adapter is not None), score)
+    sweeps = []
+    for (operator, steps), adapted in itertools.product(plan.items(), (False, True)):
+        if ("clean", adapted) in found:
+            severities = (0.0, *steps.values())
+            curve = tuple(found[suite, adapted] for suite in ("clean", *steps))
+            shares = [score.recovery.value for score in curve if score.recovery]
+            half = half_severity(severities, shares) if shares else None
+            sweeps.append(SeveritySweep(operator, adapted, severities, curve, half))
+    return sweeps
+
+
+def half_severity(severities: Sequence[float], shares: Sequence[float]) -> float | None:
+    """Returns where the line through the shares of the clean return first reaches one half.
+
+    >>> half_severity([0, 0.5, 1], [1, 0.75, 0.25])
+    0.75
+    """
+    if shares[0] <= 0.5:
+        return severities[0]
+    for (s0, before), (s1, after) in itertools.pairwise(zip(severities, shares, strict=True)):
+        if after <= 0.5:
+            return s0 + (s1 - s0) * (before - 0.5) / (before - after)
+    return None

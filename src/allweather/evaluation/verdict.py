@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from allweather.evaluation.severity import SeveritySweep
-from allweather.evaluation.statistics import Score
+from allweather.evaluation.statistics import Score, SeveritySweep
 
 HARM_BELOW = 0.97
 FEW_EPISODES = 10

@@ -143,6 +143,11 @@ PRESETS = {
 def resolve_recipe(preset: str, settings: Mapping[str, Any]) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
     recipe = resolve_preset(PRESETS, preset, settings)
+    if recipe.specialist and len(_load_plain(recipe.specialist).experts) > 1:
+        raise InputError(
+            f"The specialist {recipe.specialist} must have one expert. Fit it with the preset "
+            "compact."
+        )
     if not recipe.init:
         return recipe
     shape = vars(_load_plain(recipe.init).shape)
@@ -176,11 +181,6 @@ def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
         if recipe.init:
             return _load_plain(recipe.init)
         specialist = _load_plain(recipe.specialist) if recipe.specialist else None
-        if specialist and len(specialist.experts) > 1:
-            raise InputError(
-                f"The specialist {recipe.specialist} must have one expert. Fit it with the preset "
-                "compact."
-            )
         return AcoMoe(recipe.architecture, num_tasks if recipe.task_heads else 1, specialist)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from allweather.evaluation.severity import SeveritySweep
-from allweather.evaluation.statistics import Score
+from allweather.evaluation.statistics import Score, SeveritySweep
 from allweather.evaluation.verdict import measure
 from allweather.reporting.pages import data_uri
 

@@ -1,27 +1,86 @@
-"""An evaluation's `report.html`: one file that needs no other."""
+"""An evaluation's stored files as scores, a verdict and `report.html`."""
 
+import itertools
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from allweather.core.errors import InputError
+from allweather.core.files import check_format, read_json, read_rows
 from allweather.core.progress import progress
-from allweather.evaluation import verdict
-from allweather.evaluation.film import Comparison, Film
-from allweather.evaluation.results import FILMS, Results
-from allweather.evaluation.severity import SeveritySweep
-from allweather.evaluation.statistics import Estimate, Score
+from allweather.evaluation.film import Film, side_by_side
+from allweather.evaluation.protocol import FORMAT, Condition
+from allweather.evaluation.results import EPISODES, FILMS, SUMMARY, Design, Row, row_key
+from allweather.evaluation.statistics import (
+    Estimate,
+    Score,
+    SeveritySweep,
+    read_severities,
+    summarise,
+)
+from allweather.evaluation.verdict import measure, number_style, verdict
 from allweather.media.panels import write_clip, write_picture
 from allweather.reporting.charts import confidence_chart, returns_chart, sweep_chart
-from allweather.reporting.pages import embed, write_page
+from allweather.reporting.pages import REPORT, embed, write_page
 from allweather.reporting.tables import Table
 
-PAGE = "report.html"
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` found.
+
+    Attributes:
+        about: What ran and where, and the clips of the page.
+        rows: One for each episode, as in `episodes.jsonl`.
+        scores: One for each suite without the adapter, and one with it.
+        sweeps: One for each operator that was swept, without the adapter and with it.
+        verdict: The findings, in sentences.
+        report: The path of `report.html`.
+        failures: A sentence for each suite that falls short of `fail_under`.
+    """
+
+    design: Design
+    about: dict[str, Any]
+    rows: list[Row]
+    scores: list[Score]
+    sweeps: list[SeveritySweep]
+    verdict: list[str]
+    report: Path
+    failures: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evaluation":
+        """Reads `report.json` and the rows that it asks for."""
+        about = read_json(folder / SUMMARY)
+        check_format(folder / SUMMARY, about.get("format"), FORMAT)
+        asked = about.pop("design")
+        design = Design(**asked | {"conditions": [Condition(*c) for c in asked["conditions"]]})
+        stored = {row_key(row): row for row in read_rows(folder / EPISODES)}
+        rows = []
+        for condition, number in itertools.product(design.conditions, range(design.episodes)):
+            row = stored[condition, number]
+            if not condition.baseline:  # an earlier run may have had other names for the weights
+                row |= {"policy": about["policy"], "adapter": row["adapter"] and about["adapter"]}
+            rows.append(row)
+        scores = summarise(rows, design.metric)
+        tabled, sweeps = scores[: design.tabled], read_severities(design.severities, scores)
+        findings = verdict(tabled, sweeps)
+        return cls(design, about, rows, tabled, sweeps, findings, folder / REPORT, failures=[])
+
+    def score(self, suite: str, adapted: bool = False) -> Score:
+        """Returns a suite's score without the adapter, or with it."""
+        for score in self.scores:
+            if score.suite == suite and (score.adapter is not None) == adapted:
+                return score
+        side = "with" if adapted else "without"
+        raise InputError(f"This evaluation did not run {suite!r} {side} an adapter.")
 
 
 def write_evaluation_page(folder: Path) -> Path:
     """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
-    results = Results.read(folder)
+    results = Evaluation.read(folder)
     scores, sweeps, design = results.scores, results.sweeps, results.design
     clips = []
     with progress("Making the report", len(results.about["clips"])) as bar:
@@ -33,28 +92,27 @@ def write_evaluation_page(folder: Path) -> Path:
     return write_page(
         folder,
         "evaluation.html.jinja",
-        about=results.about,
+        **vars(results),
         first=tabled[0],
         adapted=next((row for row in tabled if row["adapter"]), None),
         backgrounds=next((row for row in tabled if row.get("backgrounds")), None),
         suites={row["suite"]: row["suite_hash"] for row in tabled},
         episodes=design.episodes,
-        verdict=verdict.verdict(scores, sweeps),
         clean=scores[0],
-        measure=verdict.measure(scores[0]),
+        measure=measure(scores[0]),
         table=scores_table(scores),
         chart=returns_chart(scores),
         clips=clips,
         worst=worst,
-        number_style=verdict.number_style(scores),
+        number_style=number_style(scores),
         sweep_table=sweeps and sweep_table(sweeps),
         sweep_chart=sweeps and sweep_chart(sweeps),
     )
 
 
 def scores_table(scores: Sequence[Score]) -> Table:
-    first, style = scores[0], verdict.number_style(scores)
-    heads = ["Suite", "Adapter", "Scene", verdict.measure(first).capitalize(), "95% interval"]
+    first, style = scores[0], number_style(scores)
+    heads = ["Suite", "Adapter", "Scene", measure(first).capitalize(), "95% interval"]
     heads += ["Of clean", "95% interval"]
     rows = []
     for score in scores:
@@ -87,19 +145,18 @@ def _cells(estimate: Estimate | None, style: str) -> tuple[str, str]:
     return format(estimate.value, style), " to ".join(ends).replace("% to", " to")
 
 
-def _clip(folder: Path, films: Mapping[str, str], video: bool) -> dict[str, Any]:
+def _clip(folder: Path, names: Mapping[str, str], video: bool) -> dict[str, Any]:
     """A comparison's pictures stream into the video, and the last is its poster."""
-    comparison = Comparison(
-        {title: Film.load(folder / FILMS / name) for title, name in films.items()}
-    )
-    last, columns = len(comparison) - 1, comparison.last.columns
-    clip: dict[str, Any] = {"steps": last, "video": None, "confidence": None}
+    films = {title: Film.load(folder / FILMS / name) for title, name in names.items()}
+    columns, fps = list(films.values())[-1]
+    steps = max(film.length for film in films.values()) - 1
+    clip: dict[str, Any] = {"steps": steps, "video": None, "confidence": None}
     if "confidence" in columns:
-        clip["confidence"] = confidence_chart(columns["confidence"], columns["corruptions"])
+        clip["confidence"] = confidence_chart(columns["confidence"], list(columns["corruptions"]))
     with tempfile.TemporaryDirectory() as scratch:
         still, movie = Path(scratch, "still.png"), Path(scratch, "clip.mp4")
         if video:
-            write_clip(movie, comparison, comparison.last.fps)
+            write_clip(movie, side_by_side(films), fps)
             clip["video"] = embed(movie)
-        write_picture(still, comparison.picture(last))
+        write_picture(still, next(side_by_side(films, start=steps)))
         return clip | {"still": embed(still)}

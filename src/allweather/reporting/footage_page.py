@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from allweather.core.files import check_format, read_json, read_rows
-from allweather.evaluation.footage import FORMAT, PAGE, SCORES, example_path
-from allweather.evaluation.image_metrics import MAX_PSNR
+from allweather.evaluation.footage import FORMAT, MAX_PSNR, PAGE, SCORES, example_path
 from allweather.reporting.pages import REPORT, embed, write_page
 from allweather.reporting.tables import Entry, Table, grouped
 
@@ -53,8 +52,7 @@ def write_footage_page(folder: Path) -> FootageScores:
         folder,
         "footage.html.jinja",
         page=page,
-        rows=rows,
-        verdict=result.verdict,
+        **vars(result),
         table=table(rows),
         examples=[*examples[1:], examples[0]],  # clean frames come last, as in the table
     )

@@ -1,8 +1,8 @@
 """`evaluate`: scoring a policy under suites, and writing the results and the report."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,58 +25,24 @@ from allweather.corruptions.suites import get_suite, suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
-from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol
-from allweather.evaluation.results import FILES, Design, Results, Row, Runs, unhashed
-from allweather.evaluation.severity import SeveritySweep, plan_severities
-from allweather.evaluation.statistics import Metric, Score
-from allweather.evaluation.verdict import shortfalls, verdict
+from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol, plan_severities
+from allweather.evaluation.results import FILES, Design, Runs, unhashed
+from allweather.evaluation.statistics import Metric
+from allweather.evaluation.verdict import shortfalls
 from allweather.policies.load import PolicySource, load_policy
-from allweather.reporting.evaluation_page import PAGE, write_evaluation_page
+from allweather.reporting.evaluation_page import Evaluation, write_evaluation_page
+from allweather.reporting.pages import REPORT
 from allweather.workflows.command import command
 
-OUTPUTS = (*FILES, PAGE)
+OUTPUTS = (*FILES, REPORT)
 
 Episodes = Annotated[int, Interval(ge=1, le=10_000)]
 BatchSize = Annotated[int, Interval(ge=1, le=256)]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """What `evaluate` found.
-
-    Attributes:
-        rows: One for each episode, as in `episodes.jsonl`.
-        scores: One for each suite without the adapter, and one with it.
-        sweeps: One for each operator that was swept, without the adapter and with it.
-        verdict: The findings, in sentences.
-        report: The path of `report.html`.
-        failures: A sentence for each suite that falls short of `fail_under`.
-    """
-
-    rows: list[Row]
-    scores: list[Score]
-    sweeps: list[SeveritySweep]
-    verdict: list[str]
-    report: Path
-    failures: list[str]
-
-    def score(self, suite: str, adapted: bool = False) -> Score:
-        """Returns a suite's score without the adapter, or with it."""
-        for score in self.scores:
-            if score.suite == suite and (score.adapter is not None) == adapted:
-                return score
-        side = "with" if adapted else "without"
-        raise InputError(f"This evaluation did not run {suite!r} {side} an adapter.")
-
-
-@dataclass(frozen=True)
 class Plan:
-    """An evaluation.
-
-    Attributes:
-        suites: Those that the user named, which `fail_under` judges.
-        config: The settings that a resumed run must share. The other fields are `evaluate`'s.
-    """
+    """`fail_under` judges `suites`, and a resumed run must share `config`."""
 
     protocol: Protocol
     design: Design
@@ -188,16 +154,22 @@ def run(plan: Plan) -> Evaluation:
     protocol, design = plan.protocol, plan.design
     rendering = protocol.try_out(plan.suites, design.metric)
     facts = provenance(describe_device(plan.device), **rendering)
+    about = {
+        "policy": protocol.policy.name,
+        "adapter": protocol.adapter and protocol.adapter.name,
+        "camera": protocol.task.cameras[0].name,
+        "warnings": [*protocol.warnings, *_caveats(plan)],
+    }
     keep_freed_memory()
     resumable = unhashed(protocol) is None
     with open_run(plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=resumable):
-        Runs(plan.out, protocol, design, plan.batch).complete(_about(plan) | facts)
-        page = write_evaluation_page(plan.out)
-        results = Results.read(plan.out)
-    scores, sweeps, failures = results.scores, results.sweeps, []
-    if plan.fail_under is not None:
-        failures = shortfalls(scores, plan.suites or ["clean"], plan.fail_under)
-    return Evaluation(results.rows, scores, sweeps, verdict(scores, sweeps), page, failures)
+        Runs(plan.out, protocol, design, plan.batch).complete(about | facts)
+        write_evaluation_page(plan.out)
+        result = Evaluation.read(plan.out)
+    if plan.fail_under is None:
+        return result
+    failures = shortfalls(result.scores, plan.suites or ["clean"], plan.fail_under)
+    return replace(result, failures=failures)
 
 
 evaluate = command(resolve, run)
@@ -208,23 +180,15 @@ def folder_name(task: str) -> str:
     return re.sub(r"[^\w.-]+", "-", task).strip("-")
 
 
-def _about(plan: Plan) -> dict[str, Any]:
-    """What the page says that the rows do not."""
-    protocol, clips = plan.protocol, plan.protocol.config.clips
-    warnings = list(protocol.warnings)
-    if isinstance(clips, GeneratedClips):
-        warnings.append(
+def _caveats(plan: Plan) -> Iterator[str]:
+    """Yields each reason why the scores do not compare with published ones."""
+    if isinstance(plan.protocol.config.clips, GeneratedClips):
+        yield (
             "The backgrounds are the built-in generated ones, so these scores do not compare with "
             "published video scores."
         )
     if any(mode.operator in UNSEEN for suite in plan.suites for mode in get_suite(suite).modes):
-        warnings.append(
+        yield (
             "The paper gives no parameters for its unseen corruptions. These are allweather's, so "
             "their scores do not compare with the paper's."
         )
-    return {
-        "policy": protocol.policy.name,
-        "adapter": protocol.adapter and protocol.adapter.name,
-        "camera": protocol.task.cameras[0].name,
-        "warnings": warnings,
-    }

@@ -24,12 +24,11 @@ from allweather.corruptions.backgrounds import Clips, clips_for
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
-from allweather.fitting.batches import build_mix
+from allweather.fitting.batches import build_mix, split_stills
 from allweather.fitting.data import DataSpec, load_split, open_files, task_names
 from allweather.fitting.loop import train, train_monitor
 from allweather.fitting.recipe import PRESETS, Recipe, describe_recipe, log_recipe, resolve_recipe
 from allweather.fitting.recordings import FootageSplit
-from allweather.fitting.scenery import split_stills
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import Validation, headline, write_routing
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
@@ -48,11 +47,7 @@ Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked fit, with the arguments of `fit`.
-
-    Attributes:
-        source: What it learns from. None if a `DataSpec` stood for a file: then it cannot be run.
-    """
+    """`source` is None if a `DataSpec` stood for a file, and then it cannot be run."""
 
     recipe: Recipe
     suites: Sequence[str]
@@ -120,7 +115,7 @@ def resolve(
     recipe = resolve_recipe(preset, settings)
     if minutes is not None and recipe.steps != PRESETS[preset].steps:
         raise InputError("Give the budget in steps or in minutes, not both.")
-    suites, where = suite_names(suites), pick_device(device)
+    out, suites, where = Path(out), suite_names(suites), pick_device(device)
 
     files, specs = ([], []) if data is None else _open_data(data)
     has_masks = specs[0].has_masks if specs else masks is not None
@@ -135,18 +130,15 @@ def resolve(
     source = files if len(files) == len(specs) else None
     if videos is not None:
         source = FootageSplit(Path(videos), masks, size, max_frames, seed)
-        check_outside(Path(out), Path(videos))
+        check_outside(out, Path(videos))
         specs = [DataSpec(source.size, has_masks)]
-    tasks = {spec.task for spec in specs}
-    if recipe.task_heads and not all(tasks):
+    if recipe.task_heads and not all(spec.task for spec in specs):
         raise InputError("Mask heads for each task need files that name their task.")
     clips = clips_for(suites, backgrounds, "train")
-    check_memory(recipe, specs[0].size, where, len(tasks))
-    return Plan(recipe, suites, clips, minutes, output, seed, where, preset, Path(out), source)
+    return Plan(recipe, suites, clips, minutes, output, seed, where, preset, out, source)
 
 
 def run(plan: Plan) -> Path:
-    """Fits the adapter, and returns its file."""
     if plan.source is None:
         raise InputError("A DataSpec only describes frames. Collect them, and give their file.")
     log_recipe(plan.preset, plan.recipe)
@@ -190,8 +182,10 @@ def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, 
 
 def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
     """Trains an adapter in the run folder, or resumes it there."""
-    started = time.monotonic()
     recipe, seed, device = plan.recipe, plan.seed, plan.device
+    spec, tasks = DataSpec.of(files[0]), task_names(files)
+    check_memory(recipe, spec.size, device, len(tasks))
+    started = time.monotonic()
     config = {
         "data": [file_hash(file.path) for file in files],
         "suites": plan.suites,
@@ -213,7 +207,6 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             log.info("%s is finished already.", result)
             return result
         keep_freed_memory()
-        spec, tasks, mix = DataSpec.of(files[0]), task_names(files), build_mix(plan.suites)
         frames, held_out = load_split(files, seed)
         stills = held_stills = None
         if plan.clips:
@@ -221,6 +214,7 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             count = int(100 * plan.minutes if plan.minutes else recipe.steps / 2) + 1
             parts = split_stills(plan.clips, min(count, MAX_CLIPS), spec.size)
             stills, held_stills = (part.to(device) for part in parts)
+        mix = build_mix(plan.suites)
         trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(tasks), stills)
         validation = Validation(held_out, trainer, held_stills)
         frames = frames.nearest(device)
@@ -256,6 +250,7 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
 
 def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
     """Samples the footage into `frames.h5`, fits on that, and scores the held-out part."""
+    check_memory(plan.recipe, footage.size, plan.device)
     log.info("%s", footage.description)
     facts = provenance(describe_device(plan.device), seed=plan.seed)
     out = plan.out

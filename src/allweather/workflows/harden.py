@@ -22,7 +22,9 @@ from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.statistics import Metric
 from allweather.fitting.recipe import describe_recipe
+from allweather.fitting.trainer import check_memory
 from allweather.policies.load import PolicySource, load_policy
+from allweather.reporting.evaluation_page import Evaluation
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
 
@@ -150,6 +152,7 @@ def resolve(
         **settings,
     )
     fitting = resolve_fit(data=collection.data, minutes=minutes)
+    check_memory(fitting.recipe, task.size, fitting.device)
     clips = fitting.clips or collection.config.clips
     config = {
         "task": task.name,
@@ -168,7 +171,7 @@ def resolve(
     return Plan(bare, collection, resolve_fit, scoring, config)
 
 
-def run(plan: Plan) -> evaluate.Evaluation:
+def run(plan: Plan) -> Evaluation:
     started, bare = time.monotonic(), plan.bare
     facts = provenance(describe_device(bare.device))
     outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *evaluate.OUTPUTS)

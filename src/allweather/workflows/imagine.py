@@ -97,7 +97,12 @@ def run(plan: Plan) -> Path:
     actions: list[np.ndarray] = []
     rows: list[list[np.ndarray]] = []
     for condition in compared(protocol, plan.suite).values():
-        frames = _watch(protocol, condition, actions, steps)
+        replay = _Replay(bare_policy(protocol.policy), actions, frames=[])
+        policy: Policy = replay
+        if isinstance(protocol.policy, InterfacedPolicy):
+            policy = InterfacedPolicy(replay, protocol.policy.interface)
+        list(dataclasses.replace(protocol, policy=policy).run(condition, [0], max_steps=steps))
+        frames = np.stack(replay.frames)
         if len(frames) <= context:
             raise InputError(f"The episode ends after {len(frames)} steps. Lower --context.")
         if len(frames) < steps and not rows:
@@ -129,17 +134,6 @@ class _Replay(Policy):
             action, state = self.policy.step(obs, state, rng)
             self.actions.append(action)
         return self.actions[len(self.frames) - 1], state
-
-
-def _watch(
-    protocol: Protocol, condition: Condition, actions: list[np.ndarray], steps: int
-) -> np.ndarray:
-    frames: list[np.ndarray] = []
-    policy: Policy = _Replay(bare_policy(protocol.policy), actions, frames)
-    if isinstance(protocol.policy, InterfacedPolicy):
-        policy = InterfacedPolicy(policy, protocol.policy.interface)
-    list(dataclasses.replace(protocol, policy=policy).run(condition, [0], max_steps=steps))
-    return np.stack(frames)
 
 
 def _rows(

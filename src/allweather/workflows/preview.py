@@ -26,7 +26,7 @@ from allweather.envs.make import TaskSource, find_task
 from allweather.envs.registry import simulator_name
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
-from allweather.evaluation.film import Comparison, compared, shoot
+from allweather.evaluation.film import compared, shoot, side_by_side
 from allweather.evaluation.protocol import Condition, Protocol, plan_protocol
 from allweather.media.panels import (
     ANIMATIONS,
@@ -42,8 +42,8 @@ from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
 
-SHEET_ROWS, SHEET_COLUMNS = 4, 6
-FRAMES = 6
+SHEET_PANELS, COLUMNS = 24, 6
+STRIP_FRAMES = 6
 SAMPLE = ("clean", "vdcs", "color-hard", "video-hard", "video-hard+vdcs")
 
 
@@ -114,14 +114,14 @@ def resolve(
         require("av", "Video", "write a .webp")
     if raw and (adapter or suffix in PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
-    suites = all_suites() if suite == "all" else suite_names(suite)
+    suites = [*SUITES, "video-hard+vdcs", *OPERATORS] if suite == "all" else suite_names(suite)
     task = find_task(task, env_options)
     policy = load_policy(policy, task, "cpu", vecnormalize)  # its module may register a suite
     clips = task_clips(task.name, suites, backgrounds, "test")
     env = EnvConfig(size=frame_size(size), render=render, clips=clips)
     protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
     if suite == "all":
-        suites = [name for name in suites if possible(protocol, name)]
+        suites = [name for name in suites if _possible(protocol, name)]
     else:
         pixels = math.prod(protocol.task.size) * (25 if adapter else 6)
         check_fits("The footage", steps * pixels, "Ask for fewer steps.")
@@ -133,7 +133,7 @@ def resolve(
 def run(plan: Plan) -> Path:
     plan.protocol.try_out(plan.suites)
     if plan.out.suffix.lower() == ".md":
-        write_gallery(plan.out, plan.protocol, plan.suites, plan.overwrite, plan.others)
+        _write_gallery(plan)
     else:
         _write_one(plan, plan.suites[0])
     log.info("Saved %s.", plan.out)
@@ -148,15 +148,18 @@ def _write_one(plan: Plan, suite: str) -> None:
     pictures: Iterable[np.ndarray]
     if protocol.adapter:
         shown = compared(protocol, suite).items()
-        pictures = Comparison({title: shoot(protocol, c, plan.steps) for title, c in shown})
+        pictures = side_by_side({title: shoot(protocol, c, plan.steps) for title, c in shown})
     else:
         film = shoot(protocol, protocol.condition(suite), plan.steps)
         frames, captions = film.columns["frames"], film.columns["captions"]
         width = max(168 if is_still else 336, min(frames.shape[2], 1024))
-        panels = (panel(f, str(c), width) for f, c in zip(frames, captions, strict=True))
         if is_still:
-            pictures = [_sheet(list(panels))]
+            count = min(SHEET_PANELS, len(frames))
+            steps = np.linspace(0, len(frames) - 1, count).round().astype(int)
+            sheet = [panel(frames[t], str(captions[t]), width) for t in steps]
+            pictures = [grid([sheet[i : i + COLUMNS] for i in range(0, count, COLUMNS)])]
         else:
+            panels = (panel(f, str(c), width) for f, c in zip(frames, captions, strict=True))
             pictures = frames if plan.raw else (grid([[one]]) for one in panels)
     if is_still:
         write_picture(plan.out, list(pictures)[-1])
@@ -164,19 +167,7 @@ def _write_one(plan: Plan, suite: str) -> None:
         write_clip(plan.out, pictures, protocol.task.fps(protocol.config))
 
 
-def _sheet(panels: list[np.ndarray]) -> np.ndarray:
-    """Lays out evenly spaced panels, in reading order."""
-    count = min(SHEET_ROWS * SHEET_COLUMNS, len(panels))
-    chosen = [panels[i] for i in np.linspace(0, len(panels) - 1, count).round().astype(int)]
-    return grid([chosen[i : i + SHEET_COLUMNS] for i in range(0, count, SHEET_COLUMNS)])
-
-
-def all_suites() -> list[str]:
-    """Every registered suite, one that joins two, and every operator."""
-    return [*SUITES, "video-hard+vdcs", *OPERATORS]
-
-
-def possible(protocol: Protocol, suite: str) -> bool:
+def _possible(protocol: Protocol, suite: str) -> bool:
     """Whether a task can be shown under a suite. Only a simulator can be repainted."""
     config = protocol.env_config(protocol.condition(suite))
     if config.swaps_background:
@@ -184,19 +175,14 @@ def possible(protocol: Protocol, suite: str) -> bool:
     return config.suite.scene is None or protocol.task.has_state
 
 
-def write_gallery(
-    path: Path,
-    protocol: Protocol,
-    suites: Sequence[str],
-    overwrite: bool,
-    others: Sequence[Protocol] = (),
-) -> None:
+def _write_gallery(plan: Plan) -> None:
     """Writes the page, and its pictures in a folder beside it that has its name."""
-    strips = {suite: functools.partial(_strip, protocol, suite) for suite in suites}
+    path, protocol, others = plan.out, plan.protocol, plan.others
+    strips = {suite: functools.partial(_strip, protocol, suite) for suite in plan.suites}
     strips |= {other.task.name: functools.partial(_task_strip, other) for other in others}
     pictures = {title: path.with_suffix("") / f"{title}.jpg" for title in strips}
     for picture in pictures.values():
-        check_replaceable(picture, overwrite)
+        check_replaceable(picture, plan.overwrite)
     shown = f"Every suite on {protocol.task.name}{', and then other tasks' if others else ''}"
     lines = ["# Gallery", "", f"{shown}, as this command draws it:"]
     lines += ["", "```sh", COMMAND.get(), "```"]
@@ -226,12 +212,12 @@ def _strip(protocol: Protocol, name: str) -> tuple[np.ndarray, str]:
     suite = get_suite(name)
     condition = protocol.condition(name)
     if suite.scene or len(suite.modes) > 1:
-        runs = [shoot(protocol, condition, 8, number).columns for number in range(FRAMES)]
+        runs = [shoot(protocol, condition, 8, number).columns for number in range(STRIP_FRAMES)]
         shots = [(run["frames"][-1], run["captions"][-1]) for run in runs]
-        caption = f"One frame of each of {FRAMES} episodes"
+        caption = f"One frame of each of {STRIP_FRAMES} episodes"
     else:
         gap = 1 if any(mode.operator.moves for mode in suite.modes) else 4
-        run = shoot(protocol, condition, gap * FRAMES).columns
+        run = shoot(protocol, condition, gap * STRIP_FRAMES).columns
         gap = min(gap, len(run["frames"]) - 1)  # the episode may end sooner
         shots = list(zip(run["frames"][gap::gap], run["captions"][gap::gap], strict=True))
         caption = "Consecutive frames" if gap == 1 else f"One episode, every {gap} steps"

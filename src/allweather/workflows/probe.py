@@ -32,10 +32,10 @@ from allweather.data.episodes import StoredEpisodes
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation import probes
-from allweather.evaluation.probes import MIN_EPISODES, split
 from allweather.media.frames import resize_frames
 from allweather.policies.load import load_policy, policy_file, policy_warnings, trained_task
-from allweather.reporting.probes import write_probe_page, write_views
+from allweather.reporting.pages import REPORT
+from allweather.reporting.probes import FORMAT, write_probe_page, write_views
 from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import NOISE_STRENGTHS, Columns, Info, noisy_episodes
@@ -53,8 +53,7 @@ _TRUTH = {
     "audit_mode": "corruption",
     "clip": "clip",
 }
-FORMAT = 1
-OUTPUTS = ("probe.json", "probe-config.json", "report.html", "picture.png", "clip.webp")
+OUTPUTS = ("probe.json", "probe-config.json", REPORT, "picture.png", "clip.webp")
 PIXEL_CELLS, SHOWN_STEPS = 16, 100
 
 
@@ -102,7 +101,7 @@ class Plan:
         """What tells it to a reader."""
         driver = self.driver.name if self.driver else "the agent"
         source = f"{driver} under action noise, seed {self.seed}"
-        rows, held_out = sum(len(e["frames"]) for e in episodes), len(split(episodes)[1])
+        rows, held_out = sum(len(e["frames"]) for e in episodes), len(probes.split(episodes)[1])
         return {
             "Agent": f"{self.agent}, from {self.policy.name}",
             "Task": f"{self.setup.task.name} under {self.setup.config.suite.name}",
@@ -115,7 +114,7 @@ class Plan:
         """Returns what makes the scores on these episodes less than they seem."""
         stored, trained, adapter = self.stored, self.trained, self.setup.adapter
         warnings = policy_warnings(self.policy, self.setup.task.name)
-        known, held_out = split(episodes)
+        known, held_out = probes.split(episodes)
         if trained.get("adapter") and not adapter:
             warnings.append(
                 "It was trained behind an adapter. To keep that, name it with --adapter."
@@ -145,7 +144,7 @@ class Plan:
             for episode in self._read(self.stored) if self.stored else self._play():
                 episodes.append(episode)
                 bar.update(rows := rows + len(episode["frames"]))
-                if rows >= self.frames and len(episodes) >= MIN_EPISODES:
+                if rows >= self.frames and len(episodes) >= probes.MIN_EPISODES:
                     break
         return episodes
 
@@ -246,7 +245,16 @@ def resolve(
     if stored:
         if suite or policy or backgrounds:
             raise InputError("`data` fixes the episodes. Leave out suite, policy, backgrounds.")
-        _check_stored(stored, agent)
+        if stored.repeat != spec.action_repeat:
+            raise InputError(
+                f"{stored.path} has an action repeat of {stored.repeat}, and {agent.name} one of "
+                f"{spec.action_repeat}. Collect with a policy that has the agent's."
+            )
+        if len(stored.lengths) < probes.MIN_EPISODES:
+            raise InputError(
+                f"A probe needs {probes.MIN_EPISODES} episodes, and {stored.path} has "
+                f"{len(stored.lengths)}. Collect more frames, or shorter episodes."
+            )
         suite = stored.suite
     suite = suite or trained.get("suite", "clean")
     output = trained.get("adapter_output") or output_for(spec.scene)
@@ -280,10 +288,13 @@ def run(plan: Plan) -> dict[str, dict[str, float]]:
     episodes = plan.episodes()
     targets, notes = _targets(episodes, plan.setup)
     notes += plan.warnings(episodes)
-    with torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "probe"))
         latents = _latents(net, episodes) if net else {}
-        views = _views(net, episodes[-1])
+        views = {"observation": episodes[-1]["frames"][:SHOWN_STEPS]}
+        if isinstance(net, WorldModel):
+            for name, pictures in net.redraw(*_inputs(episodes[-1], SHOWN_STEPS)).items():
+                views[name] = (255 * pictures[0]).round().byte().numpy()
         if not latents:
             notes.append(f"{plan.agent} has no latent, so its frames' pixels are probed instead.")
         elif plan.baselines and net:
@@ -293,7 +304,12 @@ def run(plan: Plan) -> dict[str, dict[str, float]]:
         latents["pixels"] = [probes.thumbnails(e["frames"], None, PIXEL_CELLS) for e in episodes]
     for note in notes:
         log.warning("%s", note)
-    scores = _scores(latents, targets)
+    scores = {}
+    with progress("Fitting the probes", len(latents)) as bar:
+        for name, features in latents.items():
+            scores[name] = {key: probes.score(features, truth) for key, truth in targets.items()}
+            bar.advance()
+    scores["chance"] = {key: probes.chance(truth) for key, truth in targets.items()}
     facts = provenance(cpu_name(), seed=seed)
     page = {"facts": plan.facts(episodes), "notes": notes, "views": list(views)}
     record = {"format": FORMAT, "config": plan.describe(), "provenance": facts, "page": page}
@@ -305,19 +321,6 @@ def run(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 probe = command(resolve, run)
-
-
-def _check_stored(stored: StoredEpisodes, agent: Policy) -> None:
-    if stored.repeat != agent.spec.action_repeat:
-        raise InputError(
-            f"{stored.path} has an action repeat of {stored.repeat}, and {agent.name} one of "
-            f"{agent.spec.action_repeat}. Collect with a policy that has the agent's."
-        )
-    if len(stored.lengths) < probes.MIN_EPISODES:
-        raise InputError(
-            f"A probe needs {probes.MIN_EPISODES} episodes, and {stored.path} has "
-            f"{len(stored.lengths)}. Collect more frames, or shorter episodes."
-        )
 
 
 def _targets(
@@ -354,7 +357,6 @@ def _inputs(episode: Columns, steps: int | None = None) -> list[torch.Tensor]:
     return [torch.from_numpy(episode[name][None, :steps]) for name in ("frames", "actions")]
 
 
-@torch.no_grad()
 def _latents(net: Controller, episodes: Sequence[Columns]) -> dict[str, list[np.ndarray]]:
     latents: dict[str, list[np.ndarray]] = {}
     with progress("Reading the latents", len(episodes)) as bar:
@@ -363,21 +365,3 @@ def _latents(net: Controller, episodes: Sequence[Columns]) -> dict[str, list[np.
                 latents.setdefault(name, []).append(values[0].numpy())
             bar.advance()
     return latents
-
-
-def _scores(
-    latents: dict[str, list[np.ndarray]], targets: dict[str, probes.Episodes]
-) -> dict[str, dict[str, float]]:
-    scores = {}
-    with progress("Fitting the probes", len(latents)) as bar:
-        for name, features in latents.items():
-            scores[name] = {key: probes.score(features, truth) for key, truth in targets.items()}
-            bar.advance()
-    return scores | {"chance": {key: probes.chance(truth) for key, truth in targets.items()}}
-
-
-@torch.no_grad()
-def _views(net: Controller | None, episode: Columns) -> dict[str, np.ndarray]:
-    drawn = net.redraw(*_inputs(episode, SHOWN_STEPS)) if isinstance(net, WorldModel) else {}
-    views = {name: (255 * pictures[0]).round().byte().numpy() for name, pictures in drawn.items()}
-    return {"observation": episode["frames"][:SHOWN_STEPS], **views}

@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    """The folders and files to read, and the folder to write."""
-
     sources: Sequence[Path]
     out: Path
 
@@ -57,7 +55,6 @@ def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
 
 
 def run(plan: Plan) -> Path:
-    """Reads the runs, and writes the page and its tables."""
     sources, folder = plan.sources, plan.out
     folders = [source for source in sources if source.is_dir()]
     with _notices() as notices:

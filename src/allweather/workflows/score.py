@@ -25,8 +25,6 @@ from allweather.workflows.command import command
 
 @dataclass(frozen=True)
 class Plan:
-    """What is to be scored, on which device, and into which folder."""
-
     protocol: FootageProtocol
     device: torch.device
     out: Path
@@ -80,7 +78,6 @@ def resolve(
 
 
 def run(plan: Plan) -> FootageScores:
-    """Scores the footage, and makes the page."""
     facts = provenance(describe_device(plan.device), seed=plan.protocol.seed)
     config = plan.protocol.settings() | {"suites": plan.protocol.suites}
     with open_run(plan.out, "score", config, facts, OUTPUTS, resumable=False):

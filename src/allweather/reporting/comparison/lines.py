@@ -8,7 +8,7 @@ from typing import Literal
 
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
-from allweather.envs.registry import task_family
+from allweather.envs.registry import NORMALISED_FAMILIES, task_family
 from allweather.evaluation.statistics import Estimate, RunScores, interquartile_mean, mean
 from allweather.reporting.comparison.episodes import CODE, Episode, Setting
 from allweather.reporting.tables import grouped
@@ -18,8 +18,6 @@ log = logging.getLogger(__name__)
 Measure = Literal["return", "recovery", "success"]
 Statistic = Literal["mean", "iqm"]
 MEASURES: tuple[Measure, ...] = ("return", "success", "recovery")
-# Families whose returns run from 0 to 1000, so that they need neither decimals nor a floor.
-NORMALISED_FAMILIES = ("dm_control",)
 Numbered = Mapping[tuple[int, int], Episode]
 
 

@@ -131,7 +131,9 @@ def _table(paper: Paper, source: Source, lines: Sequence[Line]) -> Table:
         rows = [[block, Entry("ours"), *cells] for cells in measured]
         for row in printed:
             texts = [*row.values, row.mean] if averaged else row.values
-            rows.append([block, _PUBLISHED, Entry(row.method), *map(_printed, texts)])
+            parts = (text.partition(" ± ") for text in texts)
+            cells = [Entry(mean or MISSING, (sign + std).strip()) for mean, sign, std in parts]
+            rows.append([block, _PUBLISHED, Entry(row.method), *cells])
         groups.append(rows)
     caption = "Under ours stands the 95% interval."
     if any("±" in text for *_, text in source.values()):
@@ -146,11 +148,6 @@ def _table(paper: Paper, source: Source, lines: Sequence[Line]) -> Table:
         3,
         groups,
     )
-
-
-def _printed(text: str) -> Entry:
-    value, sign, deviation = text.partition(" ± ")
-    return Entry(value or MISSING, (sign + deviation).strip())
 
 
 def _over_tasks(

@@ -2,16 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from allweather.envs.registry import NORMALISED_FAMILIES
 from allweather.evaluation.statistics import Estimate
 from allweather.evaluation.verdict import FEW_EPISODES, HARM_BELOW
-from allweather.reporting.comparison.lines import (
-    MEASURES,
-    NORMALISED_FAMILIES,
-    Line,
-    Measure,
-    Run,
-    Statistic,
-)
+from allweather.reporting.comparison.lines import MEASURES, Line, Measure, Run, Statistic
 from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
 STAR = "* Tasks are missing, so this does not compare with a figure over all of them."
