@@ -51,9 +51,7 @@ def show_fit(adapter: Path) -> None:
 
 
 def show_footage_scores(result: FootageScores) -> None:
-    from allweather.reporting.footage_page import table
-
-    print_table(table(result.rows))
+    print_table(result.table())
     print(*result.verdict, f"Report: {result.report}", sep="\n")
 
 

@@ -36,11 +36,9 @@ class Film(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The number of frames that were filmed."""
         return len(self.columns["rewards"])
 
     def image(self, name: str, step: int) -> np.ndarray:
-        """One of its images at a step."""
         return self.columns[name][step - self.length]
 
     def save(self, path: Path, steps: int, still: bool) -> None:
@@ -53,7 +51,6 @@ class Film(NamedTuple):
 
     @classmethod
     def load(cls, path: Path) -> "Film":
-        """Undoes `save`."""
         file = EpisodeFile(path)
         (columns,) = file.read()
         texts = {key: np.char.decode(columns[key]) for key in _TEXTS}

@@ -26,7 +26,7 @@ from allweather.media.recordings import Span, digest, shrunk, spread
 MAX_PSNR = 60.0
 _SIGMA, _RADIUS = 1.5, 5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
-_SCORES = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
+_METRICS = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
 _LUMA = np.array([0.299, 0.587, 0.114])
 FORMAT = 1
 SCORES = "scores.jsonl"
@@ -69,8 +69,8 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self._totals = dict.fromkeys(_SCORES, 0.0)
-        self._counts = dict.fromkeys(_SCORES, 0)
+        self._totals = dict.fromkeys(_METRICS, 0.0)
+        self._counts = dict.fromkeys(_METRICS, 0)
         self._last: np.ndarray | None = None
 
     def add(self, frame: np.ndarray, clean: np.ndarray, moving: np.ndarray, follows: bool) -> None:
@@ -125,8 +125,6 @@ class FootageProtocol:
     Attributes:
         side: The short side that frames are scaled down to, if any.
         frames: About how many frames each condition gets, in runs of `RUN`.
-        scale: As in `restore`.
-        fixed_pixels: Whether the operators keep their lengths and counts as at 84 px.
     """
 
     spans: Sequence[Span]

@@ -51,7 +51,6 @@ class Protocol:
         config: The environment without the adapter. A condition sets its suite and its scene.
         adapter: With the output that the policy needs.
         adapted_scene: The scene of the episodes with the adapter.
-        seed: Episode i has the same start and corruption in every condition.
         warnings: How the policy or the adapter is used outside what it was made for.
     """
 

@@ -36,7 +36,6 @@ class Design:
         conditions: All that are run: first the `tabled` ones, then the severities and the baseline.
         tabled: How many of them the table of scores shows.
         severities: By operator, the suites of its severity sweep, each with its severity.
-        episodes: How many in each condition.
         video: Whether clips move, or are stills.
     """
 

@@ -1,14 +1,14 @@
-"""Scores with intervals: of one evaluation, along its severity sweeps, and pooled over tasks and seeds.
+"""Scores with intervals: of one evaluation and its severity sweeps, or pooled over runs.
 
 The bootstrap is that of Agarwal et al. 2021 (Deep Reinforcement Learning at the Edge of the
 Statistical Precipice): the tasks stay, and each task's runs are drawn anew. We then draw each
 run's episodes anew as well, so that a single seed has an interval too.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise, product
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -36,10 +36,8 @@ class Score:
         adapter: The adapter's name, or None for the bare policy.
         scene: The scene that the suite was applied to.
         returns: The return of each episode, in order; 1 or 0 where the metric is success.
-        mean: Their mean.
-        recovery: That mean over the bare policy's clean mean; None if the latter is not positive.
+        recovery: Their mean over the bare policy's clean mean; None if the latter is not positive.
             Both first have `baseline` subtracted.
-        metric: What `returns` holds.
         baseline: A random policy's mean return on the same episodes, where the task needs one.
         success: The share of episodes that succeeded, if the environment tells.
     """
@@ -143,9 +141,7 @@ def summarise(rows: Iterable[Mapping[str, Any]], metric: Metric = "return") -> l
             conditions[row["suite"], row["adapter"], row["scene"]].append(row)
     floor = np.array(random or 0.0)
     baseline = float(floor.mean()) if random else None
-    has_success = any(
-        row.get("success") is not None for row in itertools.chain(*conditions.values())
-    )
+    has_success = any(row.get("success") is not None for row in chain(*conditions.values()))
     values = {k: tuple(float(r.get(metric) or 0) for r in rs) for k, rs in conditions.items()}
     clean = next(values[key] for key in conditions if key[:2] == ("clean", None))
     scores = []
@@ -184,7 +180,7 @@ def read_severities(
     for score in scores:
         found.setdefault((score.suite, score.adapter is not None), score)
     sweeps = []
-    for (operator, steps), adapted in itertools.product(plan.items(), (False, True)):
+    for (operator, steps), adapted in product(plan.items(), (False, True)):
         if ("clean", adapted) in found:
             severities = (0.0, *steps.values())
             curve = tuple(found[suite, adapted] for suite in ("clean", *steps))
@@ -202,7 +198,7 @@ def half_severity(severities: Sequence[float], shares: Sequence[float]) -> float
     """
     if shares[0] <= 0.5:
         return severities[0]
-    for (s0, before), (s1, after) in itertools.pairwise(zip(severities, shares, strict=True)):
+    for (s0, before), (s1, after) in pairwise(zip(severities, shares, strict=True)):
         if after <= 0.5:
             return s0 + (s1 - s0) * (before - 0.5) / (before - after)
     return None

@@ -52,20 +52,6 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> li
     return lines
 
 
-def shortfalls(scores: Sequence[Score], suites: Sequence[str], least: float) -> list[str]:
-    """Names each suite whose recovery, or bare share without an adapter, is not `least` or more."""
-    adapted = any(score.adapter is not None for score in scores)
-    lines = []
-    for suite in suites:
-        score = next(s for s in scores if (s.suite, s.adapter is not None) == (suite, adapted))
-        what = f"Under {suite} the {'recovery' if adapted else 'share of the clean score'}"
-        if score.recovery is None:
-            lines.append(f"{what} cannot be computed, as the clean score leaves nothing to lose.")
-        elif not score.recovery.value >= least:
-            lines.append(f"{what} is {score.recovery.value:.2%}, which is under {least:.2%}.")
-    return lines
-
-
 def measure(score: Score) -> str:
     return "success rate" if score.metric == "success" else "return"
 

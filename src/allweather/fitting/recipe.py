@@ -91,7 +91,6 @@ class Recipe(Architecture):
             raise InputError("There is one expert already. Use the preset paper, or set experts.")
 
     def batch_size_on(self, device: torch.device) -> int:
-        """Returns `batch_size`, or the device's default."""
         return self.batch_size or (256 if device.type == "cuda" else 16)
 
     @property

@@ -12,8 +12,8 @@ import numpy as np
 from allweather.core import files, runs
 from allweather.core.errors import InputError
 from allweather.core.formats import upgrade_settings
-from allweather.reporting.charts import to_uri
 from allweather.reporting.comparison.episodes import one_line, read_labels
+from allweather.reporting.pages import to_uri
 from allweather.reporting.tables import Entry, Table, grouped
 
 log = logging.getLogger(__name__)

@@ -41,6 +41,15 @@ class FootageScores:
         check_format(folder / SCORES, rows[0].get("format") if rows else None, FORMAT)
         return cls(rows, verdict(rows), folder / REPORT)
 
+    def table(self) -> Table:
+        """Returns each suite's operators and their mean, then clean frames."""
+        lines: list[list[str | Entry]] = []
+        for members, mean in _by_suite(self.rows):
+            lines += map(_cells, members)
+            if len(members) > 1:
+                lines.append(_cells(mean, "mean"))
+        return Table.of(COLUMNS, [*lines, _cells(self.rows[0])])
+
 
 def write_footage_page(folder: Path) -> FootageScores:
     """Makes `report.html` from what `write_scores` stored in the folder."""
@@ -53,7 +62,7 @@ def write_footage_page(folder: Path) -> FootageScores:
         "footage.html.jinja",
         page=page,
         **vars(result),
-        table=table(rows),
+        table=result.table(),
         examples=[*examples[1:], examples[0]],  # clean frames come last, as in the table
     )
     return result
@@ -83,7 +92,8 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     moves = rows[0]["with"]["moving_psnr"] is not None
     name, lines = "moving_psnr" if moves else "psnr", []
     for _, row in _by_suite(rows):
-        first, whole = _change(gain(row, name)), _change(gain(row, "psnr"))
+        decibels = (round(gain(row, key) or 0, 1) for key in (name, "psnr"))
+        first, whole = (f"{'loses' if db < 0 else 'gains'} {abs(db):.1f} dB" for db in decibels)
         if moves:
             verb = first.split()[0] + " "
             whole = f"{first} on moving pixels, and {whole.removeprefix(verb)}"
@@ -102,16 +112,6 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     return [*lines, f"It {harm}: they come out at {psnr}, with an SSIM of {clean['ssim']:.3f}."]
 
 
-def table(rows: Sequence[Row]) -> Table:
-    """Returns each suite's operators and their mean, then clean frames."""
-    lines: list[list[str | Entry]] = []
-    for members, mean in _by_suite(rows):
-        lines += map(_cells, members)
-        if len(members) > 1:
-            lines.append(_cells(mean, "mean"))
-    return Table.of(COLUMNS, [*lines, _cells(rows[0])])
-
-
 def _cells(row: Row, row_class: str = "") -> list[str | Entry]:
     def pair(name: str, digits: int) -> str:
         values = row["without"][name], row["with"][name]
@@ -127,8 +127,3 @@ def _cells(row: Row, row_class: str = "") -> list[str | Entry]:
         "-" if change is None else f"{change:+z.1f}",
         *(pair("moving_ssim", 3), pair("flicker", 1)),
     ]
-
-
-def _change(decibels: float | None) -> str:
-    value = round(decibels or 0, 1)
-    return f"{'loses' if value < 0 else 'gains'} {abs(value):.1f} dB"

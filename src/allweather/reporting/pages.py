@@ -1,6 +1,8 @@
-"""Filling the templates of the reports, each of which is one self-contained file."""
+"""Filling the templates of the reports, each of which is one file with its pictures in it."""
 
 import base64
+import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import jinja2
 from allweather.core.files import write_text
 
 REPORT = "report.html"
+LEGEND_COLUMNS = 7
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("allweather.reporting", "."),
     autoescape=True,
@@ -24,11 +27,23 @@ def write_page(folder: Path, template: str, /, **values: Any) -> Path:
     return folder / REPORT
 
 
-def data_uri(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def embed(path: Path) -> str:
     """Returns a PNG, WebP or MP4 file as a data URI."""
     kind = "video" if path.suffix == ".mp4" else "image"
-    return data_uri(f"{kind}/{path.suffix[1:]}", path.read_bytes())
+    return _data_uri(f"{kind}/{path.suffix[1:]}", path.read_bytes())
+
+
+def to_uri(figure: Any, legend: Mapping[str, Any], fontsize: int = 10) -> str:
+    """Finishes a figure, with any legend above it."""
+    if legend:
+        style = {"ncols": LEGEND_COLUMNS, "frameon": False, "fontsize": fontsize}
+        figure.legend(legend.values(), legend, loc="upper center", **style)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return _data_uri("image/svg+xml", buffer.getvalue())
+
+
+def _data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +28,6 @@ from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol, plan_severities
 from allweather.evaluation.results import FILES, Design, Runs, unhashed
 from allweather.evaluation.statistics import Metric
-from allweather.evaluation.verdict import shortfalls
 from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.evaluation_page import Evaluation, write_evaluation_page
 from allweather.reporting.pages import REPORT
@@ -166,10 +165,17 @@ def run(plan: Plan) -> Evaluation:
         Runs(plan.out, protocol, design, plan.batch).complete(about | facts)
         write_evaluation_page(plan.out)
         result = Evaluation.read(plan.out)
-    if plan.fail_under is None:
+    if (least := plan.fail_under) is None:
         return result
-    failures = shortfalls(result.scores, plan.suites or ["clean"], plan.fail_under)
-    return replace(result, failures=failures)
+    adapted = protocol.adapter is not None
+    for suite in plan.suites or ["clean"]:
+        what = f"Under {suite} the {'recovery' if adapted else 'share of the clean score'}"
+        if (share := result.score(suite, adapted).recovery) is None:
+            why = "as the clean score leaves nothing to lose"
+            result.failures.append(f"{what} cannot be computed, {why}.")
+        elif not share.value >= least:
+            result.failures.append(f"{what} is {share.value:.2%}, which is under {least:.2%}.")
+    return result
 
 
 evaluate = command(resolve, run)

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from allweather.reporting.comparison.lines import MEASURES, Line, Statistic
 from allweather.reporting.comparison.published import papers
@@ -141,24 +142,22 @@ def _csv(name: str, rows: Iterable[Sequence[object]]) -> str:
 
 def our_csv(lines: Sequence[Line]) -> str:
     """Returns a row for each of our figures, unrounded. One over several tasks has no `task`."""
-    return _csv("tables.csv", (row for line in lines for row in _rows(line, lines)))
-
-
-def _rows(line: Line, lines: Sequence[Line]) -> Iterator[list[object]]:
-    everyone = tasks_of([other for other in lines if other.family == line.family])
-    names = [line.suite, line.method, line.adapter, setting_text(line, lines)]
-    scopes: list[tuple[str, list[str], Statistic]] = [(t, [t], "mean") for t in line.runs]
-    if len(everyone) > 1:
-        scopes += [("", list(line.runs), "mean"), ("", list(line.runs), "iqm")]
-    else:
-        scopes.append((everyone[0], everyone, "iqm"))
-    for task, tasks, statistic in scopes:
-        for measure in MEASURES:
+    rows = []
+    for line in lines:
+        everyone = tasks_of([other for other in lines if other.family == line.family])
+        names = [line.suite, line.method, line.adapter, setting_text(line, lines)]
+        scopes: list[tuple[str, list[str], Statistic]] = [(t, [t], "mean") for t in line.runs]
+        if len(everyone) > 1:
+            scopes += [("", list(line.runs), "mean"), ("", list(line.runs), "iqm")]
+        else:
+            scopes.append((everyone[0], everyone, "iqm"))
+        for (task, tasks, statistic), measure in itertools.product(scopes, MEASURES):
             if found := line.estimate(measure, tasks, statistic):
                 episodes = line.episodes(tasks, measure)
                 values = [measure, statistic, found.value, *(found.interval or (None, None))]
                 counts = [len(tasks), 1 if task else len(everyone), len(episodes), sum(episodes)]
-                yield [line.family, task, *names, *values, *counts]
+                rows.append([line.family, task, *names, *values, *counts])
+    return _csv("tables.csv", rows)
 
 
 def published_csv(lines: Sequence[Line]) -> str:
