@@ -6,10 +6,16 @@ import torch
 from torch.distributions import Categorical, Normal
 
 from allweather.agents.blocks.distributions import Gaussian
-from allweather.agents.dreamerv3.laprop import LaProp
+from allweather.agents.dreamerv3 import LaProp
 from allweather.agents.dreamerv3.layers import BlockLinear
-from allweather.agents.dreamerv3.model import Net, OneHotCategorical
-from allweather.agents.dreamerv3.rssm import free_kl, sample, sample_index, unimix
+from allweather.agents.dreamerv3.model import (
+    Net,
+    OneHotCategorical,
+    free_kl,
+    sample,
+    sample_index,
+    unimix,
+)
 from allweather.agents.dreamerv3.settings import FRAMES, PRESETS
 from allweather.rollout.interface import Actions
 from allweather.training.loop import train_step
@@ -114,7 +120,7 @@ def test_a_state_follows_the_action_that_led_to_it_and_restarts_with_an_episode(
 
 
 def test_acting_goes_through_the_states_that_training_does(build, monkeypatch):
-    monkeypatch.setattr("allweather.agents.dreamerv3.rssm.sample_index", lambda p: p.argmax(-1))
+    monkeypatch.setattr("allweather.agents.dreamerv3.model.sample_index", lambda p: p.argmax(-1))
     net, frames = build("dreamerv3").net, torch.randint(256, (1, 3, 32, 32, 3)).byte()
     state, actions = net.initial_state(frames), [torch.zeros(1, 2)]
     for frame in frames.unbind(1):

@@ -11,9 +11,8 @@ from torch import nn
 import allweather as aw
 from allweather.agents.blocks.distributions import Gaussian, kl
 from allweather.agents.factored import belief, ifactor
-from allweather.agents.factored.cell import Cell, Latent, between, stack_steps, to_gaussian
 from allweather.agents.factored.layers import Convolutions, Decoder, Encoder, MaskMixer
-from allweather.agents.factored.learner import state_reward_returns
+from allweather.agents.factored.model import Cell, Latent, stack_steps, to_gaussian
 from allweather.agents.setup import Setup
 from allweather.corruptions.suites import get_suite
 from allweather.envs.make import find_task
@@ -28,8 +27,8 @@ XYZ = {"deter": (8, 6, 5), "stoch": (3, 2, 4)}
 def random_latents(net, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: Latent(*(torch.randn(x.shape, generator=generator) for x in cell.zeros(5, "cpu")))
-        for name, cell in net.blocks.items()
+        name: Latent(*(torch.randn(x.shape, generator=generator) for x in block))
+        for name, block in net._unpack(net.initial_state(torch.zeros(5))).items()
     }
 
 
@@ -113,8 +112,8 @@ def test_the_reward_the_actor_and_imagination_do_not_depend_on_the_noise(agent, 
         latents = random_latents(net) | {name: random_latents(net, 1)[name] for name in changed}
         torch.manual_seed(0)
         path, actions, _ = net.imagine(latents)
-        reward = net.reward(latents, actions[:, 0], latents)
-        return reward, net.policy(net.state(latents))[0], net.state(path)[:, -1]
+        state = net.state(latents)
+        return net.reward(state, actions[:, 0], state), net.policy(state)[0], path[:, -1]
 
     noise = set(net.blocks) - set(net.signal)
     assert all(map(torch.equal, outcome([]), outcome(noise)))
@@ -123,7 +122,8 @@ def test_the_reward_the_actor_and_imagination_do_not_depend_on_the_noise(agent, 
 
 def test_the_beliefs_reward_is_of_the_whole_transition(build):
     net = build("belief").net
-    a, b, action = random_latents(net), random_latents(net, 1), torch.ones(5, 2)
+    a, b = (net.state(random_latents(net, seed)) for seed in range(2))
+    action = torch.ones(5, 2)
     usual = net.reward(a, action, a)
     for inputs in [(b, action, a), (a, -action, a), (a, action, b)]:
         assert not torch.equal(net.reward(*inputs), usual)
@@ -132,8 +132,8 @@ def test_the_beliefs_reward_is_of_the_whole_transition(build):
 def test_a_reward_is_predicted_from_the_step_that_earned_it(build, windows):
     learner = build("belief")
     batch, latents = filtered(learner, windows)
-    now, last = between(latents, 2, 3), between(latents, 1, 2)
-    expected = learner.net.reward(now, batch["actions"][:, 2:3], last)
+    states = learner.net.state(latents)
+    expected = learner.net.reward(states[:, 2:3], batch["actions"][:, 2:3], states[:, 1:2])
     assert torch.allclose(learner.predict_rewards(latents, batch)[:, 1:2], expected, atol=1e-6)
     assert learner.reward_loss(batch["rewards"][:, 1:] + 3, batch).item() == pytest.approx(4.5)
 
@@ -183,10 +183,14 @@ def test_ifactor_balances_its_kls(build):
     assert means.grad.flatten().tolist() == pytest.approx([0.2, -0.8])
 
 
-def test_a_return_includes_its_own_states_reward():
-    reward, value = torch.tensor([[1.0, 2, 99]]), torch.tensor([[99.0, 10, 20]])
-    returns = state_reward_returns(reward, torch.tensor([[0.5, 0.5, 99]]), value, 0.75)
-    assert returns.tolist() == [[1 + 0.5 * (0.25 * 10 + 0.75 * 12), 2 + 0.5 * 20]]
+def test_a_return_includes_its_own_states_reward(build):
+    learner = build("belief", discount=0.5, return_lambda=0.75)
+    learner.net.reward = lambda state, action, last: torch.tensor([1.0, 2, 99]) + 0 * action[..., 0]
+    values = torch.tensor([[99.0], [10], [20]])
+    learner.critic.register_forward_hook(lambda _, x, out: 0 * out + values[: out.shape[1]])
+    metrics = learner.update_actor_critic(random_latents(learner.net), torch.ones(5).bool())
+    first, second = 1 + 0.5 * (0.25 * 10 + 0.75 * 12), 2 + 0.5 * 20
+    assert metrics["actor_loss"].item() == pytest.approx(-(first + 0.5 * second) / 2)
 
 
 def test_the_image_loss_sums_pixels_and_skips_rows_past_the_end(build):
@@ -286,7 +290,7 @@ def test_behaviour_trains_the_actor_through_the_dynamics_and_leaves_the_model(bu
     learner = build("belief", actor_rate=0.05)
     net, start = learner.net, random_latents(learner.net)
     # Only through the next state can an action change this reward.
-    net.reward = lambda now, action, last: 100 * now["state"].mean[..., 0]
+    net.reward = lambda state, action, last: 100 * state[..., 0]
     model = {n: p.clone() for n, p in net.named_parameters() if not n.startswith("actor")}
 
     def step():
@@ -303,7 +307,7 @@ def test_behaviour_trains_the_actor_through_the_dynamics_and_leaves_the_model(bu
 @pytest.mark.parametrize(("logit", "expected"), [(99.0, -(1.75 + 0.75) / 2), (-99.0, -0.5)])
 def test_imagined_returns_stop_at_a_termination(logit, expected, build):
     learner = build("belief", termination=True, discount=0.5, return_lambda=1.0)
-    learner.net.reward = lambda now, action, last: 1 + 0 * action[..., 0]
+    learner.net.reward = lambda state, action, last: 1 + 0 * action[..., 0]
     for head, output in ((learner.net.continue_head, logit), (learner.critic, 1.0)):
         nn.init.zeros_(head.layers[-1].weight)
         nn.init.constant_(head.layers[-1].bias, output)

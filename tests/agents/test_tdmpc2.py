@@ -7,9 +7,8 @@ from torch.nn import functional as F
 
 import allweather as aw
 from allweather.agents.setup import Setup
-from allweather.agents.tdmpc2 import model
-from allweather.agents.tdmpc2.planner import mppi
-from allweather.agents.tdmpc2.settings import PRESETS
+from allweather.agents.tdmpc2 import PRESETS, Settings, model
+from allweather.agents.tdmpc2.model import mppi
 from allweather.envs.make import find_task
 from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
@@ -60,18 +59,20 @@ def test_mppi_finds_the_optimum_of_a_known_model():
     def score(actions):
         return -50 * ((actions.cumsum(2) - goal).square() + actions.square()).sum((2, 3))
 
-    plan = mppi(score, torch.zeros(3, 2, 1), torch.zeros(3, 1, 2, 1), 6, 512, 64)
+    settings = Settings(iterations=6)
+    action, mean, std = mppi(score, torch.zeros(3, 2, 1), torch.zeros(3, 1, 2, 1), settings)
     # 3a + b = 2g and a + 2b = g give (0.6g, 0.2g). The last goal is out of reach.
-    assert plan.mean.flatten().tolist() == pytest.approx([0.6, 0.2, -0.3, -0.1, 1, 1], abs=0.03)
-    assert plan.action.flatten().tolist() == pytest.approx([0.6, -0.3, 1], abs=0.1)
-    assert plan.std.min() >= 0.05
+    assert mean.flatten().tolist() == pytest.approx([0.6, 0.2, -0.3, -0.1, 1, 1], abs=0.03)
+    assert action.flatten().tolist() == pytest.approx([0.6, -0.3, 1], abs=0.1)
+    assert std.min() >= 0.05
 
 
 def test_mppi_weighs_elites_by_half_their_score_and_counts_nan_as_zero():
     proposals = torch.tensor([1.0, -1]).view(1, 2, 1, 1)
     scores = torch.tensor([[2 * math.log(3), math.nan, -9]])
-    plan = mppi(lambda _: scores, torch.zeros(1, 1, 1), proposals, 1, samples=3, elites=2)
-    assert (plan.mean.item(), plan.std.item()) == pytest.approx((0.5, math.sqrt(0.75)))
+    settings = Settings(iterations=1, samples=3, policy_samples=2, elites=2)
+    _, mean, std = mppi(lambda _: scores, torch.zeros(1, 1, 1), proposals, settings)
+    assert (mean.item(), std.item()) == pytest.approx((0.5, math.sqrt(0.75)))
 
 
 def test_a_plan_starts_from_the_last_one_shifted(build, monkeypatch):

@@ -10,10 +10,8 @@ from torch.nn import functional as F
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.blocks.returns import lambda_returns, percentile_range
-from allweather.agents.dreamerv3.laprop import LaProp
 from allweather.agents.dreamerv3.layers import Head
-from allweather.agents.dreamerv3.model import BINS, Net
-from allweather.agents.dreamerv3.rssm import free_kl, one_hot
+from allweather.agents.dreamerv3.model import BINS, Net, free_kl, one_hot
 from allweather.agents.dreamerv3.settings import FRAMES, PRESETS, Settings
 from allweather.agents.pixel import WorldModelLearner, pixel_agent
 from allweather.agents.samplers import SequenceSampler
@@ -23,6 +21,44 @@ from allweather.rollout.runner import Columns, Episode
 WEIGHTS = {"representation_loss": 0.1, "replay_critic_loss": 0.3}
 SLOW_CRITIC_TAU = 0.02
 RETURN_SCALE_TAU = 0.01
+BETA1 = 0.9
+BETA2 = 0.999
+
+
+class LaProp(torch.optim.Optimizer):
+    """Adaptive gradient clipping, then LaProp, which normalises a gradient before its momentum.
+
+    `lr` is reached linearly from 0 over `warmup` steps. Nothing in a step is read on the host.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, warmup: int) -> None:
+        # `capturable` has a loaded step count go to its parameter's device.
+        super().__init__(parameters, {"lr": lr, "warmup": warmup, "capturable": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        weights = group["params"]
+        if not self.state:
+            for weight in weights:
+                self.state[weight] = {"m": torch.zeros_like(weight), "v": torch.zeros_like(weight)}
+            self.state[weights[0]]["step"] = weights[0].new_zeros(())
+        g = [weight.grad for weight in weights]
+        m, v = ([self.state[weight][key] for weight in weights] for key in "mv")
+        step = self.state[weights[0]]["step"].add_(1)
+
+        max_norm = 0.3 * torch.stack(torch._foreach_norm(weights)).clamp(min=1e-3)
+        excess = (torch.stack(torch._foreach_norm(g)) / max_norm).clamp(min=1)
+        torch._foreach_div_(g, excess.unbind())
+        torch._foreach_mul_(v, BETA2)
+        torch._foreach_addcmul_(v, g, g, 1 - BETA2)
+        rms = torch._foreach_div(v, 1 - BETA2**step)
+        torch._foreach_sqrt_(rms)
+        torch._foreach_add_(rms, 1e-20)
+        torch._foreach_lerp_(m, torch._foreach_div(g, rms), 1 - BETA1)
+        warmup = ((step - 1) / group["warmup"]).clamp(max=1) if group["warmup"] else 1
+        step_size = group["lr"] * warmup / (1 - BETA1**step)
+        torch._foreach_sub_(weights, torch._foreach_mul(m, step_size))
 
 
 class DreamerV3(WorldModelLearner):

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from allweather.adapter.runtime import Adapter
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents, features, map_latents
-from allweather.agents.factored.guide import Guide
 from allweather.agents.factored.layers import MaskMixer, centred
 from allweather.agents.factored.learner import FactoredLearner, masked_mean
-from allweather.agents.factored.model import FactoredModel, Pictures
+from allweather.agents.factored.model import Cell, FactoredModel, Latent, Latents, map_latents
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
@@ -24,6 +23,8 @@ from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
 
+SIMULATOR = "simulator"
+FRAMES_AT_ONCE = 64
 # The published β of each suite, and the exceptions. RoboDesk has one setting under every suite.
 SUITE_BETAS = {"clean": 1.0, "video-uniform": 0.125, "video-diverse": 0.25}
 TASK_BETAS = {("ball-in-cup-catch", "video-uniform"): 0.25, ("cheetah-run", "video-diverse"): 0.125}
@@ -88,6 +89,7 @@ class Settings(shared.Settings):
 
 class Net(FactoredModel):
     signal = ("state",)
+    controlled = ("state",)
 
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         h = settings.deter
@@ -106,11 +108,6 @@ class Net(FactoredModel):
         self.state_decoder = self.new_decoder(h + s, 4 if settings.guide else channels, deep)
         self.noise_decoder = self.new_decoder(h + s, channels, deep * settings.symmetric)
 
-    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        if name == "state":
-            return self.blocks[name](last[name].h, last[name].s, action)
-        return self.blocks[name](last[name].h, last[name].s)
-
     def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:
         if name == "noise" and self.settings.exact_noise_prior:
             return self.blocks[name].prior(h, self.state(now))
@@ -122,22 +119,43 @@ class Net(FactoredModel):
         state = Latent.sample(h_state, self.state_posterior(h_state, h_noise, noise.s, embedding))
         return {"state": state, "noise": noise}
 
-    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
-        return self.reward_head(self.state(now), action, self.state(last))[..., 0]
+    def reward(self, state: Tensor, action: Tensor, last_state: Tensor) -> Tensor:
+        return self.reward_head(state, action, last_state)[..., 0]
 
     def decode(self, latents: Latents) -> tuple[Tensor, Tensor]:
         """Returns what the state's decoder gives, and the noise's."""
         state = self.state_decoder(self.state(latents))
-        noise = self.noise_decoder(features(latents, ["noise"]))
+        noise = self.noise_decoder(self.noise(latents))
         return self.mixer(state, noise) if self.mixer else (state, noise)
 
-    def pictures(self, latents: Latents) -> Pictures:
+    def pictures(self, latents: Latents) -> tuple[Tensor, ...]:
         state, noise = self.decode(latents)
         if not self.settings.guide:
-            return Pictures(state + noise, state, noise)
+            return state + noise, state, noise
         on_black = state[..., :3] - 0.5
         mask = state[..., 3:].clamp(0, 1)
-        return Pictures(on_black + (1 - mask) * (noise + 0.5), on_black, noise)
+        return on_black + (1 - mask) * (noise + 0.5), on_black, noise
+
+
+def load_guide(guide: str | None, setup: Setup) -> Adapter | None:
+    """Returns the adapter that a guide names, if any, and refuses a guide without masks."""
+    if guide == SIMULATOR and not setup.task.has_masks(setup.config):
+        raise InputError(
+            "This environment has no masks to guide with. Pass --masks module:function, or "
+            "name an adapter as the guide."
+        )
+    if guide is None or guide == SIMULATOR:
+        return None
+    try:
+        adapter = Adapter.load(guide, None, setup.device, setup.spec.task)
+    except InputError as error:
+        raise InputError(f"A guide is {SIMULATOR} or an adapter. {error}") from None
+    if not adapter.has_mask:
+        raise InputError(
+            f"The adapter {guide} has no mask to guide with. Fit one on frames with masks, or "
+            f"use --guide {SIMULATOR}."
+        )
+    return adapter
 
 
 class Belief(FactoredLearner):
@@ -145,13 +163,13 @@ class Belief(FactoredLearner):
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
-        self.guide = Guide(settings.guide, setup) if settings.guide else None
+        self.adapter: Any = load_guide(settings.guide, setup)
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
         settings = self.settings
         valid = batch["valid"]
         state, noise = self.net.decode(latents)
-        if self.guide:
+        if settings.guide:
             image = self.guided_loss(state, noise, batch)
         else:
             image = self.image_loss(state + noise, batch)
@@ -174,20 +192,33 @@ class Belief(FactoredLearner):
         return 0.5 * masked_mean(front + back, batch["valid"])
 
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
-        return {"frames": obs} | ({"masks": self.guide.of_step(obs, info)} if self.guide else {})
+        if not self.settings.guide:
+            return super().record(obs, info)
+        mask = self.adapter.outputs(obs).mask > 0.5 if self.adapter else info["mask"]
+        return {"frames": obs, "masks": mask}
 
     def stored(self, episode: Columns) -> dict[str, Any]:
-        masks = {"masks": self.guide.of_episode(episode)} if self.guide else {}
-        return super().stored(episode) | masks
+        columns = super().stored(episode)
+        if self.adapter:
+            frames = episode["frames"]
+            chunks = (frames[i : i + FRAMES_AT_ONCE] for i in range(0, len(frames), FRAMES_AT_ONCE))
+            columns["masks"] = np.concatenate([self.record(chunk, {})["masks"] for chunk in chunks])
+        elif self.settings.guide:
+            if "masks" not in episode:
+                raise InputError("The stored episodes have no masks. Name an adapter as the guide.")
+            columns["masks"] = episode["masks"]
+        return columns
 
     @classmethod
     def env_options(cls, settings: Settings, setup: Setup) -> dict[str, Any]:
-        return Guide(settings.guide, setup).env_options if settings.guide else {}
+        load_guide(settings.guide, setup)  # so that a bad one is refused before the run starts
+        return {"masks": True} if settings.guide == SIMULATOR else {}
 
     @classmethod
     def row_bytes(cls, settings: Settings, setup: Setup) -> int:
         assert setup.spec.size
-        return super().row_bytes(settings, setup) + bool(settings.guide) * setup.spec.size[0] ** 2
+        mask_bytes = setup.spec.size[0] ** 2 if settings.guide else 0
+        return super().row_bytes(settings, setup) + mask_bytes
 
 
 PRESETS = {

@@ -8,9 +8,8 @@ from torch import Tensor
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents, between, features
 from allweather.agents.factored.learner import FactoredLearner, masked_mean
-from allweather.agents.factored.model import OneDecoderModel
+from allweather.agents.factored.model import Cell, Latent, Latents, OneDecoderModel, features
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
 from allweather.agents.setup import Setup
@@ -53,6 +52,7 @@ class Settings(shared.Settings):
 
 class Net(OneDecoderModel):
     signal = ("x",)
+    controlled = ("x",)
 
     def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         (hx, sx), (hy, sy), *third = zip(settings.deter, settings.stoch, strict=True)
@@ -69,10 +69,10 @@ class Net(OneDecoderModel):
         self.y_reward = self.new_head(hy + sy)
 
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        drive = [last[name].s] if name == "y" else [last[name].s, action]
         if name == "z":
-            drive.append(features(now, "xy" if self.settings.z_reads_y else "x"))
-        return self.blocks[name](last[name].h, *drive)
+            parents = features(now, "xy" if self.settings.z_reads_y else "x")
+            return self.blocks[name](last[name].h, last[name].s, action, parents)
+        return super().advance(name, last, action, now)
 
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         hx, hy = (self.advance(name, last, action, {}) for name in "xy")
@@ -85,8 +85,8 @@ class Net(OneDecoderModel):
             now["z"] = Latent.sample(hz, self.z_posterior(features(now, "xy"), hz, embedding))
         return now
 
-    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
-        return self.x_reward(self.state(now))[..., 0]
+    def reward(self, state: Tensor, action: Tensor, last_state: Tensor) -> Tensor:
+        return self.x_reward(state)[..., 0]
 
 
 class DenoisedMdp(FactoredLearner):
@@ -96,13 +96,12 @@ class DenoisedMdp(FactoredLearner):
         settings = self.settings
         valid = batch["valid"]
         image = self.image_loss(self.net.decode(latents), batch)
-        from_y = self.net.y_reward(features(between(latents, 1, None), "y"))[..., 0]
+        from_y = self.net.y_reward(features(latents, "y")[:, 1:])[..., 0]
         reward = self.reward_loss(self.predict_rewards(latents, batch) + from_y, batch)
         state_kl, *others = (self.divergence(name, latents) for name in self.net.blocks)
         noise_kl = masked_mean(sum(others[1:], others[0]), valid)
-        bound = (
-            masked_mean(state_kl.clamp(min=settings.free_nats), valid) + settings.beta * noise_kl
-        )
+        free_state_kl = masked_mean(state_kl.clamp(min=settings.free_nats), valid)
+        bound = free_state_kl + settings.beta * noise_kl
         loss = settings.image_weight * image + settings.reward_weight * reward
         kls = {"state_kl": masked_mean(state_kl, valid), "noise_kl": noise_kl}
         return loss + settings.alpha * bound, {"image_loss": image, "reward_loss": reward, **kls}

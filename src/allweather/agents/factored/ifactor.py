@@ -10,10 +10,9 @@ from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.distributions import kl
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents
 from allweather.agents.factored.layers import glorot
-from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, masked_mean
-from allweather.agents.factored.model import OneDecoderModel
+from allweather.agents.factored.learner import CLIP, FactoredLearner, masked_mean
+from allweather.agents.factored.model import Cell, Latent, Latents, OneDecoderModel
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
 from allweather.agents.setup import Setup
@@ -114,22 +113,21 @@ class IFactor(FactoredLearner):
         sizes = map(sum, zip([s1 + s2, s3 + s4, s1 + s3, s2 + s4], rest, strict=True))
         self.estimators = nn.ModuleList(map(self.net.new_head, sizes)).apply(glorot)
         parameters = self.estimators.parameters()
-        self.estimator_optimizer = self.adam(parameters, settings.information_rate, eps=EPSILON)
+        self.estimator_optimizer = self.adam(parameters, settings.information_rate)
         self.register_buffer("updates", torch.zeros(()))
 
     def pairs(self, batch: Batch, latents: Latents) -> list[tuple[Tensor, Tensor]]:
         """Returns the two sides of I1 to I4. Earlier steps take no gradient."""
 
-        def now(names: str) -> Tensor:
-            return torch.cat([latents[name].s[:, 1:] for name in names], dim=-1)
-
-        def last(names: str) -> Tensor:
-            return torch.cat([latents[name].s[:, :-1].detach() for name in names], dim=-1)
+        def s(names: str) -> Tensor:
+            return torch.cat([latents[name].s for name in names], dim=-1)
 
         action = batch["actions"][:, 1:]
         reward = batch["rewards"][:, 1:, None]
-        sides = [([now(names), action, last(RELEVANT)], reward) for names in ("12", "34")]
-        sides += [([now(names), last(BLOCKS)], action) for names in ("13", "24")]
+        sides = [
+            ([s(n)[:, 1:], action, s(RELEVANT)[:, :-1].detach()], reward) for n in ("12", "34")
+        ]
+        sides += [([s(n)[:, 1:], s(BLOCKS)[:, :-1].detach()], action) for n in ("13", "24")]
         return [(torch.cat(x, dim=-1).flatten(0, 1), y.flatten(0, 1)) for x, y in sides]
 
     def information(self, batch: Batch, latents: Latents) -> Tensor:

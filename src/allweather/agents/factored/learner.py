@@ -11,26 +11,18 @@ from torch.nn import functional as F
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.distributions import Gaussian, kl
 from allweather.agents.blocks.returns import lambda_returns
-from allweather.agents.factored.cell import Latents, between, map_latents, to_gaussian
 from allweather.agents.factored.layers import centred, glorot
+from allweather.agents.factored.model import Latents, map_latents, to_gaussian
 from allweather.agents.pixel import WorldModelLearner
 from allweather.agents.samplers import Sampler
 from allweather.agents.setup import Setup
 
 CLIP = 100.0
-EPSILON = 1e-7
 
 
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """The mean of (B, T) values over the rows that lie inside their episode."""
     return (x * valid).sum() / valid.sum()
-
-
-def state_reward_returns(
-    reward: Tensor, discount: Tensor, value: Tensor, return_lambda: float
-) -> Tensor:
-    """Returns R_t = r_t + d_t·[(1 − λ)·v_{t+1} + λ·R_{t+1}], with R_T = v_T, for t < T."""
-    return lambda_returns(reward.roll(1, 1), discount.roll(1, 1), value, return_lambda)
 
 
 class FactoredLearner(WorldModelLearner):
@@ -42,13 +34,12 @@ class FactoredLearner(WorldModelLearner):
         self.critic = self.net.new_head(self.net.state_size, settings.critic_layers)
         self.apply(glorot)
         groups = [{"params": params, "clip": clip} for params, clip in self.model_groups()]
-        self.model_optimizer = self.adam(groups, settings.model_rate, eps=EPSILON)
-        self.actor_optimizer = self.adam(
-            self.net.actor.parameters(), settings.actor_rate, eps=EPSILON
-        )
-        self.critic_optimizer = self.adam(
-            self.critic.parameters(), settings.critic_rate, eps=EPSILON
-        )
+        self.model_optimizer = self.adam(groups, settings.model_rate)
+        self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.actor_rate)
+        self.critic_optimizer = self.adam(self.critic.parameters(), settings.critic_rate)
+
+    def adam(self, parameters: Iterable[Any], lr: float, **options: Any) -> torch.optim.Adam:
+        return super().adam(parameters, lr, eps=1e-7, **options)
 
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         """Yields the world model's weights, in groups whose gradients are clipped apart."""
@@ -70,9 +61,8 @@ class FactoredLearner(WorldModelLearner):
 
     def predict_rewards(self, latents: Latents, batch: Batch) -> Tensor:
         """Returns the state's rewards for all rows but the first."""
-        now = between(latents, 1, None)
-        last = between(latents, None, -1)
-        return self.net.reward(now, batch["actions"][:, 1:], last)
+        states = self.net.state(latents)[:, 1:]
+        return self.net.reward(states, batch["actions"][:, 1:], self.net.state(latents)[:, :-1])
 
     def prior(self, name: str, latents: Latents) -> Gaussian:
         return to_gaussian(self.net.prior(name, latents[name].h, latents))
@@ -105,14 +95,15 @@ class FactoredLearner(WorldModelLearner):
         """Improves the actor through the dynamics, and the critic on the same imagined steps."""
         net = self.net
         path, actions, log_probs = net.imagine(start)
-        now = between(path, 1, None)
-        states = net.state(now)
-        reward = net.reward(now, actions, between(path, None, -1))
+        states = path[:, 1:]
+        reward = net.reward(states, actions, path[:, :-1])
         discount = torch.full_like(reward, self.settings.discount)
         if net.continue_head:
             discount = discount * net.continue_head(states)[..., 0].sigmoid()
         value = self.critic(states)[..., 0]
-        returns = state_reward_returns(reward, discount, value, self.settings.return_lambda)
+        # Here a return includes its own state's reward: R_t = r_t + d_t·[(1 − λ)·v + λ·R]_{t+1}.
+        return_lambda = self.settings.return_lambda
+        returns = lambda_returns(reward.roll(1, 1), discount.roll(1, 1), value, return_lambda)
         weight = F.pad(discount[:, :-2].detach(), (1, 0), value=1.0).cumprod(1)
         weight = weight * (alive / alive.float().mean())[:, None]
 

@@ -1,8 +1,8 @@
-"""What every factored world model does with its blocks: observe, imagine, draw and act."""
+"""A world model whose latent is in blocks, each a Gaussian recurrent state-space model."""
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,31 +10,98 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.agents.blocks.distributions import squashed_sample
-from allweather.agents.blocks.layers import Mlp
+from allweather.agents.blocks.distributions import Gaussian, squashed_sample
+from allweather.agents.blocks.layers import Mlp, elu_layer
 from allweather.agents.controller import Controller, State, WorldModel
-from allweather.agents.factored.cell import (
-    Cell,
-    Latent,
-    Latents,
-    between,
-    features,
-    map_latents,
-    stack_steps,
-)
 from allweather.agents.factored.layers import Decoder, Encoder, glorot
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
+MIN_STD = 0.1
 MODE_SAMPLES = 100
 
 
-class Pictures(NamedTuple):
-    """A frame as a model draws it, and what its state and its noise show of it."""
+def to_gaussian(outputs: Tensor) -> Gaussian:
+    """Reads a head's (..., 2·S) outputs."""
+    mean, raw = outputs.chunk(2, dim=-1)
+    return Gaussian(mean, F.softplus(raw) + MIN_STD)
 
-    whole: Tensor
-    state: Tensor
-    noise: Tensor
+
+class Latent(NamedTuple):
+    """One block at one or more steps: h, and s with the distribution that it was drawn from."""
+
+    h: Tensor
+    s: Tensor
+    mean: Tensor
+    std: Tensor
+
+    @classmethod
+    def sample(cls, h: Tensor, outputs: Tensor) -> "Latent":
+        """Samples s from a head's outputs."""
+        mean, std = to_gaussian(outputs)
+        return cls(h, torch.addcmul(mean, std, torch.randn_like(mean)), mean, std)
+
+    @property
+    def gaussian(self) -> Gaussian:
+        return Gaussian(self.mean, self.std)
+
+
+Latents = Mapping[str, Latent]
+
+
+def features(latents: Latents, names: Iterable[str]) -> Tensor:
+    """Joins h and s of the named blocks."""
+    return torch.cat([part for name in names for part in latents[name][:2]], dim=-1)
+
+
+def stack_steps(steps: Sequence[Latents]) -> Latents:
+    """Turns steps of (B, ...) into (B, T, ...)."""
+    columns = {name: zip(*(step[name] for step in steps), strict=True) for name in steps[0]}
+    return {name: Latent(*(torch.stack(c, dim=1) for c in columns[name])) for name in columns}
+
+
+def map_latents(latents: Latents, function: Callable[[Tensor], Tensor]) -> Latents:
+    return {name: Latent(*map(function, block)) for name, block in latents.items()}
+
+
+class Cell(nn.Module):
+    """Steps one block's h on, and holds the prior of its s.
+
+    Args:
+        deter: The size of h.
+        stoch: The size of s.
+        inputs: The size of what drives h.
+        input_layers: Layers between that and the GRU.
+        width: Units in the prior's hidden layer. The default is `deter`.
+        context: The size of what the prior reads beside h.
+    """
+
+    def __init__(
+        self,
+        deter: int,
+        stoch: int,
+        inputs: int,
+        *,
+        input_layers: int = 1,
+        width: int | None = None,
+        context: int = 0,
+    ) -> None:
+        super().__init__()
+        self.sizes = deter, stoch
+        self.drive = nn.Sequential()
+        for size in [inputs] + [deter] * (input_layers - 1):
+            self.drive.extend(elu_layer(size, deter))
+        self.gru = nn.GRUCell(deter, deter)
+        self.prior = Mlp(deter + context, width or deter, 1, 2 * stoch)
+
+    def forward(self, h: Tensor, *inputs: Tensor) -> Tensor:
+        x = self.drive(torch.cat(inputs, dim=-1))
+        # The GRU is spelt out, because torch.compile cannot trace its fused CUDA kernel.
+        gru = self.gru
+        x_reset, x_keep, x_new = F.linear(x, gru.weight_ih, gru.bias_ih).float().chunk(3, dim=-1)
+        h_reset, h_keep, h_new = F.linear(h, gru.weight_hh, gru.bias_hh).float().chunk(3, dim=-1)
+        new = torch.addcmul(x_new, (x_reset + h_reset).sigmoid(), h_new).tanh()
+        return torch.lerp(new, h, (x_keep + h_keep).sigmoid())
 
 
 class FactoredModel(WorldModel):
@@ -43,10 +110,12 @@ class FactoredModel(WorldModel):
     Attributes:
         blocks: A cell for each block, in the order in which they step.
         signal: The names of the blocks that make up the state. The others are noise.
+        controlled: The names of those that the action drives.
         state_size: The size of their features.
     """
 
     signal: tuple[str, ...]
+    controlled: tuple[str, ...]
     reward_head: Mlp
 
     def __init__(self, settings: Any, size: Size, actions: Actions, **blocks: Cell) -> None:
@@ -57,9 +126,10 @@ class FactoredModel(WorldModel):
         self.actor = self.new_head(self.state_size, settings.actor_layers, 2 * actions.size)
         self.continue_head = self.new_head(self.state_size) if settings.termination else None
 
-    @abc.abstractmethod
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
         """Returns a block's next h. `now` holds the blocks that have stepped already."""
+        drive = [last[name].s, action] if name in self.controlled else [last[name].s]
+        return self.blocks[name](last[name].h, *drive)
 
     def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:
         """Returns the outputs of a block's prior head."""
@@ -69,13 +139,13 @@ class FactoredModel(WorldModel):
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         """Samples every block from its posterior."""
 
-    def reward(self, now: Latents, action: Tensor, last: Latents) -> Tensor:
-        """Returns the reward that the policy works for. It reads no noise."""
-        return self.reward_head(self.state(now))[..., 0]
+    def reward(self, state: Tensor, action: Tensor, last_state: Tensor) -> Tensor:
+        """Returns the reward that the policy works for."""
+        return self.reward_head(state)[..., 0]
 
     @abc.abstractmethod
-    def pictures(self, latents: Latents) -> Pictures:
-        """Draws (B, T, ...) latents."""
+    def pictures(self, latents: Latents) -> tuple[Tensor, ...]:
+        """Draws (B, T, ...) latents: the whole frame, and what the state and the noise show."""
 
     def new_decoder(self, inputs: int, channels: int = 3, refinements: int = 0) -> Decoder:
         return Decoder(self.size[0], self.settings.depth, inputs, channels, refinements)
@@ -89,6 +159,9 @@ class FactoredModel(WorldModel):
     def state(self, latents: Latents) -> Tensor:
         """The features that the actor and the critic read."""
         return features(latents, self.signal)
+
+    def noise(self, latents: Latents) -> Tensor:
+        return features(latents, [name for name in self.blocks if name not in self.signal])
 
     def observe(self, frames: Tensor, actions: Tensor) -> Latents:
         """Filters (B, T, ...) sequences from the zero state. Each action led to its row's frame."""
@@ -105,10 +178,10 @@ class FactoredModel(WorldModel):
             now[name] = Latent.sample(h, self.prior(name, h, now))
         return now
 
-    def imagine(self, start: Latents) -> tuple[Latents, Tensor, Tensor]:
+    def imagine(self, start: Latents) -> tuple[Tensor, Tensor, Tensor]:
         """Rolls the actor out in the state alone, with gradients through the dynamics.
 
-        Returns (B, 1 + horizon, ...) latents, and (B, horizon, ...) actions and log densities.
+        Returns (B, 1 + horizon, D) states, and (B, horizon, ...) actions and log densities.
         """
         steps: list[Latents] = [{name: start[name] for name in self.signal}]
         choices = []
@@ -116,7 +189,7 @@ class FactoredModel(WorldModel):
             choices.append(squashed_sample(*self.policy(self.state(steps[-1]).detach())))
             steps.append(self.predict(steps[-1], choices[-1][0]))
         actions, log_probs = (torch.stack(c, dim=1) for c in zip(*choices, strict=True))
-        return stack_steps(steps), actions, log_probs
+        return self.state(stack_steps(steps)), actions, log_probs
 
     def policy(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the log deviation of an action, before its tanh."""
@@ -125,9 +198,9 @@ class FactoredModel(WorldModel):
         return 5 * (mean / 5).tanh(), std.log()
 
     def initial_state(self, frame: Tensor) -> State:
-        zeros = [cell.zeros(len(frame), frame.device) for cell in self.blocks.values()]
-        action = torch.zeros(len(frame), self.actions.size, device=frame.device)
-        return *(part for block in zeros for part in block), action
+        sizes = [n for h, s in (cell.sizes for cell in self.blocks.values()) for n in (h, s, s, s)]
+        sizes.append(self.actions.size)
+        return tuple(torch.zeros(len(frame), size, device=frame.device) for size in sizes)
 
     def act(self, frame: Tensor, state: State, explore: bool) -> tuple[Tensor, State]:
         now = self.infer(self._unpack(state), state[-1], self.embed(frame))
@@ -150,12 +223,11 @@ class FactoredModel(WorldModel):
         steps = [map_latents(context, partial(torch.select, dim=1, index=t)) for t in range(length)]
         for action in actions[:, length:].unbind(1):
             steps.append(self.predict(steps[-1], action))
-        return (self.pictures(stack_steps(steps)).whole + 0.5).clamp(0, 1)
+        return (self.pictures(stack_steps(steps))[0] + 0.5).clamp(0, 1)
 
     def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
         means = {n: b._replace(s=b.mean) for n, b in self.observe(frames, actions).items()}
-        noise = [name for name in self.blocks if name not in self.signal]
-        return {"state": self.state(means), "noise": features(means, noise)}
+        return {"state": self.state(means), "noise": self.noise(means)}
 
     def redraw(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
         whole, state, noise = self.pictures(self.observe(frames, actions))
@@ -179,11 +251,8 @@ class OneDecoderModel(FactoredModel):
     def decode(self, latents: Latents) -> Tensor:
         return self.decoder(features(latents, self.blocks))
 
-    def pictures(self, latents: Latents) -> Pictures:
-        held = {
-            name: Latent(*(x.expand_as(y) for x, y in zip(block, latents[name], strict=True)))
-            for name, block in between(latents, 0, 1).items()
-        }
+    def pictures(self, latents: Latents) -> tuple[Tensor, ...]:
+        held = map_latents(latents, lambda x: x[:, :1].expand_as(x))
         state = {name: (latents if name in self.signal else held)[name] for name in latents}
         noise = {name: (held if name in self.signal else latents)[name] for name in latents}
-        return Pictures(*map(self.decode, (latents, state, noise)))
+        return tuple(map(self.decode, (latents, state, noise)))

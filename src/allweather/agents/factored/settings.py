@@ -64,7 +64,6 @@ class Settings(ModelSchedule):
         }
 
     def for_task(self, setup: Setup) -> Self:
-        assert setup.spec.size
         if setup.spec.size not in [(side, side) for side in SIDES]:
             raise InputError(
                 f"This world model takes square frames of 32, 64 or 96 px; got {setup.spec.size}. "

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.factored import settings as shared
-from allweather.agents.factored.cell import Cell, Latent, Latents, features
 from allweather.agents.factored.layers import MaskMixer, glorot
-from allweather.agents.factored.learner import CLIP, EPSILON, FactoredLearner, masked_mean
-from allweather.agents.factored.model import FactoredModel, Pictures
+from allweather.agents.factored.learner import CLIP, FactoredLearner, masked_mean
+from allweather.agents.factored.model import Cell, FactoredModel, Latent, Latents, features
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
@@ -49,6 +48,7 @@ class Settings(shared.Settings):
 
 class Net(FactoredModel):
     signal = ("task",)
+    controlled = MODELS
 
     def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
         h = settings.deter
@@ -66,9 +66,6 @@ class Net(FactoredModel):
     def embed(self, frames: Tensor) -> Tensor:
         return torch.cat([self.encoder(frames), self.distractor_encoder(frames)], dim=-1)
 
-    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        return self.blocks[name](last[name].h, last[name].s, action)
-
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         now = {}
         for name, part in zip(MODELS, embedding.chunk(2, dim=-1), strict=True):
@@ -76,9 +73,9 @@ class Net(FactoredModel):
             now[name] = Latent.sample(h, self.posteriors[name](h, part))
         return now
 
-    def pictures(self, latents: Latents) -> Pictures:
+    def pictures(self, latents: Latents) -> tuple[Tensor, ...]:
         task, distractor = self.mixer(*(self.decoders[n](features(latents, [n])) for n in MODELS))
-        return Pictures(task + distractor, task, distractor)
+        return task + distractor, task, distractor
 
 
 class Tia(FactoredLearner):
@@ -87,8 +84,7 @@ class Tia(FactoredLearner):
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         self.adversary = self.net.new_head(settings.deter + settings.stoch).apply(glorot)
-        parameters = self.adversary.parameters()
-        self.adversary_optimizer = self.adam(parameters, settings.model_rate, eps=EPSILON)
+        self.adversary_optimizer = self.adam(self.adversary.parameters(), settings.model_rate)
 
     def model_groups(self) -> Iterable[tuple[list[nn.Parameter], float]]:
         def weights(*modules: Any) -> list[nn.Parameter]:
@@ -104,7 +100,7 @@ class Tia(FactoredLearner):
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
         settings = self.settings
-        distractor = features(latents, ["distractor"])
+        distractor = self.net.noise(latents)
         for _ in range(settings.adversary_steps):
             predicted = self.adversary(distractor[:, 1:].detach())[..., 0]
             self.descend(self.adversary_optimizer, self.reward_loss(predicted, batch), CLIP)
@@ -112,7 +108,7 @@ class Tia(FactoredLearner):
             masked_mean(self.divergence(n, latents), batch["valid"]) for n in MODELS
         )
         terms = {
-            "image_loss": self.image_loss(self.net.pictures(latents).whole, batch),
+            "image_loss": self.image_loss(self.net.pictures(latents)[0], batch),
             "alone_loss": self.image_loss(self.net.lone_decoder(distractor), batch),
             "reward_loss": self.reward_loss(self.predict_rewards(latents, batch), batch),
             "adversary_loss": self.reward_loss(self.adversary(distractor[:, 1:])[..., 0], batch),

@@ -1,7 +1,7 @@
 """TD-MPC2's world model, which has no decoder, and acting by planning in it."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,14 +13,16 @@ from allweather.agents.blocks.distributions import gaussian_sample, mean_and_log
 from allweather.agents.blocks.layers import Mlp
 from allweather.agents.blocks.twohot import TwoHot
 from allweather.agents.controller import Controller, State, push_frame
-from allweather.agents.tdmpc2.planner import mppi
-from allweather.agents.tdmpc2.settings import GROUP
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 BINS = 101
+GROUP = 8
 DROPOUT = 0.01
 INIT_STD = 0.02
+TEMPERATURE = 0.5
+MIN_STD = 0.05
+MAX_STD = 2.0
 
 
 def simnorm(x: Tensor) -> Tensor:
@@ -64,6 +66,30 @@ class Critics(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             logits = torch.baddbmm(of(self.biases[2]), x.float(), of(self.weights[2]))
         return logits.unflatten(1, z.shape[:-1])
+
+
+def mppi(
+    score: Callable[[Tensor], Tensor], mean: Tensor, proposals: Tensor, settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Plans by refitting a Gaussian, from a (B, horizon, A) `mean`, to the best of its samples.
+
+    `score` maps (B, N, horizon, A) sequences to (B, N) returns, and `proposals` are among them in
+    every iteration. Returns the first action of one elite, and the last mean and deviation.
+    """
+    std = torch.full_like(mean, MAX_STD)
+    member = torch.arange(len(mean), device=mean.device)
+    shape = len(mean), settings.samples - proposals.shape[1], *mean.shape[1:]
+    for _ in range(settings.iterations):
+        drawn = mean[:, None] + std[:, None] * torch.randn(shape, device=mean.device)
+        candidates = torch.cat([proposals, drawn.clamp(-1, 1)], dim=1)
+        returns, best = score(candidates).nan_to_num(0).topk(settings.elites, dim=1)
+        elite = candidates[member[:, None], best]
+        weight = (TEMPERATURE * returns).softmax(1)
+        mean = (weight[..., None, None] * elite).sum(1)
+        variance = (weight[..., None, None] * (elite - mean[:, None]).square()).sum(1)
+        std = variance.sqrt().clamp(MIN_STD, MAX_STD)
+    chosen = (weight / torch.empty_like(weight).exponential_()).argmax(1)
+    return elite[member, chosen, 0], mean, std
 
 
 class Net(Controller):
@@ -145,14 +171,9 @@ class Net(Controller):
         for _ in range(settings.horizon - 1):
             imagined = self.next(imagined, proposals[-1])
             proposals.append(self.sample(imagined)[0])
-        action, mean, std = mppi(
-            functools.partial(self.score, z),
-            F.pad(state[1][:, 1:], (0, 0, 0, 1)),
-            torch.stack(proposals, dim=2),
-            settings.iterations,
-            settings.samples,
-            settings.elites,
-        )
+        score = functools.partial(self.score, z)
+        warm_start = F.pad(state[1][:, 1:], (0, 0, 0, 1))
+        action, mean, std = mppi(score, warm_start, torch.stack(proposals, dim=2), settings)
         if explore:
             action = action + std[:, 0] * torch.randn_like(action)
         return action.clamp(-1, 1), (frames, mean)
