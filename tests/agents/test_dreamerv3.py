@@ -6,8 +6,8 @@ import torch
 from torch.distributions import Categorical, Normal
 
 from allweather.agents.blocks.distributions import Gaussian
-from allweather.agents.dreamerv3 import LaProp
-from allweather.agents.dreamerv3.layers import BlockLinear
+from allweather.agents.dreamerv3 import FRAMES, PRESETS
+from allweather.agents.dreamerv3.layers import BlockLinear, LaProp
 from allweather.agents.dreamerv3.model import (
     Net,
     OneHotCategorical,
@@ -16,7 +16,6 @@ from allweather.agents.dreamerv3.model import (
     sample_index,
     unimix,
 )
-from allweather.agents.dreamerv3.settings import FRAMES, PRESETS
 from allweather.rollout.interface import Actions
 from allweather.training.loop import train_step
 from allweather.training.replay import Replay

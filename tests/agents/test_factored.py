@@ -167,7 +167,10 @@ def test_the_kl_of_two_gaussians():
 def test_how_the_kls_are_weighted(agent, options, expected, build, windows):
     learner = build(agent, image_weight=0.0, reward_weight=0.0, **options)
     batch, latents = filtered(learner, windows)
-    learner.prior = lambda name, latents: Gaussian(0 * latents[name].mean, latents[name].std)
+    learner.posterior_and_prior = lambda name, latents: (
+        Gaussian(latents[name].mean, latents[name].std),
+        Gaussian(0 * latents[name].mean, latents[name].std),
+    )
     for name, block in latents.items():
         mean = torch.zeros_like(block.mean)
         mean[..., 0] = torch.tensor([1.0, 1, 4, 4])
@@ -178,8 +181,8 @@ def test_how_the_kls_are_weighted(agent, options, expected, build, windows):
 
 def test_ifactor_balances_its_kls(build):
     learner, means = build("ifactor"), torch.tensor([[1.0], [0.0]], requires_grad=True)
-    learner.prior = lambda *_: Gaussian(means[1], torch.ones(1))
-    learner.divergence("1", {"1": Latent(None, None, means[0], torch.ones(1))}).backward()
+    learner.posterior_and_prior = lambda *_: [Gaussian(mean, torch.ones(1)) for mean in means]
+    learner.divergence("1", {}).backward()
     assert means.grad.flatten().tolist() == pytest.approx([0.2, -0.8])
 
 

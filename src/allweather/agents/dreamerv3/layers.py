@@ -1,8 +1,9 @@
-"""DreamerV3's layers. Images are (..., H, W, C) throughout."""
+"""DreamerV3's layers and their optimiser. Images are (..., H, W, C) throughout."""
 
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,19 +14,19 @@ from allweather.agents.blocks.layers import Mlp
 from allweather.media.frames import Size
 
 BLOCKS = 8
+BETA1 = 0.9
+BETA2 = 0.999
 
 
-def initialise(weight: Tensor, bias: Tensor | None, fan_in: int, scale: float = 1.0) -> None:
-    """A normal that is cut at two deviations, and widened to make up for that."""
-    nn.init.trunc_normal_(weight).detach().mul_(scale * 1.1368 / math.sqrt(fan_in))
-    assert bias is not None
-    nn.init.zeros_(bias)
+def initialise(module: Any, fan_in: int, scale: float = 1.0) -> Any:
+    """Draws its weights from a normal that is cut at two deviations, and widened to make up."""
+    nn.init.trunc_normal_(module.weight).detach().mul_(scale * 1.1368 / math.sqrt(fan_in))
+    nn.init.zeros_(module.bias)
+    return module
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
-    module = nn.Linear(inputs, outputs)
-    initialise(module.weight, module.bias, inputs, scale)
-    return module
+    return initialise(nn.Linear(inputs, outputs), inputs, scale)
 
 
 class NormAct(nn.Module):
@@ -61,7 +62,7 @@ class BlockLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS))
         self.bias = nn.Parameter(torch.empty(BLOCKS, 1, outputs // BLOCKS))
-        initialise(self.weight, self.bias, inputs)
+        initialise(self, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, x.transpose(0, 1), self.weight).transpose(0, 1)
@@ -72,7 +73,6 @@ class Rescale(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, up: bool, strided: bool) -> None:
         super().__init__()
-        conv: nn.Conv2d | nn.ConvTranspose2d
         if strided:
             conv = (nn.ConvTranspose2d if up else nn.Conv2d)(inputs, outputs, 4, 2, padding=1)
             self.layers = nn.Sequential(conv)
@@ -80,7 +80,7 @@ class Rescale(nn.Module):
             conv = nn.Conv2d(inputs, outputs, 5, padding=2)
             layers = (nn.Upsample(scale_factor=2), conv) if up else (conv, nn.MaxPool2d(2))
             self.layers = nn.Sequential(*layers)
-        initialise(conv.weight, conv.bias, inputs * math.prod(conv.kernel_size))
+        initialise(conv, inputs * math.prod(conv.kernel_size))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x.movedim(-1, 1)).movedim(1, -1)
@@ -133,3 +133,39 @@ class Decoder(nn.Module):
         blocks = self.from_h(h.unflatten(1, (BLOCKS, -1))).unflatten(2, (*self.cells, -1))
         x = blocks.movedim(1, 3).flatten(3) + self.from_z(z).unflatten(1, (*self.cells, -1))
         return self.stages(x)[:, : self.size[0], : self.size[1]].float().sigmoid()
+
+
+class LaProp(torch.optim.Optimizer):
+    """Adaptive gradient clipping, then LaProp, which normalises a gradient before its momentum.
+
+    `lr` is reached linearly from 0 over `warmup` steps. Nothing in a step is read on the host.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, warmup: int) -> None:
+        # `capturable` has a loaded step count go to its parameter's device.
+        super().__init__(parameters, {"lr": lr, "warmup": warmup, "capturable": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        weights = group["params"]
+        if not self.state:
+            for weight in weights:
+                self.state[weight] = {"m": torch.zeros_like(weight), "v": torch.zeros_like(weight)}
+            self.state[weights[0]]["step"] = weights[0].new_zeros(())
+        g = [weight.grad for weight in weights]
+        m, v = ([self.state[weight][key] for weight in weights] for key in "mv")
+        step = self.state[weights[0]]["step"].add_(1)
+
+        max_norm = 0.3 * torch.stack(torch._foreach_norm(weights)).clamp(min=1e-3)
+        excess = (torch.stack(torch._foreach_norm(g)) / max_norm).clamp(min=1)
+        torch._foreach_div_(g, excess.unbind())
+        torch._foreach_mul_(v, BETA2)
+        torch._foreach_addcmul_(v, g, g, 1 - BETA2)
+        rms = torch._foreach_div(v, 1 - BETA2**step)
+        torch._foreach_sqrt_(rms)
+        torch._foreach_add_(rms, 1e-20)
+        torch._foreach_lerp_(m, torch._foreach_div(g, rms), 1 - BETA1)
+        warmup = ((step - 1) / group["warmup"]).clamp(max=1) if group["warmup"] else 1
+        step_size = group["lr"] * warmup / (1 - BETA1**step)
+        torch._foreach_sub_(weights, torch._foreach_mul(m, step_size))

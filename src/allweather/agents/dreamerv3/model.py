@@ -1,7 +1,7 @@
 """DreamerV3's actor and world model, whose state is a block GRU's h and categorical latents, z."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from allweather.agents.blocks.distributions import Gaussian
 from allweather.agents.blocks.twohot import TwoHot
 from allweather.agents.controller import State, WorldModel
 from allweather.agents.dreamerv3.layers import BLOCKS, BlockLinear, Decoder, Head, NormAct, layer
-from allweather.agents.dreamerv3.settings import Settings
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
@@ -46,7 +45,7 @@ def free_kl(q: Tensor, p: Tensor, free_nats: float) -> Tensor:
 class BlockGru(nn.Module):
     """Steps h on from the last h, z and action."""
 
-    def __init__(self, settings: Settings, action_size: int) -> None:
+    def __init__(self, settings: Any, action_size: int) -> None:
         super().__init__()
         deter = settings.deter
         inputs = deter, settings.latents * settings.classes, action_size
@@ -69,7 +68,7 @@ class BlockGru(nn.Module):
 class Categoricals(nn.Module):
     """Gives the probabilities of z, (..., latents, classes), from its joined inputs."""
 
-    def __init__(self, settings: Settings, inputs: int, layers: int) -> None:
+    def __init__(self, settings: Any, inputs: int, layers: int) -> None:
         super().__init__()
         self.shape = settings.latents, settings.classes
         self.logits = Head(inputs, settings.width, layers, settings.latents * settings.classes, 1)
@@ -81,7 +80,7 @@ class Categoricals(nn.Module):
 class RSSM(nn.Module):
     """One step with a frame's embedding. Returns h, z and the posterior's probabilities."""
 
-    def __init__(self, settings: Settings, action_size: int, embedding: int) -> None:
+    def __init__(self, settings: Any, action_size: int, embedding: int) -> None:
         super().__init__()
         self.gru = BlockGru(settings, action_size)
         self.posterior = Categoricals(settings, settings.deter + embedding, layers=1)
@@ -116,7 +115,7 @@ class OneHotCategorical(NamedTuple):
 class Net(WorldModel):
     """All but the critic. A state s is h and z, joined."""
 
-    def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
+    def __init__(self, settings: Any, size: Size, actions: Actions) -> None:
         super().__init__(settings, size, actions)
         self.sizes = settings.deter, settings.latents * settings.classes
         features = sum(self.sizes)
@@ -178,21 +177,20 @@ class Net(WorldModel):
 
     def open_loop(self, frames: Tensor, actions: Tensor) -> Tensor:
         context = frames.shape[1]
-        actions = self.vectors(actions)
         h, z, _ = self._observe_from_start(frames, actions[:, :context])
         states = list(torch.cat([h, z], dim=-1).unbind(1))
-        for action in actions[:, context:].unbind(1):
+        for action in self.vectors(actions[:, context:]).unbind(1):
             states.append(self.predict(states[-1], action))
         return self.decode(torch.stack(states, dim=1))
 
     def beliefs(self, frames: Tensor, actions: Tensor) -> dict[str, Tensor]:
-        h, _, posterior = self._observe_from_start(frames, self.vectors(actions))
+        h, _, posterior = self._observe_from_start(frames, actions)
         return {"state": torch.cat([h, posterior.flatten(2)], dim=-1)}
 
     def _observe_from_start(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         first = (torch.arange(frames.shape[1], device=frames.device) == 0).expand(len(frames), -1)
         h, z, _ = self.initial_state(frames)
-        return self.observe(h, z, frames, actions, first)
+        return self.observe(h, z, frames, self.vectors(actions), first)
 
     def cells(self) -> Iterable[nn.Module]:
         return [self.encoder, self.decoder, self.rssm, self.rssm.gru, self.prior, self.actor]

@@ -10,9 +10,8 @@ from torch import Tensor
 from allweather.adapter.runtime import Adapter
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import settings as shared
+from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
 from allweather.agents.factored.layers import MaskMixer, centred
-from allweather.agents.factored.learner import FactoredLearner, masked_mean
 from allweather.agents.factored.model import Cell, FactoredModel, Latent, Latents, map_latents
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
@@ -34,7 +33,7 @@ SIMULATOR_WEIGHTS: dict[tuple[str, ...], dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Settings(shared.Settings):
+class Settings(FactoredSettings):
     """The belief model. None means the published value for the task and the suite.
 
     Attributes:
@@ -225,7 +224,7 @@ PRESETS = {
     "default": Settings(),
     "robodesk": Settings(),
     "large": Settings(deter=512, stoch=32),
-    "small": Settings(**shared.SMALL, deter=64, stoch=16, free_nats=0.0),
-    "debug": Settings(**shared.TINY, deter=8, stoch=3),
+    "small": Settings(**SMALL, deter=64, stoch=16, free_nats=0.0),
+    "debug": Settings(**TINY, deter=8, stoch=3),
 }
 BELIEF = pixel_agent(Belief, PRESETS)

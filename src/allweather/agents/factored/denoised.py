@@ -7,8 +7,7 @@ from torch import Tensor
 
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import settings as shared
-from allweather.agents.factored.learner import FactoredLearner, masked_mean
+from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
 from allweather.agents.factored.model import Cell, Latent, Latents, OneDecoderModel, features
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
@@ -19,7 +18,7 @@ from allweather.rollout.interface import Actions
 
 
 @dataclass(frozen=True)
-class Settings(shared.Settings):
+class Settings(FactoredSettings):
     """Denoised MDP.
 
     Attributes:
@@ -113,7 +112,7 @@ PRESETS = {
     "robodesk": Settings(eval_every=5000, alpha=2.0, beta=0.125),
     "large": Settings(deter=(512, 512), stoch=(32, 32)),
     # At the published beta, y absorbs the dot of toy-dot.
-    "small": Settings(**shared.SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),
-    "debug": Settings(**shared.TINY, deter=(8, 6), stoch=(3, 2)),
+    "small": Settings(**SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),
+    "debug": Settings(**TINY, deter=(8, 6), stoch=(3, 2)),
 }
 DENOISED_MDP = pixel_agent(DenoisedMdp, PRESETS)

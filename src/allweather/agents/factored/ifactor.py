@@ -2,34 +2,33 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Len
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.distributions import kl
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import settings as shared
+from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
 from allweather.agents.factored.layers import glorot
-from allweather.agents.factored.learner import CLIP, FactoredLearner, masked_mean
 from allweather.agents.factored.model import Cell, Latent, Latents, OneDecoderModel
 from allweather.agents.pixel import pixel_agent
-from allweather.agents.schedule import Magnitude, Sizes
+from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
-from allweather.core.bounds import Natural, Share
-from allweather.core.errors import InputError
+from allweather.core.bounds import Count, Natural, Share
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
 BLOCKS = "1234"
 RELEVANT = "12"
-CONTROLLED = "13"
 PARENTS = {"1": "12", "2": "12", "3": "3", "4": "4"}
 PRIOR_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Settings(shared.Settings):
+class Settings(FactoredSettings):
     """IFactor. Blocks 1 and 2 bear on the reward, and blocks 1 and 3 are controlled.
 
     Attributes:
@@ -44,43 +43,32 @@ class Settings(shared.Settings):
 
     reward_weight: Magnitude = 5.0
     entropy_weight: Magnitude = 1e-3
-    deter: Sizes = (120, 40, 40, 40)
-    stoch: Sizes = (20, 10, 10, 10)
+    deter: Annotated[tuple[Count, ...], Len(4, 4)] = (120, 40, 40, 40)
+    stoch: Annotated[tuple[Count, ...], Len(4, 4)] = (20, 10, 10, 10)
     alpha: Magnitude = 2.0
     beta: Magnitude = 0.25
     information_weight: Magnitude = 0.1
     information_delay: Natural = 1100
     information_rate: Share = 1.2e-3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not len(self.deter) == len(self.stoch) == len(BLOCKS):
-            raise InputError(
-                f"Give four sizes each for deter and stoch; got {self.deter} and {self.stoch}."
-            )
-
 
 class Net(OneDecoderModel):
     signal = tuple(RELEVANT)
+    controlled = ("1", "3")
+    parents = PARENTS
 
     def __init__(self, settings: Settings, size: Size, actions: Actions) -> None:
         h, s = (dict(zip(BLOCKS, sizes, strict=True)) for sizes in (settings.deter, settings.stoch))
         cells = {}
         posteriors = {}
         for name, parents in PARENTS.items():
-            drive = sum(s[parent] for parent in parents) + actions.size * (name in CONTROLLED)
+            drive = sum(s[p] for p in parents) + (actions.size if name in self.controlled else 0)
             cells[name] = Cell(h[name], s[name], drive, width=settings.width)
-            inputs = sum(h[parent] for parent in parents) + settings.embedding
+            inputs = sum(h[p] for p in parents) + settings.embedding
             posteriors[name] = Mlp(inputs, settings.width, 1, 2 * s[name])
         super().__init__(settings, size, actions, **cells)
         self.posteriors = nn.ModuleDict(posteriors)
         self.reward_head = self.new_head(self.state_size)
-
-    def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
-        drive = [last[parent].s for parent in PARENTS[name]]
-        if name in CONTROLLED:
-            drive.append(action)
-        return self.blocks[name](last[name].h, *drive)
 
     def infer(self, last: Latents, action: Tensor, embedding: Tensor) -> Latents:
         h = {name: self.advance(name, last, action, {}) for name in BLOCKS}
@@ -119,15 +107,16 @@ class IFactor(FactoredLearner):
     def pairs(self, batch: Batch, latents: Latents) -> list[tuple[Tensor, Tensor]]:
         """Returns the two sides of I1 to I4. Earlier steps take no gradient."""
 
-        def s(names: str) -> Tensor:
-            return torch.cat([latents[name].s for name in names], dim=-1)
+        def now(names: str) -> Tensor:
+            return torch.cat([latents[name].s[:, 1:] for name in names], dim=-1)
+
+        def last(names: str) -> Tensor:
+            return torch.cat([latents[name].s[:, :-1].detach() for name in names], dim=-1)
 
         action = batch["actions"][:, 1:]
         reward = batch["rewards"][:, 1:, None]
-        sides = [
-            ([s(n)[:, 1:], action, s(RELEVANT)[:, :-1].detach()], reward) for n in ("12", "34")
-        ]
-        sides += [([s(n)[:, 1:], s(BLOCKS)[:, :-1].detach()], action) for n in ("13", "24")]
+        sides = [([now(names), action, last(RELEVANT)], reward) for names in ("12", "34")]
+        sides += [([now(names), last(BLOCKS)], action) for names in ("13", "24")]
         return [(torch.cat(x, dim=-1).flatten(0, 1), y.flatten(0, 1)) for x, y in sides]
 
     def information(self, batch: Batch, latents: Latents) -> Tensor:
@@ -135,12 +124,11 @@ class IFactor(FactoredLearner):
         valid = batch["valid"][:, 1:].flatten()
         terms = list(zip(self.estimators, self.pairs(batch, latents), strict=True))
         bounds = torch.stack([mine(critic, x.detach(), y, valid) for critic, (x, y) in terms])
-        self.descend(self.estimator_optimizer, -bounds.sum(), CLIP)
+        self.descend(self.estimator_optimizer, -bounds.sum(), self.clip)
         return torch.stack([mine(critic, x, y, valid) for critic, (x, y) in terms]).clamp(min=0)
 
     def divergence(self, name: str, latents: Latents) -> Tensor:
-        q = latents[name].gaussian
-        p = self.prior(name, latents)
+        q, p = self.posterior_and_prior(name, latents)
         return PRIOR_SHARE * kl(q.detach(), p) + (1 - PRIOR_SHARE) * kl(q, p.detach())
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
@@ -162,7 +150,7 @@ PRESETS = {
     "default": Settings(),
     "robodesk": Settings(eval_every=5000),
     "large": Settings(deter=(512, 170, 170, 170), stoch=(32, 16, 16, 16)),
-    "small": Settings(**shared.SMALL, deter=(64, 24, 24, 24), stoch=(12, 8, 8, 8)),
-    "debug": Settings(**shared.TINY, deter=(8, 4, 5, 6), stoch=(3, 2, 1, 4), information_delay=1),
+    "small": Settings(**SMALL, deter=(64, 24, 24, 24), stoch=(12, 8, 8, 8)),
+    "debug": Settings(**TINY, deter=(8, 4, 5, 6), stoch=(3, 2, 1, 4), information_delay=1),
 }
 IFACTOR = pixel_agent(IFactor, PRESETS)

@@ -17,14 +17,13 @@ from allweather.agents.factored.layers import Decoder, Encoder, glorot
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
-MIN_STD = 0.1
 MODE_SAMPLES = 100
 
 
 def to_gaussian(outputs: Tensor) -> Gaussian:
     """Reads a head's (..., 2·S) outputs."""
     mean, raw = outputs.chunk(2, dim=-1)
-    return Gaussian(mean, F.softplus(raw) + MIN_STD)
+    return Gaussian(mean, F.softplus(raw) + 0.1)
 
 
 class Latent(NamedTuple):
@@ -40,10 +39,6 @@ class Latent(NamedTuple):
         """Samples s from a head's outputs."""
         mean, std = to_gaussian(outputs)
         return cls(h, torch.addcmul(mean, std, torch.randn_like(mean)), mean, std)
-
-    @property
-    def gaussian(self) -> Gaussian:
-        return Gaussian(self.mean, self.std)
 
 
 Latents = Mapping[str, Latent]
@@ -110,12 +105,14 @@ class FactoredModel(WorldModel):
     Attributes:
         blocks: A cell for each block, in the order in which they step.
         signal: The names of the blocks that make up the state. The others are noise.
-        controlled: The names of those that the action drives.
         state_size: The size of their features.
+        controlled: The names of the blocks that the action drives.
+        parents: The blocks whose last s drives a block, where that is not itself alone.
     """
 
     signal: tuple[str, ...]
     controlled: tuple[str, ...]
+    parents: Mapping[str, Iterable[str]] = {}
     reward_head: Mlp
 
     def __init__(self, settings: Any, size: Size, actions: Actions, **blocks: Cell) -> None:
@@ -128,7 +125,9 @@ class FactoredModel(WorldModel):
 
     def advance(self, name: str, last: Latents, action: Tensor, now: Latents) -> Tensor:
         """Returns a block's next h. `now` holds the blocks that have stepped already."""
-        drive = [last[name].s, action] if name in self.controlled else [last[name].s]
+        drive = [last[parent].s for parent in self.parents.get(name, [name])]
+        if name in self.controlled:
+            drive.append(action)
         return self.blocks[name](last[name].h, *drive)
 
     def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import settings as shared
+from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
 from allweather.agents.factored.layers import MaskMixer, glorot
-from allweather.agents.factored.learner import CLIP, FactoredLearner, masked_mean
 from allweather.agents.factored.model import Cell, FactoredModel, Latent, Latents, features
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude
@@ -24,7 +23,7 @@ MODELS = ("task", "distractor")
 
 
 @dataclass(frozen=True)
-class Settings(shared.Settings):
+class Settings(FactoredSettings):
     """TIA.
 
     Attributes:
@@ -92,21 +91,20 @@ class Tia(FactoredLearner):
 
         net = self.net
         task, distractor = ((net.blocks[name], net.posteriors[name]) for name in MODELS)
-        yield weights(net.encoder, *task, net.reward_head, net.continue_head), CLIP
-        yield weights(net.distractor_encoder, *distractor, net.lone_decoder), CLIP
+        yield weights(net.encoder, *task, net.reward_head, net.continue_head), self.clip
+        yield weights(net.distractor_encoder, *distractor, net.lone_decoder), self.clip
         # The paper's two losses each hold the mixed image, and their sum trains these. Here it
         # counts once, which to Adam is the same at half the limit.
-        yield weights(net.decoders, net.mixer), CLIP / 2
+        yield weights(net.decoders, net.mixer), self.clip / 2
 
     def model_loss(self, batch: Batch, latents: Latents) -> tuple[Tensor, Metrics]:
         settings = self.settings
+        valid = batch["valid"]
         distractor = self.net.noise(latents)
         for _ in range(settings.adversary_steps):
             predicted = self.adversary(distractor[:, 1:].detach())[..., 0]
-            self.descend(self.adversary_optimizer, self.reward_loss(predicted, batch), CLIP)
-        state_kl, noise_kl = (
-            masked_mean(self.divergence(n, latents), batch["valid"]) for n in MODELS
-        )
+            self.descend(self.adversary_optimizer, self.reward_loss(predicted, batch), self.clip)
+        state_kl, noise_kl = (masked_mean(self.divergence(n, latents), valid) for n in MODELS)
         terms = {
             "image_loss": self.image_loss(self.net.pictures(latents)[0], batch),
             "alone_loss": self.image_loss(self.net.lone_decoder(distractor), batch),
@@ -126,13 +124,13 @@ PRESETS = {
     "robodesk": Settings(eval_every=5000),
     "large": Settings(deter=512, stoch=32),
     "small": Settings(
-        **shared.SMALL,
+        **SMALL,
         deter=64,
         stoch=16,
         free_nats=0.0,
         adversary_weight=1000.0,
         adversary_steps=4,
     ),
-    "debug": Settings(**shared.TINY, deter=8, stoch=3, adversary_steps=2),
+    "debug": Settings(**TINY, deter=8, stoch=3, adversary_steps=2),
 }
 TIA = pixel_agent(Tia, PRESETS)

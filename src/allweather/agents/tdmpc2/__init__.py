@@ -20,10 +20,8 @@ from allweather.compute.weights import Weights
 from allweather.core.bounds import Count, Natural, Share
 from allweather.core.errors import InputError, check_int
 
-RHO = 0.5
 WEIGHTS = {"reward_loss": 0.1, "value_loss": 0.1, "termination_loss": 1}
 ENTROPY_WEIGHT = 1e-4
-SCALE_TAU = 0.01
 CLIP = 20
 
 
@@ -119,7 +117,7 @@ class TdMpc2(PixelLearner):
         for action in steps["actions"].unbind(1):
             rollout.append(net.next(rollout[-1], action))
         z = torch.stack(rollout, dim=1)
-        rho = RHO ** torch.arange(z.shape[1], device=z.device)
+        rho = 0.5 ** torch.arange(z.shape[1], device=z.device)
         metrics = self.update_model(z, next_z, target_q, steps, rho[:-1])
         policy_loss = self.update_policy(z.detach(), rho)
         soft_update(self.critic_target, net.critics, self.settings.tau)
@@ -153,14 +151,13 @@ class TdMpc2(PixelLearner):
         action, log_prob = self.net.sample(z)
         q = self.net.two_values(self.net.critics, z, action, dropout=True).mean(0)
         low, high = percentile_range(q[:, 0])
-        self.scale.lerp_((high - low).clamp(min=1), SCALE_TAU)
+        self.scale.lerp_((high - low).clamp(min=1), weight=0.01)
         entropy = -self.net.actions.size * log_prob
         loss = -(rho * (q / self.scale + ENTROPY_WEIGHT * entropy)).mean()
         self.descend(self.policy_optimizer, loss, CLIP)
         return loss.detach()
 
 
-FRAMES = {"robosuite": PresetFrames(168, fixed_pixels=True)}
 PRESETS = {
     "default": Settings(),
     "robosuite": Settings(env_steps=200_000),
@@ -190,4 +187,4 @@ PRESETS = {
         **STACK_DEBUG, latent=16, critics=3, iterations=2, samples=12, policy_samples=2, elites=4
     ),
 }
-TDMPC2 = pixel_agent(TdMpc2, PRESETS, FRAMES)
+TDMPC2 = pixel_agent(TdMpc2, PRESETS, {"robosuite": PresetFrames(168, fixed_pixels=True)})

@@ -18,10 +18,8 @@ from allweather.rollout.interface import Actions
 
 BINS = 101
 GROUP = 8
-DROPOUT = 0.01
 INIT_STD = 0.02
 TEMPERATURE = 0.5
-MIN_STD = 0.05
 MAX_STD = 2.0
 
 
@@ -60,7 +58,7 @@ class Critics(nn.Module):
         x = x.expand(self.count if members is None else len(members), -1, -1)
         for i in range(2):
             x = torch.baddbmm(of(self.biases[i]), x, of(self.weights[i]))
-            x = F.layer_norm(F.dropout(x, DROPOUT, dropout and i == 0), x.shape[-1:])
+            x = F.layer_norm(F.dropout(x, p=0.01, training=dropout and i == 0), x.shape[-1:])
             x = F.mish(torch.addcmul(of(self.shifts[i]), x, of(self.gains[i])))
         # Plans are ranked by differences in value that bfloat16 would round away.
         with torch.autocast(x.device.type, enabled=False):
@@ -87,7 +85,7 @@ def mppi(
         weight = (TEMPERATURE * returns).softmax(1)
         mean = (weight[..., None, None] * elite).sum(1)
         variance = (weight[..., None, None] * (elite - mean[:, None]).square()).sum(1)
-        std = variance.sqrt().clamp(MIN_STD, MAX_STD)
+        std = variance.sqrt().clamp(min=0.05, max=MAX_STD)
     chosen = (weight / torch.empty_like(weight).exponential_()).argmax(1)
     return elite[member, chosen, 0], mean, std
 
