@@ -220,7 +220,7 @@ def test_bad_arguments_write_nothing(source, out, options, message):
 
 def test_resolving_lists_the_outputs_and_follows_no_link(caplog):
     Path("in/link").symlink_to("sub")
-    targets = [output.target.as_posix() for output in resolve("in", "out").files.outputs]
+    targets = [output.target.as_posix() for output in resolve("in", "out").plan.outputs]
     assert targets == ["out/a.mkv", "out/sub/b.mkv", "out/sub/c.png"]
     assert "in/link is a link to a folder" in caplog.text
     assert not Path("out").exists()

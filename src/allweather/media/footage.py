@@ -72,13 +72,11 @@ def too_large(path: Path, size: str = "a frame") -> InputError:
 
 
 def check_sides(path: Path, width: int, height: int) -> None:
-    """Raises `too_large` for a side over `MAX_SIDE`."""
     if max(width, height) > MAX_SIDE:
         raise too_large(path, f"a frame of {width} × {height} pixels")
 
 
 def check_min_side(path: Path, width: int, height: int) -> None:
-    """Refuses a frame with a side under `MIN_SIDE`."""
     if min(width, height) < MIN_SIDE:
         raise InputError(
             f"{path} is {width} × {height} pixels, under the least of {MIN_SIDE} a side. "

@@ -1,4 +1,4 @@
-"""Reading and writing images through Pillow. Animated ones are read as footage."""
+"""Reading and writing images through Pillow. Animations and sequences are read as footage."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from allweather.core.errors import InputError
-from allweather.media.footage import Footage, Frame, check_sides, too_large
+from allweather.media.footage import Footage, Frame, at_rate, check_sides, too_large
 
 # Not all that Pillow knows: results depend on which files count as frames, and some of its
 # decoders run other programs.
@@ -120,6 +120,28 @@ def read_animation(path: Path) -> Footage:
         footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, warnings=warnings)
         with contextlib.suppress(*_DAMAGE):  # only progress needs the count
             count = image.n_frames
+    return footage
+
+
+def read_sequence(paths: list[Path], fps: float) -> Footage:
+    """Returns images of one size as footage."""
+
+    def pictures() -> Iterator[np.ndarray]:
+        first = None
+        for index, path in enumerate(paths):
+            still = read_still(path)
+            size = f"{still.pixels.shape[1]} × {still.pixels.shape[0]}"
+            if size != (first := first or size):
+                raise InputError(
+                    f"{path.parent} holds frames of {first} and of {size} pixels, so they cannot "
+                    f"be one video. Remove {path.name}, or give each size its own folder."
+                )
+            for text in still.warnings:
+                footage.warn(text)
+            footage.progress = index / len(paths)
+            yield still.pixels
+
+    footage = at_rate(pictures(), fps)
     return footage
 
 

@@ -1,9 +1,9 @@
 """Finding videos and frame folders, and reading chosen frames of them."""
 
-import collections
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from allweather.core.files import file_hash, short_hash, walk
 from allweather.core.progress import progress
 from allweather.media.footage import check_min_side
 from allweather.media.frames import Size
-from allweather.media.images import is_image, natural_key, read_image
+from allweather.media.images import is_image, natural_key, read_image, read_sequence
 from allweather.media.video import VIDEO_SUFFIXES, open_video
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,6 @@ class Span(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The number of frames."""
         return self.stop - self.start
 
     def __str__(self) -> str:
@@ -131,26 +130,17 @@ def find_recordings(source: Path, apart_from: Path | None = None) -> list[Record
 def survey(path: Path, name: str) -> Recording:
     """Decodes a whole clip, because headers can be wrong about its length."""
     files = clip_files(path)
-    if path.is_dir():
-        shapes = collections.Counter(read_image(file).shape for file in files)
-        fps = FOLDER_FPS
-    elif is_image(path):
+    if is_image(path) and not path.is_dir():
         raise InputError(f"{path} is an image. Give a video, or the folder that holds the frames.")
-    else:
-        with open_video(path) as footage:
-            shapes = collections.Counter(frame.pixels.shape for frame in footage.frames)
-        fps = float(footage.fps)
-        for text in footage.warnings:
-            log.warning("%s: %s.", path, text)
-    sizes = [f"{width} × {height}" for height, width, _ in shapes]
-    if len(sizes) > 1:
-        raise InputError(
-            f"{path} holds frames of {sizes[0]} and of {sizes[1]} pixels. Give each recording "
-            "a folder of its own, with frames of one size."
-        )
-    (height, width, _), length = shapes.popitem()
+    opened = nullcontext(read_sequence(files, FOLDER_FPS)) if path.is_dir() else open_video(path)
+    with opened as footage:
+        shapes = [frame.pixels.shape for frame in footage.frames]
+    for text in footage.warnings:
+        log.warning("%s: %s.", path, text)
+    height, width, _ = shapes[0]
     check_min_side(path, width, height)
-    return Recording(path, name, length, (height, width), fps, digest(map(file_hash, files)))
+    content = digest(map(file_hash, files))
+    return Recording(path, name, len(shapes), (height, width), float(footage.fps), content)
 
 
 def digest(parts: Iterable[str]) -> str:

@@ -99,11 +99,12 @@ class _Reader:
     """Decodes, times and rotates the frames of an open container."""
 
     def __init__(self, path: Path, container: Any, size: Size | None, precise: bool) -> None:
-        from av.video.reformatter import VideoReformatter
+        import av
 
+        self._av_error = av.FFmpegError
         self._path = path
         self._container = container
-        self._scaler = VideoReformatter()
+        self._scaler = av.video.reformatter.VideoReformatter()
         self._is_avi = container.format.name == "avi"
         self._flags = PRECISE if precise else BILINEAR
         self._stream = stream = video_stream(path, container)
@@ -155,8 +156,6 @@ class _Reader:
         return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
 
     def _packets(self) -> Iterator[Any]:
-        import av
-
         length = max(self._path.stat().st_size, 1)
         try:
             for packet in self._container.demux(self._stream):
@@ -166,18 +165,16 @@ class _Reader:
                     if self._is_avi:  # it has no times of display; FFmpeg's guesses run late
                         packet.pts = packet.dts
                     yield packet
-        except av.FFmpegError:
+        except self._av_error:
             self.footage.warn("its damaged end was dropped")
         yield None
 
     def _decode(self) -> Iterator[Any]:
-        import av
-
         decoder = self._stream.codec_context
         for packet in self._packets():
             try:
                 frames = decoder.decode(packet)
-            except av.FFmpegError as error:
+            except self._av_error as error:
                 # A decoder that refuses a size under `max_pixels` keeps it, or else zeroes it.
                 check_sides(self._path, decoder.width, decoder.height)
                 if error.errno == errno.EINVAL and not decoder.width:
@@ -242,8 +239,6 @@ class _Reader:
             )
 
     def _pixels(self, frame: Any) -> np.ndarray:
-        import av
-
         if (frame.height, frame.width) != self._stored:
             self.footage.warn("frames of another size were scaled to that of the first")
         height, width = self._size
@@ -257,7 +252,7 @@ class _Reader:
                 dst_colorspace=RGB_MATRIX,
                 src_color_range=_color_range(frame),
             )
-        except av.FFmpegError:
+        except self._av_error:
             raise _unreadable(self._path, "its colours cannot be converted to RGB") from None
         pixels = rgb.to_ndarray().swapaxes(0, 1) if self._swap else rgb.to_ndarray()
         return np.ascontiguousarray(pixels[:: self._down, :: self._across])

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,23 +13,12 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
-from allweather.corruptions.suites import Suite, get_suite
+from allweather.corruptions.suites import get_suite
 from allweather.workflows.command import command
 from allweather.workflows.file_plan import FilePlan, Fps
-from allweather.workflows.map_files import FrameMap, Mapper, Outcome
+from allweather.workflows.map_files import FrameMap, Mapper
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The checked arguments."""
-
-    files: FilePlan
-    suite: Suite
-    seed: int
-    stay_seconds: float
-    fixed_pixels: bool
 
 
 @checked
@@ -47,7 +35,7 @@ def resolve(
     image_ending: str | None = None,
     compact: bool = False,
     overwrite: bool = False,
-) -> Plan:
+) -> Mapper:
     """Corrupts a video, an image or a folder of them, and records what each frame met.
 
     Args:
@@ -79,21 +67,15 @@ def resolve(
             "on a task with `allweather preview`."
         )
     files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite)
-    return Plan(files, chosen, seed, float(stay_seconds), fixed_pixels)
-
-
-def run(plan: Plan) -> Outcome:
-    """Writes the copies and their records."""
+    stay_seconds = float(stay_seconds)
     # The sequences of one frame so far whose operator needs an earlier frame, with its name.
     unchanged: dict[str, str] = {}
 
     def make_map(name: str) -> FrameMap:
-        seed = plan.seed
+        stream_seed = seed
         if name:  # 48 bits, because many readers of JSON round longer integers
-            seed = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48
-        stream = Stream(
-            plan.suite, seed, fixed_pixels=plan.fixed_pixels, mean_stay=plan.stay_seconds
-        )
+            stream_seed = derive_seed(seed, "file", os.fsencode(name).hex()) % 2**48
+        stream = Stream(chosen, stream_seed, fixed_pixels=fixed_pixels, mean_stay=stay_seconds)
 
         def corrupt(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
             is_first = not stream.modes
@@ -106,27 +88,28 @@ def run(plan: Plan) -> Outcome:
                 "corruption": stream.corruption,
                 "severity": stream.severity,
                 "severities": [mode.severity for mode in stream.modes],
-                "stream_seed": seed,
+                "stream_seed": stream_seed,
             }
 
         return corrupt
 
+    def warn_if_unchanged() -> None:
+        if unchanged:
+            name, corruption = next(iter(unchanged.items()))
+            log.warning(
+                "%s changed nothing in %s: a single image has no earlier frame to repeat. "
+                "Give a video, or a folder of frames with --fps.",
+                corruption,
+                f"{len(unchanged)} files" if len(unchanged) > 1 else name or files.source,
+            )
+
     settings = {
-        "suite": plan.suite.name,
-        "suite_hash": plan.suite.hash(plan.fixed_pixels),
-        "seed": plan.seed,
-        "stay_seconds": plan.stay_seconds,
+        "suite": chosen.name,
+        "suite_hash": chosen.hash(fixed_pixels),
+        "seed": seed,
+        "stay_seconds": stay_seconds,
     }
-    outcome = Mapper(plan.files, make_map, settings).run()
-    if unchanged:
-        name, corruption = next(iter(unchanged.items()))
-        log.warning(
-            "%s changed nothing in %s: a single image has no earlier frame to repeat. "
-            "Give a video, or a folder of frames with --fps.",
-            corruption,
-            f"{len(unchanged)} files" if len(unchanged) > 1 else name or plan.files.source,
-        )
-    return outcome
+    return Mapper(files, make_map, settings, warn_if_unchanged)
 
 
-corrupt_files = command(resolve, run)
+corrupt_files = command(resolve, Mapper.run)

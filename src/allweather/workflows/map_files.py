@@ -17,8 +17,8 @@ from allweather.core import files
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.progress import progress
 from allweather.media.encoding import LOSSLESS, VIDEO_OUTPUTS, write_video
-from allweather.media.footage import Footage, Frame, at_rate, check_min_side
-from allweather.media.images import is_image, read_animation, read_still, write_image
+from allweather.media.footage import Footage, Frame, check_min_side
+from allweather.media.images import is_image, read_animation, read_sequence, read_still, write_image
 from allweather.media.video import open_video
 from allweather.workflows.file_plan import FilePlan, Output, record_path
 
@@ -53,9 +53,9 @@ class _Sequence:
     """The images of one folder, which share a function."""
 
     function: FrameMap
-    length: int = 0
+    paths: list[Path] = dataclasses.field(default_factory=list)
+    num_shown: int = 0  # how many of them the function has been given
     digest: str = ""  # of the images so far, on which the function's state depends
-    pending: list[Path] = dataclasses.field(default_factory=list)  # not yet shown to the function
 
 
 @dataclasses.dataclass
@@ -67,11 +67,13 @@ class Mapper:
             folder. That path is empty for the input itself.
         settings: What decides the result. It goes into every row of the records, and a folder run
             keeps the outputs whose records agree with it.
+        finish: Called after the last output.
     """
 
     plan: FilePlan
     make_map: Callable[[str], FrameMap]
     settings: Mapping[str, Any]
+    finish: Callable[[], None] = lambda: None
 
     def run(self) -> Outcome:
         self._outcome = Outcome()
@@ -89,6 +91,7 @@ class Mapper:
         for text, count in self._warnings.items():
             if count > MAX_REPEATS:
                 log.warning("In %d more files, %s.", count - MAX_REPEATS, text)
+        self.finish()
         return self._outcome
 
     def _write(self, output: Output, size: int) -> None:
@@ -130,12 +133,12 @@ class Mapper:
         with self._open(output) as footage, _recording(output.target) as (scratch, add_row):
             footage.frames = mapped(footage.frames)
             write_video(scratch, footage, self.plan.compact)
-        self._finish(output, count, footage.warnings)
+        self._note_written(output, count, footage.warnings)
 
     def _open(self, output: Output) -> contextlib.AbstractContextManager[Footage]:
         path = output.sources[0]
         if self.plan.fps and not self.plan.mirror:
-            return contextlib.nullcontext(_join(output.sources, self.plan.fps))
+            return contextlib.nullcontext(read_sequence(output.sources, self.plan.fps))
         if is_image(path):
             return contextlib.nullcontext(read_animation(path))
         return open_video(path, precise=output.target.suffix.lower() != LOSSLESS)
@@ -147,15 +150,14 @@ class Mapper:
             sequence = self._sequence(output.name.rpartition("/")[0])
         else:
             sequence = _Sequence(self.make_map(output.name))
-        index = sequence.length
-        sequence.length += 1
-        sequence.pending.append(path)
+        index = len(sequence.paths)
+        sequence.paths.append(path)
         sequence.digest = _hash(output.sources, sequence.digest)
         shared = {**self.settings, "fps": self.plan.fps, "source_hash": sequence.digest}
         if self._is_done(output, shared):
             return
-        *earlier, _ = sequence.pending
-        sequence.pending = []
+        earlier = sequence.paths[sequence.num_shown : index]
+        sequence.num_shown = index + 1
         for other in earlier:  # a run that carries on must reach the state of an unbroken one
             with contextlib.suppress(InputError):
                 _apply(sequence.function, other, read_still(other).pixels, step)
@@ -164,7 +166,7 @@ class Mapper:
         with _recording(output.target) as (scratch, add_row):
             add_row({"frame": index, "time": round(index * step, 6), **fields, **shared})
             write_image(scratch, pixels, still.profile)
-        self._finish(output, 1, still.warnings)
+        self._note_written(output, 1, still.warnings)
 
     def _is_done(self, output: Output, shared: Mapping[str, Any]) -> bool:
         """Says whether an earlier run wrote this output. Raises if anything else is in the way."""
@@ -182,7 +184,7 @@ class Mapper:
         files.check_replaceable(record_path(output.target), self.plan.overwrite or row is not None)
         return False
 
-    def _finish(self, output: Output, frames: int, warnings: list[str]) -> None:
+    def _note_written(self, output: Output, frames: int, warnings: list[str]) -> None:
         self._outcome.written.append(output.target)
         self._outcome.frames += frames
         for text in warnings:
@@ -206,27 +208,6 @@ def _hash(paths: list[Path], digest: str = "") -> str:
         hashed = files.file_hash(path)
         digest = files.short_hash(digest + hashed) if digest else hashed
     return digest
-
-
-def _join(paths: list[Path], fps: float) -> Footage:
-    """Returns images of one size as footage."""
-
-    def pictures() -> Iterator[np.ndarray]:
-        shape = None
-        for index, path in enumerate(paths):
-            still = read_still(path)
-            if still.pixels.shape != (shape := shape or still.pixels.shape):
-                raise InputError(
-                    f"{path} differs in size from {paths[0]}, so they cannot be one video. "
-                    "Remove it, or write to a folder."
-                )
-            for text in still.warnings:
-                footage.warn(text)
-            footage.progress = index / len(paths)
-            yield still.pixels
-
-    footage = at_rate(pictures(), fps)
-    return footage
 
 
 def first_row(output: Path) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from allweather.compute.weights import SHIPPED
 from allweather.envs import make
 from allweather.fitting.recipe import PRESETS
 from allweather.workflows import evaluate
-from allweather.workflows.sweep import checks, options, run
+from allweather.workflows.sweep import checks, file, run
 
 TRAIN = '[train.a]\nagent = "drqv2"\ntask = "toy-dot"\n'
 SCORE = '[evaluate.e]\ntask = "toy-dot"\npolicy = "random"\n'
@@ -315,7 +315,7 @@ def test_a_missing_simulator_stops_slurm_but_a_missing_opengl_does_not(plan, mon
         raise aw.AllweatherError("No OpenGL.")
 
     monkeypatch.setattr(checks, "find_task", refuse)
-    monkeypatch.setattr(run, "check_slurm", lambda folder: None)
+    monkeypatch.setattr(run, "Slurm", lambda *arguments: None)
     assert plan(GRID)
     assert "toy-dot are checked only in part" in caplog.text
     assert run.resolve("grid.toml", slurm=True).jobs
@@ -398,6 +398,6 @@ def test_every_option_has_a_type_that_a_file_can_give():
     stages += [("fit", {}, PRESETS["compact"]), ("collect", {}, None)]
     stages += [("evaluate", {}, None), ("probe", {}, None)]
     for command, fixed, preset in stages:
-        for key in options._hints(command, preset and type(preset)):
+        for key in file._hints(command, preset and type(preset)):
             with pytest.raises(aw.InputError, match=r"must be (?!.*another type)|Unknown"):
-                options.read_options(command, fixed | {key: [[[]]]})
+                file.read_options(command, fixed | {key: [[[]]]})

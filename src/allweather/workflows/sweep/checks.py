@@ -25,11 +25,10 @@ from allweather.fitting.data import DataSpec
 from allweather.fitting.recipe import PRESETS
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.policy import PolicySpec, RandomPolicy
+from allweather.workflows.sweep.file import Table
 from allweather.workflows.sweep.jobs import Job, listed, logging_to, workflow
 
 log = logging.getLogger(__name__)
-
-Options = dict[str, Any]
 
 # An option whose file is still to come is left out, with those that depend on it. Any of them may
 # decide whether a teacher suits.
@@ -40,14 +39,13 @@ _DEPENDANTS = {
     **dict.fromkeys(("init", "teacher", "specialist", "guide"), _TEACHING),
 }
 # Checking takes no GPU, and leaves it to a job whether it fits in the memory of its machine.
-_OVERRIDES: dict[str, Options] = {
+_OVERRIDES: dict[str, Table] = {
     "train": {"device": "cpu"},
     "fit": {"device": "cpu", "batch_size": 2},
     "evaluate": {"device": "cpu"},
     "probe": {"frames": 1},
 }
 _PATHS = ("data", "videos", "teacher", "run", "vecnormalize")
-_ANY_FRAMES = DataSpec((32, 32), has_masks=True, task="any")
 
 
 def suites_of(job: Job) -> list[str]:
@@ -117,7 +115,7 @@ class Checker:
             log.warning("The jobs of %s are checked only in part. %s", source, error)
             return None
 
-    def _open_sources(self, job: Job) -> Options:
+    def _open_sources(self, job: Job) -> Table:
         """Returns the job's task and its policy, or what stands for that."""
         options = job.options
         if job.command == "fit":
@@ -125,11 +123,11 @@ class Checker:
         name = options.get("task") or trained_task(self._policy(Path(options["run"])))
         task = self._task(name, json.dumps({k: options[k] for k in ENV_OPTIONS if k in options}))
         source = options.get("policy")
-        if source is None or (source == "script" and job.command == "collect"):
+        if source in (None, "random") or (source, job.command) == ("script", "collect"):
             return {"task": task}
-        if not isinstance(source, Job) and source != "random" and not _is_zip(source):
+        if not isinstance(source, Job) and not _is_zip(source):
             return {"task": task, "policy": self._policy(source, task or name)}
-        if task is None or source == "random":
+        if task is None:
             return {"task": task}
         policy = RandomPolicy(task.action_space)
         if isinstance(source, Job) and job.command != "probe":
@@ -137,7 +135,7 @@ class Checker:
             policy.spec = self._results[source] or PolicySpec()
         return {"task": task, "policy": policy}
 
-    def _resolve(self, job: Job, sources: Options) -> Any:
+    def _resolve(self, job: Job, sources: Table) -> Any:
         """Calls the command's `resolve`, and returns what stands for the job's result."""
         _check_settings(job)
         device = job.options.get("device", "auto")
@@ -165,7 +163,7 @@ class Checker:
         # An SB3 zip decides the size of the frames, and has not been opened.
         return plan if command == "collect" and not _is_zip(job.options["policy"]) else None
 
-    def _arguments(self, job: Job) -> Options:
+    def _arguments(self, job: Job) -> Table:
         """The job's arguments, with its files opened, and without those that are still to come."""
         options = job.options
         arguments = job.arguments
@@ -178,7 +176,7 @@ class Checker:
         if job.command == "fit" and options.get("data") and "data" not in arguments:
             data = [self._results[d] if isinstance(d, Job) else d for d in listed(options["data"])]
             known = [item if isinstance(item, str) else item.data for item in data if item]
-            arguments["data"] = known or _ANY_FRAMES
+            arguments["data"] = known or DataSpec((32, 32), has_masks=True, task="any")
         if isinstance(init := options.get("init"), Job) and (spec := self._results[init]):
             arguments["size"] = options.get("size") or spec.size
         if job.command == "train" and isinstance(options.get("data"), Job):

@@ -1,10 +1,11 @@
-"""From stages to jobs: every combination of a stage's options, joined to the jobs it refers to."""
+"""From stages to named jobs: each combination of a stage's options, with the jobs it refers to."""
 
 import graphlib
 import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,8 @@ from allweather.core.files import short_hash
 from allweather.core.formats import original_settings
 from allweather.envs.external.task import ENV_OPTIONS
 from allweather.envs.make import task_name
-from allweather.workflows.sweep.file import Stage, Table, located
-from allweather.workflows.sweep.jobs import COMMANDS, Job, listed
-from allweather.workflows.sweep.labels import given_labels, label
-from allweather.workflows.sweep.options import read_options
+from allweather.workflows.sweep.file import Stage, Table, located, read_options
+from allweather.workflows.sweep.jobs import COMMANDS, EXTENDABLE_KEYS, RUNTIME_KEYS, Job, listed
 
 MAX_JOBS = 10_000
 MAX_PAIRS = 200 * MAX_JOBS
@@ -28,6 +27,9 @@ _TAKES = {
     **dict.fromkeys(("adapter", "specialist", "guide"), "fit"),
     "data": "collect",
 }
+_UNNAMED = frozenset(["task", "seed", *RUNTIME_KEYS])
+# In an evaluation or a probe these are the table's other axes, or named already.
+_MEASURED = frozenset(["policy", "run", "adapter", "adapter_output", "suite", *EXTENDABLE_KEYS])
 _TOO_MANY = f"A sweep has at most {MAX_JOBS:,} jobs. Make the grid smaller, or split the file."
 
 # What a job comes from, which another must agree with to go with it: under "task" its task, if it
@@ -43,7 +45,7 @@ def expand(stages: Mapping[str, Stage], out: Path) -> list[Job]:
     for stage in _in_order(stages):
         with located(stage.place):
             grid.add(stage)
-    label(grid.jobs, stages)
+    _label(grid.jobs, stages)
     return list(grid.jobs)
 
 
@@ -155,9 +157,9 @@ class _Grid:
                 del added[stage.name, key]
         words = inherited | added
         parents = [value for value in options.values() if isinstance(value, Job)]
-        for parent in (parent for parent in parents if parent.command == "train"):
-            shared = (*ENV_OPTIONS, "seed") if command in ("train", "collect") else ENV_OPTIONS
-            if command != "fit":
+        shared = (*ENV_OPTIONS, "seed") if command in ("train", "collect") else ENV_OPTIONS
+        for parent in parents:
+            if parent.command == "train" and command != "fit":
                 options = {k: v for k, v in parent.options.items() if k in shared} | options
         if command == "train":  # these stay in a folder's name if they become axes later
             if not variant and options["agent"] not in inherited.values():
@@ -173,7 +175,7 @@ class _Grid:
         ordered = sorted(words, key=lambda axis: axis[1] == "seed")
         name = _folder_name([*filter(None, [task]), *(words[axis] for axis in ordered)])
         job = Job(stage.name, name, command, options, self._out, task, stage.slurm)
-        self.jobs[job] = given_labels(stage, variant, given)
+        self.jobs[job] = _given_labels(stage, variant, given)
         self._words[job] = words
         return job
 
@@ -221,3 +223,76 @@ def _folder_name(words: list[str]) -> str:
         start = name.encode()[: MAX_NAME_BYTES - 9].decode(errors="ignore")
         return f"{start}-{short_hash(name, 8)}"
     return name
+
+
+def _given_labels(stage: Stage, variant: str, given: Mapping[str, str]) -> tuple[str, str]:
+    """Returns the file's texts for a job's method and its adapter, which may be empty.
+
+    A variant names the adapter in a fit or if it sets only that, and else the method.
+    """
+    keys = stage.variants.get(variant, {}).keys()
+    measures = stage.command in ("evaluate", "probe") and not keys & {"policy", "run"}
+    if stage.command == "fit" or (measures and keys & {"adapter", "adapter_output"}):
+        return given.get("method", ""), given.get("adapter_label", variant)
+    return given.get("method", variant), given.get("adapter_label", "")
+
+
+def _label(texts: Mapping[Job, tuple[str, str]], stages: Mapping[str, Stage]) -> None:
+    """Sets the labels of jobs, which are the same across tasks, test suites and seeds.
+
+    A label is the file's text, or else the agent or the stage, and then the options in which jobs
+    that would share it differ. Under the file's text, fixed options may differ from task to task.
+    """
+    axes = {s.name: {key for key in s.grid if len(s.grid[key]) > 1} for s in stages.values()}
+    groups: dict[Job, tuple[str, str, bool]] = {}
+    features: dict[Job, list[tuple[str, str]]] = {}
+
+    def describe(need: Job) -> int:
+        return hash((groups[need], *sorted(features[need])))
+
+    for job, (method, adapter) in texts.items():
+        given = adapter if job.command == "fit" else method
+        groups[job] = job.command, given or job.options.get("agent", job.stage), bool(given)
+        features[job] = [
+            (key, json.dumps(value, default=describe, sort_keys=True))
+            for key, value in job.options.items()
+            if key not in _UNNAMED
+            and (not given or key in axes[job.stage] or isinstance(value, Job))
+        ]
+    sizes = Counter(groups.values())
+    sharing = Counter((groups[job], feature) for job in texts for feature in features[job])
+    for job, group in groups.items():
+        differing = {k for k, v in features[job] if sharing[group, (k, v)] < sizes[group]}
+        if job.command == "train":
+            job.method = _with_options(group[1], job, differing)
+        elif job.command == "fit":
+            job.adapter = _with_options(group[1], job, differing)
+        elif job.command != "collect":
+            _label_measurement(job, *texts[job], axes[job.stage])
+
+
+def _label_measurement(job: Job, method: str, adapter: str, axes: set[str]) -> None:
+    options = job.options
+    subject = options["run" if job.command == "probe" else "policy"]
+    varied = (axes & options.keys()) - _UNNAMED - _MEASURED
+    job.method = _with_options(method or _text(subject), job, varied)
+    if options.get("adapter") is not None:
+        job.adapter = adapter or _text(options["adapter"])
+        if options.get("adapter_output") and (not adapter or "adapter_output" in axes):
+            job.adapter += f", {options['adapter_output']}"
+
+
+def _with_options(text: str, job: Job, keys: set[str]) -> str:
+    return ", ".join([text, *(f"{key}={_text(job.options[key])}" for key in sorted(keys))])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Job):
+        name = value.adapter if value.command == "fit" else value.method
+        # Frames are known by the policy that gathered them.
+        return name or _text(value.options["policy"])
+    if isinstance(value, list):
+        return " ".join(dict.fromkeys(map(_text, value)))
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 LABELS_FORMAT = 1
 RECORD = "job.json"
-LABELS = "labels.json"
 LOG = "job.log"
 
 
@@ -202,7 +201,7 @@ class Job:
             return error
 
     def write_labels(self) -> None:
-        path = self.folder / LABELS
+        path = self.folder / "labels.json"
         if self.method and not (path.exists() and files.read_json(path) == self.labels):
             files.write_json(path, self.labels)
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import InProcess, Processes
-from allweather.workflows.sweep.slurm import Slurm, check_slurm
+from allweather.workflows.sweep.slurm import Slurm
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ Launcher = Slurm | InProcess | Processes
 
 @dataclass(frozen=True)
 class Plan:
-    """Jobs, each after those that it needs, and what builds their launcher. A dry run has none."""
+    """Jobs, each after those that it needs, and their launcher. A dry run has none."""
 
     jobs: list[Job]
-    open_launcher: Callable[[], Launcher] | None
+    launcher: Launcher | None
 
 
 def resolve(
@@ -87,19 +87,18 @@ def resolve(
     if dry_run:
         return Plan(chosen, None)
     if slurm:
-        check_slurm(folder)
         # Checking a task has chosen this machine's OpenGL backend. Each node chooses for itself.
         unset = sorted(os.environ.keys() - variables)
-        return Plan(chosen, lambda: Slurm(jobs or SLURM_JOBS, content.slurm, unset))
-    return Plan(chosen, lambda: InProcess() if jobs == 0 else Processes(jobs or 1))
+        return Plan(chosen, Slurm(folder, jobs or SLURM_JOBS, content.slurm, unset))
+    return Plan(chosen, InProcess() if jobs == 0 else Processes(jobs or 1))
 
 
 def run(plan: Plan) -> list[Job]:
-    if plan.open_launcher is None:
+    if plan.launcher is None:
         return plan.jobs
     folder = plan.jobs[0].out
     try:
-        with contextlib.closing(plan.open_launcher()) as launcher:
+        with contextlib.closing(plan.launcher) as launcher:
             make_folder(folder)
             _run_jobs(plan.jobs, launcher)
     except KeyboardInterrupt as interrupt:

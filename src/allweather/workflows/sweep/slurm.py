@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,26 +65,22 @@ def _check_line(name: str, value: object) -> None:
         raise InputError(f"{name} must be one line of text; got {value!r}.")
 
 
-def check_slurm(out: Path) -> None:
-    """Refuses to use Slurm where it, or submitit, is missing."""
-    require("submitit", "Slurm")
-    for program in ("sbatch", "squeue", "srun"):
-        if not shutil.which(program):
-            raise InputError(f"There is no {program} here. Use a login node, or leave out --slurm.")
-    path = str(out.absolute())
-    if "%" in path or "\\" in path or not path.isprintable():
-        raise InputError(
-            f"Slurm would misread the %, \\ or control character in {path!r}. Choose another --out."
-        )
-
-
 class Slurm:
     """Keeps up to `slots` jobs in the queue. It reads their records, and never their pickles.
 
     The jobs do not inherit the environment variables in `unset`.
     """
 
-    def __init__(self, slots: int, resources: Mapping[str, Any], unset: Sequence[str]) -> None:
+    def __init__(self, out: Path, slots: int, resources: dict[str, Any], unset: list[str]) -> None:
+        require("submitit", "Slurm")
+        for program in ("sbatch", "squeue", "srun"):
+            if not shutil.which(program):
+                raise InputError(f"There is no {program} here. Use a login node, or drop --slurm.")
+        path = str(out.absolute())
+        if "%" in path or "\\" in path or not path.isprintable():
+            raise InputError(
+                f"Slurm would misread the %, \\ or control character in {path!r}. Change --out."
+            )
         self.slots = slots
         self._resources = resources
         self._unset = [f"unset {shlex.quote(name)}" for name in unset]
