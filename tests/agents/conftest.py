@@ -33,7 +33,7 @@ def build():
         setup = dataclasses.replace(setup, acceleration=acceleration or Acceleration())
         settings = dataclasses.replace(entry.presets[preset], **changes).for_task(setup)
         torch.manual_seed(0)
-        return entry.stages(settings, setup)[0].make_learner()
+        return next(iter(entry.stages(settings, setup))).make_learner()
 
     return build
 

@@ -17,6 +17,7 @@ from allweather.agents.blocks import (
 )
 from allweather.agents.blocks.layers import soft_update
 from allweather.agents.blocks.returns import percentile_range
+from allweather.agents.samplers import Sampler
 from allweather.training.replay import Replay
 
 
@@ -37,7 +38,7 @@ def test_a_transition_pairs_a_stack_with_the_action_taken_on_it(terminates, cont
         episode = {"frames": t, "actions": 10 * t, "rewards": (t > 0) * 2.0**t}
         replay.add(episode | {"terminated": (t == 3) & terminates})
     steps = n_step_transition(
-        replay.windows(np.random.default_rng(0), 99, 2, 2), stack=3, gamma=0.5
+        replay.windows(np.random.default_rng(0), 99, Sampler(2, 2)), stack=3, gamma=0.5
     )
     assert {str([part.tolist() for part in step]) for step in zip(*steps, strict=True)} == {
         str([[0, 0, 0], 10, 2 + 0.5 * 4, 0.25, [0, 1, 2]]),

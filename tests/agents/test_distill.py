@@ -36,7 +36,7 @@ def test_the_actors_density_is_a_squashed_gaussians():
 @pytest.mark.parametrize("quick", [{}, {"teacher_standardise": True, "teacher_pessimistic": False}])
 def test_the_teacher_solves_a_one_step_task(quick):
     torch.manual_seed(0)
-    teacher = Teacher(Settings(teacher_width=32, teacher_rate=1e-2, **quick), SETUP, 2, 1)
+    teacher = Teacher(Settings(teacher_width=32, teacher_rate=1e-2, **quick), SETUP, 2)
     for _ in range(300):
         states, actions = 2 * torch.rand(64, 2, 2) - 1, 2 * torch.rand(64, 2, 1) - 1
         rewards = -4 * (actions[..., 0] - states[:, :1, 0] / 2).square()
@@ -127,14 +127,14 @@ def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
 
 
 def test_sight_fades_over_the_second_half_of_its_share():
-    teacher = Teacher(Settings(teacher_blind=(1,), teacher_sees_until=0.4), SETUP, 2, 1)
+    teacher = Teacher(Settings(teacher_blind=(1,), teacher_sees_until=0.4), SETUP, 2)
     for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:
         teacher.explorer(progress, 1)
         assert teacher.actor.visible.tolist() == pytest.approx([1, sight])
 
 
 def test_the_bonus_adds_to_the_reward_and_fades(monkeypatch):
-    teacher, seen = Teacher(Settings(teacher_bonus=(2, -1)), SETUP, 3, 1), []
+    teacher, seen = Teacher(Settings(teacher_bonus=(2, -1)), SETUP, 3), []
     monkeypatch.setattr(teacher, "_update_critic", lambda batch: seen.append(batch) or {})
     states = torch.tensor([[[1.0, 0, 9], [3, 2, 9]]])
     teacher.update({"states": states, "rewards": torch.tensor([[0, 0.5]])}, progress=0.75)

@@ -17,7 +17,8 @@ import allweather as aw
 from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows
 from allweather.core.formats import (
-    RENAMES,
+    MODULES,
+    SETTINGS,
     original_settings,
     upgrade_settings,
     upgrade_tensor_name,
@@ -48,8 +49,8 @@ def test_the_table_leads_from_each_old_key_to_todays(agent):
     found = dict.fromkeys(f"net.{name.rpartition('.')[0]}." for name in names if "." in name)
     assert [upgrade_tensor_name(f"net.{module}.", agent) for module in modules] == list(found)
 
-    assert RENAMES[agent].settings.keys() <= {*settings}
-    for module in RENAMES[agent].modules:
+    assert SETTINGS.get(agent, {}).keys() <= {*settings}
+    for module in MODULES[agent]:
         assert any(f"{name}.".removeprefix("net.").startswith(f"{module}.") for name in modules)
 
 

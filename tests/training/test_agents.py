@@ -25,7 +25,7 @@ from allweather.core.runs import open_run
 from allweather.data.episodes import EpisodeFile
 from allweather.envs.toy import ToyDot
 from allweather.rollout.workers import open_envs
-from allweather.training import loop, shards
+from allweather.training import loop, replay
 
 AGENTS = [name for name in SHIPPED if name != "distill"]
 # Twelve episodes and twelve updates, in which the replay wraps several times.
@@ -111,7 +111,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(agent, runs, tmp_path, interrupt, 
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     interrupt(loop, "save_checkpoint", nth=3)  # after a shard and a log row are written
     interrupt(loop, "train_step", nth=10)
-    interrupt(shards.Shards, "prune", nth=8)
+    interrupt(replay.Shards, "prune", nth=8)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             train(agent, tmp_path)

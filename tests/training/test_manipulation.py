@@ -90,7 +90,8 @@ def test_a_student_of_the_script_is_scored_by_success_too(tmp_path):
     options = {"preset": "debug", "teacher": "script", "size": 32, "scene": "foreground"}
     plan = train.resolve("distill", "robosuite-lift", tmp_path / "run", env_steps=24, **options)
     (stage,) = plan.stages
-    run = train.run(replace(plan, stages=[replace(stage, episodes_per_round=1)]))
+    stage = replace(stage, schedule=replace(stage.schedule, envs=1))
+    run = train.run(replace(plan, stages=[stage]))
     protocol = {"suites": [], "episodes": 1, "video": False, "out": tmp_path / "e"}
     result = aw.evaluate("robosuite-lift@camera=frontview", run, **protocol)
     assert result.rows[0]["success"] is False

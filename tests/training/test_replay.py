@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from allweather.training.replay import Replay
-from allweather.training.shards import Shards
+from allweather.agents.samplers import Sampler
+from allweather.training.replay import Replay, Shards
 
 RNG = np.random.default_rng
 
@@ -20,7 +20,7 @@ def filled(capacity, *episodes, device="cpu"):
 
 
 def windows(replay, before, after):
-    batch = replay.windows(RNG(0), 500, before, after)
+    batch = replay.windows(RNG(0), 500, Sampler(before, after))
     rewards, valid = batch["rewards"].tolist(), batch["valid"].sum(1).tolist()
     return {(*r, v) for r, v in zip(rewards, valid, strict=True)}
 
@@ -89,6 +89,6 @@ def test_whole_windows_leave_only_an_episode_that_is_too_short():
     replay = Replay(20)
     for rewards in (np.arange(6), 10 + np.arange(2)):
         replay.add({"rewards": rewards})
-    batch = replay.windows(np.random.default_rng(0), 200, 0, 3, inside=True)
+    batch = replay.windows(np.random.default_rng(0), 200, Sampler(0, 3, inside=True))
     windows = {tuple(row) for row in batch["rewards"].tolist()}
     assert windows == {(0, 1, 2, 3), (1, 2, 3, 4), (2, 3, 4, 5), (10, 11, 11, 11)}

@@ -4,6 +4,7 @@ import allweather as aw
 from allweather.agents.distill.student import Student
 from allweather.core.files import read_json, read_rows
 from allweather.training import loop
+from allweather.workflows.train import resolve
 
 
 def train(out, task="cartpole-swingup", **options):
@@ -38,6 +39,14 @@ def test_a_run_broken_in_each_stage_ends_as_an_unbroken_one(run, tmp_path, inter
             train(tmp_path)
     assert aw.load_policy(train(tmp_path)).hash == aw.load_policy(run).hash
     assert log(tmp_path) == log(run)
+
+
+def test_departures_from_the_preset_are_told_by_the_run_alone(run, caplog):
+    with caplog.at_level("INFO", "allweather"):
+        resolve("distill", "toy-dot", "unused", preset="debug", env_steps=480)
+        assert "except" not in caplog.text
+        train(run)
+    assert "Preset debug, except env_steps=480, episode_steps=6." in caplog.text
 
 
 def test_a_changed_setting_is_refused(run):

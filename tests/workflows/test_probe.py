@@ -167,7 +167,7 @@ def test_an_adapter_can_guide(tmp_path):
 
 @pytest.mark.parametrize("agent", ["belief", "dreamerv3"])
 def test_offline_training_resumes_exactly(agent, data, tmp_path, interrupt, monkeypatch, caplog):
-    monkeypatch.setattr("allweather.training.offline.ROUND_UPDATES", 4)
+    monkeypatch.setattr(loop, "ROUND_UPDATES", 4)
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1)
     options = {"data": data, "updates": 10, "eval_every": 1}
     whole = train(agent, tmp_path / "whole", **options)

@@ -1,7 +1,7 @@
 """What an agent gives the training loop."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -46,10 +46,9 @@ class Learner(nn.Module, abc.ABC):
         counters: The stage's, which the loop keeps up to date.
     """
 
-    optimizers: Sequence[torch.optim.Optimizer]
-
     def __init__(self) -> None:
         super().__init__()
+        self.optimizers: Sequence[torch.optim.Optimizer] = []
         self.sampler = Sampler()
         self.new_latents: dict[str, Tensor] = {}
         self.counters = Counters()
@@ -106,11 +105,8 @@ class Learner(nn.Module, abc.ABC):
             optimizer.step()
 
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
-        """Takes up an earlier run's policy and, where it is at hand, all that it had learnt."""
-        if checkpoint:
-            checkpoint.part("net").fill(self)
-        else:
-            policy.fill(self.get_submodule("net"))
+        """Takes up an earlier run's policy. Its checkpoint, if given, has all that it learnt."""
+        policy.fill(self.get_submodule("net"))
 
     @abc.abstractmethod
     def export(self) -> Weights:
@@ -124,41 +120,20 @@ class Stage:
     Attributes:
         name: Names its files and its log rows, and is the kind of its weights.
         make_learner: Builds what learns, once the stages before have finished.
-        make_env: Builds one of its environments.
-        env_steps: The budget.
-        episodes_per_round: How many episodes run as a batch.
-        episode_steps: Where its episodes are cut off, in agent steps.
-        updates_per_step: Updates for each agent step.
-        batch_size: Windows in an update.
-        replay_rows: The replay's capacity.
+        schedule: A `Schedule` in which no setting is None.
         row_bytes: The size of what the learner records of a step.
-        eval_every: Env steps between evaluations, or 0 for none.
-        eval_episodes: Episodes in each.
-        log_every: The least env steps between log rows.
-        warmup_steps: Agent steps before the first update.
-        first_updates: Updates that are made at once after them.
+        transforms: Turn observations into the learner's frames, in the main process.
         online: Updates fall between the steps of a round, and the replay outlives the stage.
             Otherwise they follow the round, and the replay is deleted at the end.
-        transforms: Turn observations into the learner's frames, in the main process.
     """
 
     name: str
     make_learner: Callable[[], Learner]
     make_env: Callable[[], gym.Env]
-    env_steps: int
-    episodes_per_round: int
-    episode_steps: int
-    updates_per_step: float
-    batch_size: int
-    replay_rows: int
+    schedule: Any
     row_bytes: int
-    eval_every: int = 0
-    eval_episodes: int = 10
-    log_every: int = 1
-    warmup_steps: int = 0
-    first_updates: int = 0
-    online: bool = False
     transforms: Sequence[Transform] = ()
+    online: bool = False
 
 
 @dataclass(frozen=True)
@@ -200,7 +175,7 @@ class Agent:
     """
 
     presets: Mapping[str, AgentSettings]
-    stages: Callable[[Any, Setup], list[Stage]]
+    stages: Callable[[Any, Setup], Iterable[Stage]]
     load: Callable[[Weights, torch.device], Policy]
     frames: Mapping[str, PresetFrames] = field(default_factory=dict)
 

@@ -1,7 +1,6 @@
 """The part of a pixel agent that acts, and the policy that runs it."""
 
 import abc
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allweather.compute.acceleration import Acceleration
+from allweather.compute.acceleration import Acceleration, Graphed
 from allweather.core.errors import AllweatherError, InputError
 from allweather.media.frames import Size, check_frames
 from allweather.rollout.interface import Actions
@@ -23,8 +22,6 @@ class Controller(nn.Module, abc.ABC):
     """The networks that a trained agent keeps. Frames are (B, H, W, 3) uint8.
 
     Attributes:
-        settings: The agent's.
-        actions: What it gives.
         stack: How many frames it looks at. By default they are its state, (B, stack, H, W, 3).
         agent_steps: How many training has taken, as a tensor, for schedules.
     """
@@ -104,11 +101,12 @@ class ControllerPolicy(Policy):
         self.net = net
         self.spec = spec
         self._acceleration = acceleration
-        self._run = acceleration.graph(functools.partial(self._act, explore))
+        self._explore = explore
+        self._run = Graphed(self._act) if acceleration.graphs else self._act
 
-    def _act(self, explore: bool, frame: Tensor, *state: Tensor) -> State:
+    def _act(self, frame: Tensor, *state: Tensor) -> State:
         with torch.no_grad(), self._acceleration.computing(frame.device):
-            action, state = self.net.act(frame, state, explore)
+            action, state = self.net.act(frame, state, self._explore)
         return action, *state
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:

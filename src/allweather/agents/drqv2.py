@@ -8,17 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
-from allweather.agents.blocks.augmentations import random_shift, to_channels
-from allweather.agents.blocks.layers import (
-    Mlp,
-    TwinQ,
-    frozen_copy,
-    orthogonal,
-    relu_layer,
-    soft_update,
-    trunk,
-)
-from allweather.agents.blocks.returns import n_step_transition
+from allweather.agents.blocks import layers, n_step_transition, random_shift, to_channels
+from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL, Magnitude, StackSchedule
@@ -26,8 +17,6 @@ from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
-
-NOISE_CLIP = 0.3
 
 # The paper's settings. A task has those of the medium tier, but for its entry in `TASKS`.
 MEDIUM: dict[str, Any] = {
@@ -90,11 +79,11 @@ class Net(Controller):
         self.stack = settings.stack
         self.encoder = settings.make_encoder(size, last_relu=True)
         self.actor = nn.Sequential(
-            trunk(self.encoder.features, settings.trunk_width),
-            Mlp(settings.trunk_width, settings.width, 2, actions.size, relu_layer),
+            layers.trunk(self.encoder.features, settings.trunk_width),
+            layers.Mlp(settings.trunk_width, settings.width, 2, actions.size, layers.relu_layer),
             nn.Tanh(),
         )
-        self.apply(orthogonal)
+        self.apply(layers.orthogonal)
 
     def encode(self, obs: Tensor) -> Tensor:
         """Maps (B, 3·stack, H, W) in [0, 1] to (B, D)."""
@@ -106,7 +95,7 @@ class Net(Controller):
         progress = (self.agent_steps / cfg.noise_steps).clamp(max=1)
         return cfg.first_noise + (cfg.last_noise - cfg.first_noise) * progress
 
-    def sample(self, features: Tensor, clip: float | None = NOISE_CLIP) -> Tensor:
+    def sample(self, features: Tensor, clip: float | None = 0.3) -> Tensor:
         """Returns noisy actions. Their gradient passes straight through the bounds."""
         mean = self.actor(features)
         noise = self.noise() * torch.randn_like(mean)
@@ -131,7 +120,7 @@ class DrQV2(PixelLearner):
         super().__init__(settings, setup)
         self.window = (settings.stack - 1, settings.n_step)
         shape = self.net.encoder.features, settings.trunk_width, setup.actions.size, settings.width
-        self.critic = TwinQ(*shape).apply(orthogonal)
+        self.critic = layers.TwinQ(*shape).apply(layers.orthogonal)
         self.critic_target = frozen_copy(self.critic)
         critic_parameters = [*self.net.encoder.parameters(), *self.critic.parameters()]
         self.critic_optimizer = self.adam(critic_parameters, settings.rate)

@@ -15,7 +15,7 @@ from allweather.agents.base import Agent, Batch, Learner, Metrics, PresetFrames,
 from allweather.agents.controller import Controller, ControllerPolicy, TrainedPolicy
 from allweather.agents.schedule import Schedule
 from allweather.agents.setup import Setup
-from allweather.compute.acceleration import Acceleration
+from allweather.compute.acceleration import Acceleration, GraphedUpdate
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.rollout.interface import Actions
@@ -24,13 +24,12 @@ from allweather.rollout.runner import Columns, Info
 
 
 class PixelLearner(Learner):
-    """A controller, `net`, with what trains it. A subclass sets `optimizers` and writes `learn`.
+    """A controller, `net`, with what trains it. A subclass names its `Net` and writes `learn`.
 
     Build everything on the CPU: the trainer moves it. All that changes in training must be a
     parameter, a buffer or an optimiser's state, so that a checkpoint holds it.
 
     Attributes:
-        Net: The controller's class.
         takes_discrete: Whether it can learn discrete actions too.
         starts_random: Whether actions are uniform until the first update.
     """
@@ -44,7 +43,6 @@ class PixelLearner(Learner):
         assert setup.spec.size
         self.settings = settings
         self.setup = setup
-        self.optimizers = []
         self.net: Any = self.Net(settings, setup.spec.size, setup.actions).eval()
         self.spec = dataclasses.replace(setup.spec, stack=self.net.stack)
         self.window = (self.net.stack - 1, 1)
@@ -80,7 +78,7 @@ class PixelLearner(Learner):
         phase = self.phase()
         if phase not in self._updates:
             learn = functools.partial(self._learn, phase)
-            self._updates[phase] = self.setup.acceleration.graph_update(learn)
+            self._updates[phase] = GraphedUpdate(learn) if self.setup.acceleration.graphs else learn
         metrics, self.new_latents = self._updates[phase](batch)
         return metrics
 
@@ -104,7 +102,10 @@ class PixelLearner(Learner):
         return {name: episode[name] for name in ("frames", "actions", "rewards", "terminated")}
 
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
-        super().start_from(policy, checkpoint)
+        if checkpoint:
+            checkpoint.part("net").fill(self)
+        else:
+            policy.fill(self.net)
         self.starts_random = False
 
     def export(self) -> Weights:
@@ -114,13 +115,6 @@ class PixelLearner(Learner):
             "settings": dataclasses.asdict(self.settings),
         }
         return Weights("policy", self.net.state_dict(), config)
-
-    @classmethod
-    def build(cls, settings: Any, setup: Setup) -> "PixelLearner":
-        """Returns the learner on its device, with its cells compiled."""
-        learner = cls(settings, setup).to(setup.device)
-        setup.acceleration.compile(learner.cells())
-        return learner
 
     @classmethod
     def env_options(cls, settings: Any, setup: Setup) -> dict[str, Any]:
@@ -171,24 +165,23 @@ def pixel_agent(
 ) -> Agent:
     """Makes the registry's entry for a learner."""
 
-    def stages(settings: Any, setup: Setup) -> list[Stage]:
+    def stages(settings: Any, setup: Setup) -> Iterable[Stage]:
         if setup.actions.discrete and not learner.takes_discrete:
             raise InputError(
                 "This agent needs continuous actions, and the environment's are discrete. "
                 "dreamerv3 takes both."
             )
-        shared = {name: getattr(settings, name) for name in vars(Schedule())}
-        stage = Stage(
-            "policy",
-            functools.partial(learner.build, settings, setup),
-            setup.env_factory(**learner.env_options(settings, setup)),
-            episodes_per_round=shared.pop("envs"),
-            row_bytes=learner.row_bytes(settings, setup),
-            online=True,
-            transforms=setup.transforms(),
-            **shared,
-        )
-        return [stage]
+
+        def build() -> PixelLearner:
+            built = learner(settings, setup).to(setup.device)
+            if compiler := setup.acceleration.compiler:
+                for cell in built.cells():  # in place, so that its weights keep their names
+                    cell.compile(backend=compiler, dynamic=False, fullgraph=True)
+            return built
+
+        make_env = setup.env_factory(**learner.env_options(settings, setup))
+        row_bytes = learner.row_bytes(settings, setup)
+        yield Stage("policy", build, make_env, settings, row_bytes, setup.transforms(), online=True)
 
     def load(weights: Weights, device: torch.device) -> Policy:
         spec = stored_spec(weights)

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from allweather.agents.base import Batch, Metrics
-from allweather.agents.blocks import layers, random_shift, to_channels
+from allweather.agents.blocks import layers, n_step_transition, random_shift, to_channels
 from allweather.agents.blocks.distributions import mean_and_log_std, squashed_sample
 from allweather.agents.blocks.layers import frozen_copy, soft_update
-from allweather.agents.blocks.returns import n_step_transition
 from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner
 from allweather.agents.schedule import Sizes, StackSchedule
@@ -22,11 +21,9 @@ from allweather.envs.task import Task
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 
-INIT_ALPHA = 0.1
 ACTOR_EVERY = 2
 
-# The published action repeats. A task that neither table lists keeps the one that it has.
-FAMILY_REPEATS = {"dm_control": 4}
+# The published action repeats that differ from dm_control's usual 4.
 TASK_REPEATS = {
     **{f"cartpole-{goal}": 8 for goal in ("balance", "balance-sparse", "two-poles", "three-poles")},
     **{f"cartpole-{goal}": 8 for goal in ("swingup", "swingup-sparse")},
@@ -58,7 +55,7 @@ class Settings(StackSchedule):
     side = 84
 
     def repeat(self, task: Task) -> int | None:
-        return TASK_REPEATS.get(task.name, FAMILY_REPEATS.get(task.family, task.action_repeat))
+        return TASK_REPEATS.get(task.name, 4 if task.family == "dm_control" else task.action_repeat)
 
     def published(self, setup: Setup) -> dict[str, Any]:
         return {"env_steps": 500_000 * (setup.spec.action_repeat or 1)}
@@ -124,7 +121,7 @@ class Sac(PixelLearner):
         self.critic = layers.TwinQ(*shape).apply(layers.orthogonal)
         self.critic_target = frozen_copy(self.critic)
         self.encoder_target = frozen_copy(self.net.encoder)
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(INIT_ALPHA)))
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
         critic_parameters = [*self.net.encoder.parameters(), *self.critic.parameters()]
         self.critic_optimizer = self.adam(critic_parameters, settings.rate)
         self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.rate)
@@ -157,7 +154,9 @@ class Sac(PixelLearner):
             next_action, log_prob = self.net.sample(self.net.encoder(next_obs))
             next_q = self.critic_target(self.encoder_target(next_obs), next_action).amin(0)
             target_q = reward + discount * (next_q - alpha * log_prob)
-        metrics = self.update_critic(obs, action, target_q) | {"alpha": alpha}
+        critic_loss = self.critic_loss(obs, action, target_q)
+        self.descend(self.critic_optimizer, critic_loss)
+        metrics = {"critic_loss": critic_loss.detach(), "target": target_q.mean(), "alpha": alpha}
         if phase % ACTOR_EVERY == 0:
             metrics |= self.update_actor_and_alpha(obs, alpha)
             soft_update(self.critic_target.heads, self.critic.heads, cfg.tau)
@@ -168,11 +167,6 @@ class Sac(PixelLearner):
             self.descend(self.aux_optimizer, aux_loss)
             metrics["aux_loss"] = aux_loss.detach()
         return metrics
-
-    def update_critic(self, obs: Tensor, action: Tensor, target_q: Tensor) -> Metrics:
-        loss = self.critic_loss(obs, action, target_q)
-        self.descend(self.critic_optimizer, loss)
-        return {"critic_loss": loss.detach(), "target": target_q.mean()}
 
     def update_actor_and_alpha(self, obs: Tensor, alpha: Tensor) -> Metrics:
         with torch.no_grad():  # the actor does not train the encoder

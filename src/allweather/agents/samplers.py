@@ -38,7 +38,7 @@ class Sampler:
 
     def sample(self, replay: Any, rng: Generator, batch_size: int) -> dict[str, Tensor]:
         """Returns (B, T, ...) columns of the trainer's `Replay`."""
-        return replay.windows(rng, batch_size, self.before, self.after, self.inside)
+        return replay.windows(rng, batch_size, self)
 
 
 class SequenceSampler(Sampler):

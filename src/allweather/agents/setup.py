@@ -25,16 +25,12 @@ class Setup:
     """An agent's environment, and where it runs.
 
     Attributes:
-        task: What it learns.
         config: The environment that it learns in.
         spec: The frames that it learns from.
-        actions: What it gives.
         episode_steps: The most agent steps that an episode has.
         interface: How it meets a task that is not ready for agents as it is.
         adapter: What repairs the frames before it sees them.
-        device: Where the networks live.
         folder: The run folder, which holds the results of finished stages.
-        acceleration: The speed-ups to use.
     """
 
     task: Task
@@ -72,7 +68,10 @@ class Setup:
     def env_factory(self, **changes: Any) -> Callable[[], gym.Env]:
         """Returns what builds an environment, in a worker too. `changes` are to its config."""
         config = dataclasses.replace(self.config, **changes)
-        return functools.partial(_make_env, self.task.make, config, self.interface)
+        make = functools.partial(self.task.make, config)
+        if interface := self.interface:
+            return lambda: AgentView(make(), interface, config.state)
+        return make
 
     def transforms(self, trace: bool = False) -> list[Transform]:
         """What turns that environment's observations into the agent's frames, in the runner."""
@@ -82,10 +81,3 @@ class Setup:
         if self.interface:
             steps.append(self.interface.transform)
         return steps
-
-
-def _make_env(
-    make: Callable[[EnvConfig], gym.Env], config: EnvConfig, interface: Interface | None
-) -> gym.Env:
-    env = make(config)
-    return AgentView(env, interface, config.state) if interface else env

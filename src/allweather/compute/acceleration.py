@@ -3,20 +3,18 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from allweather.compute.devices import has_bfloat16
 from allweather.core.machine import gc_paused
 
 Result = TypeVar("Result")
 
-# A cell is compiled for each batch size, with and without gradients.
-_VARIANTS_OF_A_CELL = 64
 _WARM_UP_CALLS = 3
 _MAX_GRAPHS = 8
 
@@ -53,22 +51,9 @@ class Acceleration:
                 cast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
                 stack.enter_context(cast)
             if self.compiler:
-                limit = torch._dynamo.config.patch(cache_size_limit=_VARIANTS_OF_A_CELL)
-                stack.enter_context(limit)
+                # A cell is compiled for each batch size, with and without gradients.
+                stack.enter_context(torch._dynamo.config.patch(cache_size_limit=64))
             yield
-
-    def compile(self, cells: Iterable[nn.Module]) -> None:
-        """Compiles modules in place, which leaves the names of their weights as they are."""
-        for cell in cells if self.compiler else ():
-            cell.compile(backend=self.compiler, dynamic=False, fullgraph=True)
-
-    def graph(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """Wraps a function of tensors that changes nothing."""
-        return Graphed(function) if self.graphs else function
-
-    def graph_update(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """Wraps a function of named tensors that changes weights."""
-        return GraphedUpdate(function) if self.graphs else function
 
 
 class Graphed(Generic[Result]):

@@ -27,7 +27,6 @@ class Weights:
 
     Attributes:
         kind: "adapter", "policy", "teacher" or "checkpoint".
-        tensors: The tensors by name.
         config: All that is needed to rebuild what the tensors belong to.
         provenance: How they were made: command, seed, budget, hardware, versions.
     """

@@ -5,18 +5,18 @@ They are listed by agent, since a user's agent may have the old names and keeps 
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 FORMAT = 2
 
-
-class Renames(NamedTuple):
-    """From old names to new: of settings, and of modules, whose tensors' names start with them."""
-
-    settings: Mapping[str, str] = {}
-    modules: Mapping[str, str] = {}
-
-
+_FACTORED = ("belief", "denoised-mdp", "tia", "ifactor")
+SETTINGS = {
+    "drqv2": {"target_rate": "tau"},
+    "svea": {"target_rate": "tau", "encoder_target_rate": "encoder_tau"},
+    "tdmpc2": {"target_rate": "tau"},
+    "dreamerv3": {"trace_decay": "return_lambda"},
+    **{name: {"trace_decay": "return_lambda", "first_deviation": "init_std"} for name in _FACTORED},
+}
 _ACTOR_CRITIC = {
     "actor.1": "actor.1.layers",
     "critic.heads.0": "critic.heads.0.layers",
@@ -25,21 +25,13 @@ _ACTOR_CRITIC = {
     "target.heads.1": "critic_target.heads.1.layers",
     "target.trunk": "critic_target.trunk",
 }
-_FACTORED = Renames(
-    {"trace_decay": "return_lambda", "first_deviation": "init_std"}, {"proceed": "continue_head"}
-)
-RENAMES = {
-    "distill": Renames(modules={"target": "critic_target"}),
-    "drqv2": Renames({"target_rate": "tau"}, _ACTOR_CRITIC),
-    "svea": Renames(
-        {"target_rate": "tau", "encoder_target_rate": "encoder_tau"},
-        _ACTOR_CRITIC | {"target_encoder": "encoder_target"},
-    ),
-    "tdmpc2": Renames({"target_rate": "tau"}, {"target": "critic_target"}),
-    "dreamerv3": Renames(
-        {"trace_decay": "return_lambda"}, {"filter": "rssm", "proceed": "continue_head"}
-    ),
-    **dict.fromkeys(["belief", "denoised-mdp", "tia", "ifactor"], _FACTORED),
+MODULES = {
+    "distill": {"target": "critic_target"},
+    "drqv2": _ACTOR_CRITIC,
+    "svea": _ACTOR_CRITIC | {"target_encoder": "encoder_target"},
+    "tdmpc2": {"target": "critic_target"},
+    "dreamerv3": {"filter": "rssm", "proceed": "continue_head"},
+    **{name: {"proceed": "continue_head"} for name in _FACTORED},
 }
 
 
@@ -51,13 +43,13 @@ def upgrade_settings(settings: Mapping[str, Any], agent: str | None = None) -> d
     >>> upgrade_settings({"agent": "drqv2", "target_rate": 0.02})
     {'agent': 'drqv2', 'tau': 0.02}
     """
-    new = _renames(agent or settings.get("agent")).settings
+    new = SETTINGS.get(str(agent or settings.get("agent")), {})
     return {new.get(key, key): value for key, value in settings.items()}
 
 
 def original_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes `upgrade_settings`, for a hash that must be the same in both formats."""
-    old = {new: key for key, new in _renames(settings.get("agent")).settings.items()}
+    old = {new: key for key, new in SETTINGS.get(str(settings.get("agent")), {}).items()}
     return {old.get(key, key): value for key, value in settings.items()}
 
 
@@ -67,10 +59,6 @@ def upgrade_tensor_name(name: str, agent: str | None) -> str:
     >>> upgrade_tensor_name("net.net.filter.gru.norm.gain", "dreamerv3")
     'net.net.rssm.gru.norm.gain'
     """
-    for old, new in _renames(agent).modules.items():
+    for old, new in MODULES.get(str(agent), {}).items():
         name = re.sub(rf"^((?:net\.)*){re.escape(old)}\.", rf"\g<1>{new}.", name)
     return name
-
-
-def _renames(agent: object) -> Renames:
-    return RENAMES.get(str(agent), Renames())

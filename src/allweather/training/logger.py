@@ -24,7 +24,7 @@ class MetricsLogger:
         self._board = None
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
-        self._episodes: list[tuple[float, int]] = []
+        self.episodes: list[tuple[float, int]] = []  # the return and env steps of each whole one
         kept = [r for r in run.logged() if r["stage"] != stage or r["rounds"] <= counters.rounds]
         files.write_rows(run.metrics, kept)
         if tensorboard:
@@ -44,15 +44,11 @@ class MetricsLogger:
             self._sums[name] = self._sums.get(name, 0) + value.float()
         self._counts.update(metrics.keys())
 
-    def add_episode(self, episode: Episode, repeat: int) -> None:
-        """Notes a training episode that ran to its end."""
-        self._episodes.append((episode.total_reward, episode.length * repeat))
-
     def write(self, counters: Counters, evaluated: Sequence[Episode]) -> dict[str, Any]:
         """Logs a row of means and returns it. A loss that is not finite stops the run."""
         row: dict[str, Any] = {"stage": self._stage, **vars(counters)}
-        if self._episodes:
-            reward, env_steps = np.mean(self._episodes, axis=0).tolist()
+        if self.episodes:
+            reward, env_steps = np.mean(self.episodes, axis=0).tolist()
             row |= {"return": reward, "reward_per_env_step": reward / env_steps}
         if evaluated:
             row["eval_return"] = float(np.mean([episode.total_reward for episode in evaluated]))
@@ -67,7 +63,7 @@ class MetricsLogger:
             )
         self._sums = {}
         self._counts = Counter()
-        self._episodes = []
+        self.episodes = []
         self._run.log(row | means)
         self._plot(row | means)
         return row

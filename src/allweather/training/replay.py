@@ -1,13 +1,21 @@
 """The replay: whole episodes in a ring, each row stored once, sampled as windows."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from allweather.agents.samplers import Sampler
+from allweather.core import files
+from allweather.core.errors import InputError
+from allweather.data.episodes import EpisodeFile, write_episodes
+from allweather.rollout import runner
+
 Columns = dict[str, Tensor]
+FORMAT = 1
 
 
 class Replay:
@@ -41,27 +49,15 @@ class Replay:
         while len(self) > self.capacity:
             self._starts.popleft()
 
-    def windows(
-        self,
-        rng: np.random.Generator,
-        batch_size: int,
-        before: int,
-        after: int,
-        inside: bool = False,
-    ) -> Columns:
-        """Returns (batch_size, before + 1 + after, ...) windows around rows drawn uniformly.
-
-        A window repeats its episode's first or last row rather than leave the episode, and the
-        column `valid` is False there. If `after` is not 0, at least one valid row follows. With
-        `inside`, it runs past the end only of an episode that is too short for it.
-        """
+    def windows(self, rng: np.random.Generator, batch_size: int, sampler: Sampler) -> Columns:
+        """Draws a `Sampler`'s windows. If its `after` is not 0, at least one valid row follows."""
         rows = rng.integers(self._starts[0], self._end, batch_size)
-        while after and (stuck := rows == self._bounds[rows % self.capacity, 1]).any():
+        while sampler.after and (stuck := rows == self._bounds[rows % self.capacity, 1]).any():
             rows[stuck] = rng.integers(self._starts[0], self._end, stuck.sum())
         first, last = self._bounds[rows % self.capacity].T
-        if inside:
-            rows = rng.integers(first, np.maximum(last - after, first), endpoint=True)
-        wanted = rows[:, None] + np.arange(-before, after + 1)
+        if sampler.inside:
+            rows = rng.integers(first, np.maximum(last - sampler.after, first), endpoint=True)
+        wanted = rows[:, None] + np.arange(-sampler.before, sampler.after + 1)
         held = wanted.clip(first[:, None], last[:, None])
         return self._read(held) | {"valid": self._send(held == wanted)}
 
@@ -120,3 +116,55 @@ class Replay:
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor
+
+
+class Shards:
+    """The replay on disk: episode files, each named after its last round, and a manifest.
+
+    The replay holds `capacity` rows. Shards after the checkpoint's `rounds` will be written again.
+    """
+
+    def __init__(self, folder: Path, capacity: int, rounds: int) -> None:
+        self._folder = folder
+        self._capacity = capacity
+        self._manifest = folder / "manifest.json"
+        self._rows: dict[int, int] = {}
+        if rounds:
+            if not self._manifest.exists():
+                raise InputError(
+                    f"The replay in {folder} is gone, so this run cannot carry on. Restore it, or "
+                    "choose another output folder."
+                )
+            manifest = files.read_json(self._manifest)
+            files.check_format(self._manifest, manifest.get("format"), FORMAT)
+            self._rows = {int(n): rows for n, rows in manifest["rows"].items() if int(n) < rounds}
+
+    def read(self) -> Iterator[runner.Columns]:
+        """Yields the episodes, oldest first."""
+        for number in self._rows:
+            yield from EpisodeFile(self._path(number)).read()
+
+    def add(self, number: int, episodes: list[runner.Columns]) -> None:
+        """Stores the episodes since the last shard, up to those of the numbered round."""
+        with write_episodes(self._path(number), {"round": number}) as add:
+            for episode in episodes:
+                add(episode)
+        self._rows[number] = sum(len(episode["rewards"]) for episode in episodes)
+        self._write_manifest()
+
+    def prune(self) -> None:
+        """Deletes the shards that have left the replay. Call it right after a checkpoint."""
+        total = sum(self._rows.values())
+        for number, rows in list(self._rows.items()):
+            if (total := total - rows) >= self._capacity:
+                del self._rows[number]
+        self._write_manifest()
+        kept = set(map(self._path, self._rows))
+        for path in set(self._folder.glob("[0-9]*.h5")) - kept:
+            path.unlink()
+
+    def _write_manifest(self) -> None:
+        files.write_json(self._manifest, {"format": FORMAT, "rows": self._rows})
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:06d}.h5"

@@ -1,10 +1,8 @@
 """`train`: from an agent's name to its run folder."""
 
 import dataclasses
-import functools
 import logging
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,16 +13,19 @@ from allweather.adapter.backends.base import Output
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.agents.base import PresetFrames, Stage, stored_spec
 from allweather.agents.registry import get_agent
+from allweather.agents.schedule import Schedule
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core.bounds import Count, Minutes, Natural, checked, log_departures, resolve_preset
+from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.imports import require
-from allweather.core.machine import check_fits, cpu_cores
+from allweather.core.machine import check_fits
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.suites import get_suite
+from allweather.data.episodes import StoredEpisodes
 from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
@@ -33,39 +34,14 @@ from allweather.envs.task import EnvConfig, task_clips
 from allweather.media.frames import check_size
 from allweather.rollout.policy import PolicySpec, RandomPolicy
 from allweather.rollout.runner import run_episodes
-from allweather.training.loop import StageConfig, Trainer, replay_rows, run_stage
-from allweather.training.offline import ONLINE_ONLY, Offline, OfflineTrainer, open_offline
-from allweather.training.start import Start
+from allweather.training.loop import run_stage
+from allweather.training.plan import Plan, Start
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
 
-_CONDITIONS = ("suite", "scene", "adapter", "adapter_output", "data")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A training run.
-
-    Attributes:
-        setup: Its environment, device and folder.
-        stages: What learns, in order.
-        config: The settings that a resumed run must share.
-        preset: The name of those that it departs from.
-        start: The earlier run whose weights it starts from.
-        offline: The stored episodes that it learns from, in place of the environment.
-        workers: As in `train`.
-        tensorboard: As in `train`.
-    """
-
-    setup: Setup
-    stages: list[Stage]
-    config: dict[str, Any]
-    preset: str
-    start: Start | None
-    offline: Offline | None
-    workers: int | None
-    tensorboard: bool
+DEFAULT_UPDATES = 10_000
+ONLINE_ONLY = {*vars(Schedule())} - {"episode_steps", "batch_size", "eval_every", "eval_episodes"}
 
 
 @checked
@@ -132,23 +108,28 @@ def resolve(
     entry = get_agent(agent)
     task = find_task(task, pop_env_options(settings))
     chosen = resolve_preset(entry.presets, preset, settings)
-    log_departures(preset, entry.presets[preset], chosen)
     where = pick_device(device)
     if tensorboard:
         require("tensorboard", "Writing for TensorBoard")
     start = None if init is None else Start.load(Path(init), agent)
     earlier = stored_spec(start.policy) if start else PolicySpec()
-    if offline := open_offline(data, updates, task.name):
-        stored = offline.episodes
+    stored = None if data is None else StoredEpisodes(data, task.name)
+    if stored:
         given = {
             "suite": suite not in ("clean", stored.suite),
             "scene": scene != "full",
             "action_repeat": action_repeat not in (None, stored.repeat),
             "adapter": adapter is not None,
         }
-        offline.refuse([*filter(given.get, given), *(ONLINE_ONLY & settings.keys())])
+        if unused := [*filter(given.get, given), *(ONLINE_ONLY & settings.keys())]:
+            raise InputError(
+                f"{stored.path} fixes the frames, and `updates` is the budget. Leave out "
+                f"{', '.join(sorted(unused))}."
+            )
         suite = stored.suite
         action_repeat = stored.repeat
+    elif updates is not None:
+        raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
 
     adapter = open_adapter(adapter, adapter_output, device, task.name)
     if adapter and start and not adapter.output_was_chosen:
@@ -173,9 +154,14 @@ def resolve(
         acceleration=Acceleration.choose(where, eager),
     )
     resolved = chosen.for_task(setup)
-    stages = entry.stages(resolved, setup)
-    if offline:
-        offline.check(agent, stages)
+    stages = list(entry.stages(resolved, setup))
+    if stored and not stages[0].online:
+        raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
+    if stored and (needed := stages[0].make_learner().sampler.length) > stored.rows:
+        raise InputError(
+            f"{agent} learns from {needed} steps in a row, and {stored.path} has only "
+            f"{stored.rows}. Collect more frames."
+        )
     config = {
         "agent": agent,
         "task": task.name,
@@ -190,16 +176,17 @@ def resolve(
         "init": start and start.policy.hash,
         "suite_hash": task.suite_hash(env),
         **task.settings,
-        "data": offline and offline.episodes.hash,
-        "updates": offline and offline.updates,
+        "data": stored and stored.hash,
+        "updates": stored and (updates or DEFAULT_UPDATES),
         **dataclasses.asdict(resolved),
     }
-    return Plan(setup, stages, config, preset, start, offline, workers, tensorboard)
+    return Plan(setup, stages, config, preset, chosen, start, stored, workers, tensorboard)
 
 
 def run(plan: Plan) -> Path:
     setup = plan.setup
     stages = plan.stages
+    log_departures(plan.preset, get_agent(plan.config["agent"]).presets[plan.preset], plan.settings)
     adapted = setup.adapter.warnings(setup.task.name, setup.config.scene) if setup.adapter else []
     for warning in (*setup.task.warnings, *adapted):
         log.warning("%s", warning)
@@ -215,47 +202,19 @@ def run(plan: Plan) -> Path:
     )
     if plan.start:
         facts["init"] = plan.start.policy.provenance
-    stage_configs = [_configure(plan, stage, facts) for stage in stages]
-    make_trainer = functools.partial(OfflineTrainer, plan.offline) if plan.offline else Trainer
+    devices = [_place_replay(stage, plan.replay_rows(stage), setup.device) for stage in stages]
     keep_freed_memory()
     outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
     with torch.random.fork_rng(devices=[]):
         if plan.start and len(stages) == 1:
-            plan.start(stages[0].make_learner())
+            plan.start.fill(stages[0].make_learner())
         with open_run(setup.folder, "train", plan.config, facts, outputs) as folder:
-            for stage, stage_config in zip(stages, stage_configs, strict=True):
-                run_stage(stage, folder, stage_config, make_trainer)
+            for stage, device in zip(stages, devices, strict=True):
+                run_stage(plan, stage, folder, device, facts)
     return folder.path
 
 
 train = command(resolve, run)
-
-
-def _configure(plan: Plan, stage: Stage, facts: dict[str, Any]) -> StageConfig:
-    setup = plan.setup
-    config = plan.config
-    is_last = stage.name == "policy"
-    repeat = config["action_repeat"]
-    rows = plan.offline.episodes.rows if plan.offline else replay_rows(stage, repeat)
-    share = stage.env_steps / sum(other.env_steps for other in plan.stages)
-    trained = {key: config[key] for key in _CONDITIONS}
-    described = {
-        "agent": config["agent"],
-        "interface": setup.interface and setup.interface.describe(),
-        "trained": trained | {"fixed_pixels": setup.config.fixed_pixels},
-    }
-    return StageConfig(
-        agent=config["agent"],
-        seed=config["seed"],
-        repeat=repeat,
-        replay_device=_place_replay(stage, rows, setup.device),
-        workers=_default_workers(stage, setup.device) if plan.workers is None else plan.workers,
-        seconds=60 * (config["minutes"] or math.inf) * share,
-        tensorboard=plan.tensorboard,
-        prepare=plan.start if is_last else None,
-        config=described if is_last else {},
-        provenance=facts,
-    )
 
 
 def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device:
@@ -268,9 +227,3 @@ def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device
     place = " of the GPU" if device.type == "cuda" else ""
     log.info("The %s's replay takes up to %.0f MiB%s.", stage.name, math.ceil(size / 2**20), place)
     return device
-
-
-def _default_workers(stage: Stage, device: torch.device) -> int:
-    """On a CPU the updates use every core already."""
-    wanted = max(stage.episodes_per_round, stage.eval_episodes if stage.eval_every else 0)
-    return min(wanted, cpu_cores() - 1) if device.type == "cuda" else 0

@@ -3,7 +3,6 @@
 An agent meets them only through its settings' `make_encoder`.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ CHANNELS = 32
 KERNEL = 4
 STRIDE = 2
 _USUAL_CELLS = 15 * 15
-_MIN_MASS = 0.05
-_GAIN = 4
 
 
 class CentredConvStack(ConvStack):
@@ -52,7 +49,7 @@ class MomentEncoder(nn.Module):
         legendre = torch.special.legendre_polynomial_p
         degrees = [(i, total - i) for total in range(1, order + 1) for i in range(total + 1)]
         basis = torch.stack([legendre(y, i).outer(legendre(x, j)).flatten() for i, j in degrees], 1)
-        scale = _USUAL_CELLS / math.prod((len(y), len(x)))
+        scale = _USUAL_CELLS / len(basis)
         self.register_buffer("basis", scale * (basis - basis.mean(0)), persistent=False)
         self.features = CHANNELS * len(degrees)
 
@@ -75,5 +72,5 @@ class CentroidEncoder(MomentEncoder):
     def forward(self, frames: Tensor) -> Tensor:
         x = F.avg_pool2d(frames.flatten(0, -4).movedim(-1, 1) / 255, KERNEL, STRIDE)
         maps = self.conv(x).relu().flatten(2)
-        mass = _USUAL_CELLS * maps.mean(-1, keepdim=True) + _MIN_MASS
-        return (_GAIN * (maps @ self.basis) / mass).flatten(1).unflatten(0, frames.shape[:-3])
+        mass = _USUAL_CELLS * maps.mean(-1, keepdim=True) + 0.05
+        return (4 * (maps @ self.basis) / mass).flatten(1).unflatten(0, frames.shape[:-3])

@@ -1,7 +1,5 @@
 """Targets for critics. Row t holds the reward that arrived with observation t."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -19,24 +17,17 @@ def n_step_return(
     return (rewards * valid * discounts).sum(1), gamma ** valid.sum(1) * ~terminated[:, -1]
 
 
-class Transition(NamedTuple):
-    """A stack of frames, the action taken on it, and what came of that up to n steps later."""
+def n_step_transition(batch: Batch, stack: int, gamma: float) -> tuple[Tensor, ...]:
+    """Returns `obs, action, reward, discount, next_obs`, with `next_obs` up to n steps later.
 
-    obs: Tensor
-    action: Tensor
-    reward: Tensor
-    discount: Tensor
-    next_obs: Tensor
-
-
-def n_step_transition(batch: Batch, stack: int, gamma: float) -> Transition:
-    """Reads windows of `stack` + n rows, which `self.window = (stack - 1, n)` asks for."""
+    It reads windows of `stack` + n rows, which `self.window = (stack - 1, n)` asks for.
+    """
     frames = batch["frames"]
     rewards, valid, terminated = (batch[k][:, stack:] for k in ("rewards", "valid", "terminated"))
     reward, discount = n_step_return(rewards, valid, terminated, gamma)
     rows = valid.sum(1, keepdim=True) + torch.arange(stack, device=frames.device)
     next_obs = frames[torch.arange(len(frames), device=frames.device)[:, None], rows]
-    return Transition(frames[:, :stack], batch["actions"][:, stack], reward, discount, next_obs)
+    return frames[:, :stack], batch["actions"][:, stack], reward, discount, next_obs
 
 
 def lambda_returns(

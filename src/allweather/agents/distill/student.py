@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from allweather.agents.base import Batch, Learner, Metrics, stored_spec
+from allweather.agents.blocks.layers import frozen_copy
 from allweather.agents.controller import check_frame_size
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
@@ -18,29 +19,27 @@ from allweather.compute.devices import autocast, channels_last
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.compute.weights import Weights
 from allweather.envs.simulator import Script
-from allweather.media.frames import Size, channels_first
+from allweather.media.frames import channels_first
 from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs, ScriptPolicy
 from allweather.rollout.runner import Info
-
-MAX_ACTION_NOISE = 0.5
-STATE_LOSS_WEIGHT = 0.3
 
 
 class StudentNet(nn.Module):
     """Three convolutions and a head. It also predicts the state, which speeds up learning."""
 
-    def __init__(self, size: Size, stack: int, action_size: int, state_size: int) -> None:
+    def __init__(self, spec: PolicySpec, action_size: int, state_size: int) -> None:
         super().__init__()
+        assert spec.size
         self.shape = {"action_size": action_size, "state_size": state_size}
         layers: list[nn.Module] = []
         for conv in (
-            nn.Conv2d(3 * stack, 48, 4, stride=4, bias=False),
+            nn.Conv2d(3 * spec.stack, 48, 4, stride=4, bias=False),
             nn.Conv2d(48, 64, 3, stride=2, padding=1, bias=False),
             nn.Conv2d(64, 64, 3, stride=2, padding=1, bias=False),
         ):
             layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU()]
         self.encoder = nn.Sequential(*layers)
-        cells = -(-(size[0] // 4) // 4) * -(-(size[1] // 4) // 4)
+        cells = -(-(spec.size[0] // 4) // 4) * -(-(spec.size[1] // 4) // 4)
         self.trunk = nn.Sequential(
             nn.Linear(64 * cells, 160),
             nn.LayerNorm(160),
@@ -87,6 +86,7 @@ def jitter(frames: Tensor, strength: float) -> Tensor:
     return x.mul_(gain).clamp_(0, 255).view(frames.shape)
 
 
+@dataclasses.dataclass(eq=False)
 class StudentPolicy(Policy):
     """Acts from the last few frames. An episode starts with its first frame repeated.
 
@@ -94,85 +94,78 @@ class StudentPolicy(Policy):
     `singly`, episodes pass through the network one by one, so that no return depends on its batch.
     """
 
-    def __init__(self, net: StudentNet, spec: PolicySpec, singly: bool = False) -> None:
-        self.net = net
-        self.spec = spec
-        self._singly = singly
+    net: StudentNet
+    spec: PolicySpec
+    singly: bool = False
 
     @torch.no_grad()
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         check_frame_size(obs, self.spec)
         frame = torch.from_numpy(obs.copy()).to(self.net.action.weight.device)
         stack = [*state[1:], frame] if state else [frame] * self.spec.stack
-        parts = torch.stack(stack, dim=1).split(1 if self._singly else len(obs))
+        parts = torch.stack(stack, dim=1).split(1 if self.singly else len(obs))
         return torch.cat([self.net(part)[0] for part in parts]).cpu().numpy(), stack
 
     @classmethod
     def load(cls, weights: Weights, device: torch.device) -> "StudentPolicy":
         """Rebuilds the policy from what `Student.export` returned."""
         spec = stored_spec(weights)
-        assert spec.size
         with torch.random.fork_rng(devices=[]):
-            net = StudentNet(spec.size, spec.stack, **weights.config["net"])
+            net = StudentNet(spec, **weights.config["net"])
         weights.fill(net)
         return cls(channels_last(net, device).eval(), spec, singly=device.type == "cpu")
 
 
 class Student(Learner):
-    """Copies a trained teacher, which is given as its weights, or a script."""
+    """Copies a script, or a trained teacher, which is given as its weights.
 
-    teacher_drives_until = 0.1
+    Given a trained student's, it rehearses: it copies its earlier self, which sees no jitter.
+    """
 
     def __init__(self, settings: Settings, setup: Setup, source: Weights | Script) -> None:
         super().__init__()
-        self._provenance = {
-            "teacher": source.provenance if isinstance(source, Weights) else "script"
-        }
+        self.settings = settings
+        self.setup = setup
+        self.origin = source.provenance if isinstance(source, Weights) else "script"
         self.spec = dataclasses.replace(setup.spec, stack=settings.stack)
-        self.device = setup.device
-        self._action_space = setup.actions.space
-        net, self.teacher = self._build(source)
-        self.net = channels_last(net, self.device)
+        self.teacher: Any = source
+        if isinstance(source, Script):
+            net = StudentNet(self.spec, source.action_size, source.feature_size)
+        elif source.kind == "teacher":
+            self.teacher = Actor(**source.config["actor"]).to(setup.device).requires_grad_(False)
+            source.fill(self.teacher)
+            shape = self.teacher.shape
+            net = StudentNet(self.spec, shape["action_size"], shape["state_size"])
+        else:
+            self.spec = stored_spec(source)
+            net = StudentPolicy.load(source, setup.device).net
+            self.teacher = frozen_copy(net)
+        self.net = channels_last(net, setup.device)
         self.window = (self.spec.stack - 1, 0)
         self.optimizer = ConvOptimizer(self.net, settings.student_rate, decay=0.05, muon=True)
         self.optimizers = self.optimizer.parts
-        self._teacher_drives = True
-        self._jitter = settings.jitter
-
-    def _build(self, source: Any) -> tuple[StudentNet, Any]:
-        """Returns the network to train, and the teacher."""
-        assert self.spec.size is not None
-        if isinstance(source, Script):
-            sizes = source.action_size, source.feature_size
-            return StudentNet(self.spec.size, self.spec.stack, *sizes), source
-        teacher = Actor(**source.config["actor"])
-        source.fill(teacher)
-        sizes = teacher.shape["action_size"], teacher.shape["state_size"]
-        net = StudentNet(self.spec.size, self.spec.stack, *sizes)
-        return net, teacher.to(self.device).requires_grad_(False)
 
     def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the actions to copy, and the features of the state to predict."""
         state = batch["states"][:, -1]
-        return self.teacher.mode(state), self.teacher.features(state)
+        if not isinstance(self.teacher, StudentNet):
+            return self.teacher.mode(state), self.teacher.features(state)
+        action, predicted = self.teacher(batch["frames"])
+        # A script's student predicts the script's features, which only it now knows.
+        return action, Actor.features(state) if state.shape == predicted.shape else predicted
 
     def explorer(self, progress: float, episodes: int) -> Policy:
         """The teacher drives at first, then the student. Noise shows both how to recover."""
         driver = self.policy()
-        self._teacher_drives = progress < self.teacher_drives_until
+        self._teacher_drives = progress < 0.1 and not isinstance(self.teacher, StudentNet)
         if self._teacher_drives:
-            if isinstance(self.teacher, Script):
-                driver = ScriptPolicy(self.teacher)
-            else:
-                driver = TeacherPolicy(self.teacher, explore=False)
-        strengths = MAX_ACTION_NOISE * np.linspace(0, 1, episodes) ** 2
-        return NoisyPolicy(driver, strengths.tolist(), 0.5, self._action_space)
+            is_script = isinstance(self.teacher, Script)
+            driver = ScriptPolicy(self.teacher) if is_script else TeacherPolicy(self.teacher)
+        strengths = 0.5 * np.linspace(0, 1, episodes) ** 2
+        return NoisyPolicy(driver, strengths.tolist(), 0.5, self.setup.actions.space)
 
     def policy(self) -> Policy:
         return StudentPolicy(self.net.eval(), self.spec)
-
-    def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
-        super().start_from(policy, None)  # the checkpoint holds the earlier teacher too
 
     def preprocess(self, obs: np.ndarray, infos: Sequence[Info]) -> Any:
         return np.stack([info["state"] for info in infos]) if self._teacher_drives else obs
@@ -182,33 +175,17 @@ class Student(Learner):
 
     def update(self, batch: Batch, progress: float) -> Metrics:
         label, features = self._targets(batch)
-        frames = jitter(batch["frames"], self._jitter) if self._jitter else batch["frames"]
-        with autocast(self.device):
+        strength = self.settings.jitter
+        frames = jitter(batch["frames"], strength) if strength else batch["frames"]
+        with autocast(self.setup.device):
             action, state = self.net.train()(frames)
         action_loss = F.smooth_l1_loss(action, label, beta=0.2)
         state_loss = F.smooth_l1_loss(state, features, beta=0.2)
         self.net.zero_grad()
-        (action_loss + STATE_LOSS_WEIGHT * state_loss).backward()
+        (action_loss + 0.3 * state_loss).backward()
         self.optimizer.step(warmup_decay(progress))
         return {"action_loss": action_loss.detach(), "state_loss": state_loss.detach()}
 
     def export(self) -> Weights:
         config = {"spec": dataclasses.asdict(self.spec), "net": self.net.shape}
-        return Weights("policy", self.net.state_dict(), config, self._provenance)
-
-
-class Rehearsal(Student):
-    """A trained student that goes on to copy its earlier self, which sees the frames unjittered."""
-
-    teacher_drives_until = 0.0
-
-    def _build(self, source: Any) -> tuple[StudentNet, Any]:
-        earlier = StudentPolicy.load(source, self.device)
-        self.spec = earlier.spec
-        return StudentPolicy.load(source, self.device).net, earlier.net.requires_grad_(False)
-
-    def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        action, predicted = self.teacher(batch["frames"])
-        state = batch["states"][:, -1]
-        # A script's student predicts the script's features, which only it now knows.
-        return action, Actor.features(state) if state.shape == predicted.shape else predicted
+        return Weights("policy", self.net.state_dict(), config, {"teacher": self.origin})

@@ -8,6 +8,7 @@ cannot see in pixels.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from allweather.agents.base import Batch, Learner, Metrics
 from allweather.agents.blocks import n_step_return
 from allweather.agents.blocks.distributions import squashed_sample
-from allweather.agents.blocks.layers import frozen_copy, soft_update
+from allweather.agents.blocks.layers import Output, frozen_copy, soft_update
 from allweather.agents.blocks.twohot import symlog
 from allweather.agents.distill.settings import Settings
 from allweather.agents.setup import Setup
@@ -26,19 +27,15 @@ from allweather.compute.weights import Weights
 from allweather.rollout.policy import Policy, Rngs
 from allweather.rollout.runner import Info
 
-TAU = 0.02
-MIN_STANDARDISE_TAU = 0.001
-MIN_STD = 0.01
 
-
-def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+def mlp(inputs: int, width: int, outputs: int, last: type[nn.Linear] = nn.Linear) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(inputs, width),
         nn.LayerNorm(width),
         nn.ReLU(),
         nn.Linear(width, width),
         nn.ReLU(),
-        nn.Linear(width, outputs),
+        last(width, outputs),
     )
 
 
@@ -55,7 +52,7 @@ class Standardise(nn.Module):
 
     def update(self, states: Tensor, tau: float) -> None:
         self.mean.lerp_(states.mean(0), tau)
-        self.deviation.lerp_(states.std(0) + MIN_STD, tau)
+        self.deviation.lerp_(states.std(0) + 0.01, tau)
 
     def forward(self, state: Tensor) -> Tensor:
         return (state - self.mean) / self.deviation
@@ -102,57 +99,53 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q networks. Their last layers stay in float32: bfloat16 rounds a value of 150 to 1."""
+    """Two Q networks."""
 
     def __init__(self, state_size: int, action_size: int, width: int) -> None:
         super().__init__()
-        nets = [mlp(state_size + action_size, width, 1) for _ in range(2)]
+        nets = [mlp(state_size + action_size, width, 1, Output) for _ in range(2)]
         self.trunks = nn.ModuleList(net[:-1] for net in nets)
         self.heads = nn.ModuleList(net[-1] for net in nets)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """Returns both values, (2, B)."""
         x = torch.cat([state, action], dim=-1)
-        features = [trunk(x).float() for trunk in self.trunks]
-        with torch.autocast(x.device.type, enabled=False):
-            return torch.stack(
-                [head(f)[:, 0] for head, f in zip(self.heads, features, strict=True)]
-            )
+        nets = zip(self.trunks, self.heads, strict=True)
+        return torch.stack([head(trunk(x))[:, 0] for trunk, head in nets])
 
 
+@dataclass(eq=False)
 class TeacherPolicy(Policy):
     """Acts from (B, D) states: by the actor's mode, or by a sample if `explore`."""
 
-    def __init__(self, actor: Actor, explore: bool) -> None:
-        self._actor = actor
-        self._explore = explore
+    actor: Actor
+    explore: bool = False
 
     @torch.no_grad()
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        device = next(self._actor.parameters()).device
-        mean, log_std = (t.cpu().numpy() for t in self._actor(torch.as_tensor(obs, device=device)))
-        if self._explore:
+        states = torch.as_tensor(obs, device=self.actor.visible.device)
+        mean, log_std = (t.cpu().numpy() for t in self.actor(states))
+        if self.explore:
             mean += np.exp(log_std) * [stream.standard_normal(mean.shape[1]) for stream in rng]
         return np.tanh(mean), None
 
 
 class Teacher(Learner):
-    def __init__(self, settings: Settings, setup: Setup, state_size: int, action_size: int) -> None:
+    def __init__(self, settings: Settings, setup: Setup, state_size: int) -> None:
         super().__init__()
         self.settings = settings
         self.setup = setup
         self.window = (0, settings.teacher_n_step)
         self.actor = Actor(
             state_size,
-            action_size,
+            setup.actions.size,
             settings.teacher_width,
             settings.teacher_standardise,
             settings.teacher_blind,
         )
-        self.critic = Critic(state_size, action_size, settings.teacher_width)
+        self.critic = Critic(state_size, setup.actions.size, settings.teacher_width)
         self.critic_target = frozen_copy(self.critic)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
-        self.target_entropy = -action_size / 2
         self.to(setup.device)
         self.optimizers = [
             torch.optim.Adam(parameters, settings.teacher_rate, fused=True)
@@ -173,7 +166,7 @@ class Teacher(Learner):
         return TeacherPolicy(self.actor, explore=True)
 
     def policy(self) -> Policy:
-        return TeacherPolicy(self.actor, explore=False)
+        return TeacherPolicy(self.actor)
 
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         return {"states": obs}
@@ -184,7 +177,7 @@ class Teacher(Learner):
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = lr
         if isinstance(self.actor.scale, Standardise):
-            tau = max(1 / (1 + self.updates), MIN_STANDARDISE_TAU)
+            tau = max(1 / (1 + self.updates), 0.001)
             self.actor.scale.update(batch["states"][:, 0], tau)
         if weights := self.settings.teacher_bonus:
             bonus = batch["states"][..., : len(weights)] @ batch["states"].new_tensor(weights)
@@ -193,7 +186,7 @@ class Teacher(Learner):
         self.updates += 1
         if self.updates % 2 == 0:
             metrics |= self._update_actor(batch["states"][:, 0])
-            soft_update(self.critic_target, self.critic, TAU)
+            soft_update(self.critic_target, self.critic, tau=0.02)
         return metrics
 
     def _update_critic(self, batch: Batch) -> Metrics:
@@ -221,7 +214,8 @@ class Teacher(Learner):
             value = self.critic(self.actor.scale(state), action).mean(0)
             actor_loss = (alpha * log_prob - value).mean()
         entropy = -log_prob.detach().mean()
-        alpha_loss = self.log_alpha * (entropy - self.target_entropy)
+        target_entropy = -self.setup.actions.size / 2
+        alpha_loss = self.log_alpha * (entropy - target_entropy)
         self.descend(self.optimizers[1], actor_loss + alpha_loss)
         return {"entropy": entropy, "alpha": alpha}
 

@@ -1,6 +1,5 @@
 """The speed of the agents' updates and actions, and the memory of a long run."""
 
-import functools
 import tempfile
 from collections.abc import Callable, Iterator
 
@@ -8,18 +7,14 @@ import numpy as np
 import torch
 
 from allweather.agents.registry import SHIPPED, get_agent
-from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration
 from allweather.core.machine import peak_memory
-from allweather.envs.make import find_task
-from allweather.envs.task import EnvConfig
 from allweather.rollout.runner import run_episodes
 from allweather.training.loop import train_step
 from allweather.training.replay import Replay
-from allweather.workflows.train import train
+from allweather.workflows.train import resolve, train
 
 AGENTS = tuple(name for name in SHIPPED if "small" in get_agent(name).presets)
-WARM_UP = 10
 REPLAY_ROWS = 1000
 
 
@@ -32,34 +27,23 @@ def agent_calls(
     toy-dot.
     """
     name, preset = ("cheetah-run", "default") if device.type == "cuda" else ("toy-dot", "small")
-    entry = get_agent(agent)
-    settings = entry.presets[preset]
-    task = find_task(name)
-    setup = Setup.of(
-        task,
-        EnvConfig(),
-        settings.frame_size(task.size),
-        settings.repeat(task),
-        device=device,
-        acceleration=acceleration,
-    )
-    (stage,) = entry.stages(settings.for_task(setup), setup)
+    eager = acceleration == Acceleration()
+    (stage,) = resolve(agent, name, "unused", preset=preset, device=str(device), eager=eager).stages
     learner = stage.make_learner()
     replay = Replay(REPLAY_ROWS, device)
     with stage.make_env() as env:
         (episode,) = run_episodes([env], [0], learner.explorer(0, 1), record=learner.record)
     replay.add(episode.columns() | learner.latents(episode))
     rng = np.random.default_rng(0)
-    learner.counters.updates = getattr(settings, "model_only_updates", 0)  # time whole updates
+    learner.counters.updates = getattr(stage.schedule, "model_only_updates", 0)  # whole updates
 
     def update() -> None:
-        train_step(learner, replay, rng, stage.batch_size, 0.0)
+        train_step(learner, replay, rng, stage.schedule.batch_size, 0.0)
         learner.counters.updates += 1
 
     policy = learner.policy()
-    frame = episode.rows[0]["frames"]
-    for name, call in (("update", update), ("act", functools.partial(policy.act, frame))):
-        for _ in range(WARM_UP):
+    for name, call in (("update", update), ("act", lambda: policy.act(episode.rows[0]["frames"]))):
+        for _ in range(10):
             call()
         yield f"{name}, {agent} {preset}", call
 
