@@ -30,14 +30,14 @@ def watch(task, suite, adapter, session):
     rows = []
 
     def see(frames, infos):
-        outputs = adapter.outputs(frames)
+        outputs, seen = adapter.outputs(frames), adapter(frames)
         found, true = outputs.mask > 0.5, np.stack([info["mask"] for info in infos])
         iou = (found & true).sum((1, 2)) / (found | true).sum((1, 2))
         size = np.abs(outputs.restored.astype(int) - frames).mean((1, 2, 3))
-        error = np.abs(session.run(None, {"frames": frames})[0].astype(int) - outputs.seen).max(-1)
+        error = np.abs(session.run(None, {"frames": frames})[0].astype(int) - seen).max(-1)
         stray, largest = (error > 1).mean((1, 2)), error.max((1, 2))
         rows.extend(zip(iou, outputs.confidence, size, stray, largest, strict=True))
-        return outputs.seen
+        return seen
 
     hardest = [f"{mode.operator.name}@1" for mode in get_suite("unseen").modes]
     suites = itertools.cycle(hardest if suite == HARDEST else [suite])

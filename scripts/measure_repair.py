@@ -48,7 +48,7 @@ def main():
             outputs = aw.Adapter.load(name, output="foreground").outputs(frames)
             found = outputs.mask > 0.5
             iou = np.mean((found & mask).sum((1, 2)) / (found | mask).sum((1, 2)))
-            before, after = psnr(frames, true, mask), psnr(outputs.seen, true, mask)
+            before, after = psnr(frames, true, mask), psnr(outputs.foreground, true, mask)
             print(f"{suite},{name},{len(frames)},{iou:.3f},{before:.1f},{after:.1f}", flush=True)
 
 

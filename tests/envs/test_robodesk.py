@@ -4,11 +4,10 @@ from PIL import Image
 
 import allweather as aw
 from allweather.corruptions.backgrounds import open_clips
-from allweather.envs import stock
 from allweather.envs.make import find_task, task_name
 from allweather.envs.registry import DISTRACTORS
 from allweather.envs.robodesk import noise
-from allweather.envs.robodesk.simulator import reward
+from allweather.envs.robodesk.simulator import reward, stock_robodesk
 from allweather.envs.task import EnvConfig
 
 QUIET = dict.fromkeys(DISTRACTORS, False)
@@ -139,7 +138,7 @@ def test_a_step_pays_the_formula_on_the_live_state():
 
 @pytest.mark.sims
 def test_the_physics_are_the_packages():
-    ours, theirs, rng = make_state_env("robodesk-tv", 1), stock.robodesk(), np.random.default_rng(0)
+    ours, theirs, rng = make_state_env("robodesk-tv", 1), stock_robodesk(), np.random.default_rng(0)
     ours.reset(seed=0)
     with theirs.physics.reset_context():
         theirs.physics.data.qpos[:] = theirs.physics_copy.data.qpos[:] = ours.physics.data.qpos

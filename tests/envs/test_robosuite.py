@@ -3,12 +3,11 @@ import numpy as np
 import pytest
 
 import allweather as aw
-from allweather.envs import stock
 from allweather.envs.make import find_task
 from allweather.envs.mujoco.renderer import Renderer
 from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite.scripts import LiftScript
-from allweather.envs.robosuite.simulator import stock_env
+from allweather.envs.robosuite.simulator import stock_env, stock_robosuite
 from allweather.envs.task import EnvConfig
 from allweather.rollout.policy import ScriptPolicy
 
@@ -48,7 +47,7 @@ def test_steps_and_rewards_are_robosuites(task, robot):
 
 
 def test_exact_frames_are_robosuites_own_turned_upright():
-    ours, theirs = aw.make("robosuite-door", render="exact"), stock.robosuite_with_camera("Door")
+    ours, theirs = aw.make("robosuite-door", render="exact"), stock_robosuite("Door")
     upside_down = started(theirs, 2)["agentview_image"]
     assert np.array_equal(ours.reset(seed=2)[0], upside_down[::-1])
     assert np.array_equal(started(theirs, 2)["agentview_image"], upside_down)

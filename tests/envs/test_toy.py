@@ -71,5 +71,19 @@ def test_discs_ignore_the_action_and_differ_by_episode_and_split():
 
 
 def test_the_anchors():
-    assert toy.anchors() == pytest.approx((8, 47), abs=0.5)
-    assert toy.normalise(sum(toy.anchors()) / 2) == pytest.approx(0.5)
+    dot, rng = toy.ToyDot(), np.random.default_rng(0)
+
+    def play(seed, act):
+        dot.reset(seed)
+        return sum(dot.step(act(*np.split(dot.state(), 3)))[0] for _ in range(dot.max_env_steps))
+
+    def guess(*state):
+        return rng.uniform(-1, 1, 2)
+
+    def control(position, velocity, goal):
+        return (18 * (goal - position) - 25 * velocity).clip(-1, 1)
+
+    anchors = [np.mean([play(seed, act) for seed in range(400)]) for act in (guess, control)]
+    assert anchors == pytest.approx((8, 47), abs=0.5)
+    assert [*map(toy.normalise, anchors)] == pytest.approx((0, 1), abs=1e-6)
+    assert toy.normalise(sum(anchors) / 2) == pytest.approx(0.5)

@@ -175,8 +175,8 @@ def test_ablations_and_the_foreground_weight_set_the_terms_of_the_loss():
 
 def test_the_masked_output_is_the_input_under_the_mask(walker_frames):
     wet = aw.corrupt(walker_frames[:2], "snow", seed=0)
-    outputs = aw.Adapter.load("dmc", output="masked", device="cpu").outputs(wet)
-    assert np.abs(outputs.seen - wet * outputs.mask[..., None]).max() <= 0.51
+    adapter = aw.Adapter.load("dmc", output="masked", device="cpu")
+    assert np.abs(adapter(wet) - wet * adapter.outputs(wet).mask[..., None]).max() <= 0.51
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -44,7 +44,7 @@ def test_corrupt_wraps_any_environment():
     assert (env.unwrapped.buffer == 100).all()
     assert env.unwrapped.info == {"theirs": 1}
     assert_equal([first, second], list(aw.Stream("vdcs", 3)(np.stack([Camera().buffer] * 2))))
-    assert env.stream.suite.name == "vdcs"
+    assert env.transform.streams[0][""].suite.name == "vdcs"
 
 
 def test_an_inner_autoreset_starts_an_episode(film):
@@ -85,7 +85,7 @@ def test_a_camera_in_a_tuple(film):
 
 def test_an_image_that_is_passed_over_is_named(film, caplog):
     env = aw.Corrupt(film(spaces.Dict(front=RGB, thermal=spaces.Box(0, 1, (16, 24)))))
-    assert list(env.streams) == ["front"]
+    assert list(env.transform.streams[0]) == ["front"]
     assert "thermal" in caplog.text
 
 
@@ -149,7 +149,7 @@ def test_a_background_is_swapped_behind_the_mask(film, mask):
     kept = clean[..., 0] > 127
     assert_equal(obs[kept], clean[kept])
     assert (obs[~kept] != clean[~kept]).mean() > 0.9
-    assert (info["corruption"], info["clip"]) == ("video-hard", env.stream.clip)
+    assert (info["corruption"], info["clip"]) == ("video-hard", env.transform.streams[0][""].clip)
 
 
 def test_masks_by_camera(film):

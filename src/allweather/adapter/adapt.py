@@ -167,5 +167,4 @@ class Adapt(FrameWrapper):
             for warning in adapter.warnings(shown["task"], shown["scene"]):
                 log.warning("%s", warning)
         rule = Fallback(fallback, threshold, max_hold)
-        self.adapter = adapter
         self.transform = RestoreTransform(adapter, self._cameras, rule)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from allweather.adapter.backends.base import Output
+from allweather.adapter.backends.foreign import INPUT, WEIGHTS_KEY, Session
 from allweather.adapter.backends.network import Network, load_net, read_off
-from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, Session
 from allweather.adapter.models.aco_moe import to_unit
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
@@ -52,7 +52,18 @@ def write_onnx(network: Network, output: Output, task: str | None, path: Path) -
     frames = np.stack([clean, *corrupted])
 
     with replacing(path) as scratch, tempfile.TemporaryDirectory() as folder:
-        _trace(_Graph(network, names), torch.from_numpy(frames[:2]), names, scratch)
+        # The tracing exporter takes batches whose size depends on the data, as routing makes them.
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                _Graph(network, names).eval(),
+                (torch.from_numpy(frames[:2]),),
+                scratch,
+                input_names=[INPUT],
+                output_names=names,
+                dynamic_axes={name: {0: "batch"} for name in (INPUT, *names)},
+                opset_version=OPSET,
+                dynamo=False,
+            )
         config = weights.config | {"output": output, "exported_task": task}
         dataclasses.replace(weights, config=config).save(inner := Path(folder, "weights"))
         model = onnx.load(scratch)
@@ -89,18 +100,3 @@ class _Graph(nn.Module):
         repair = self._frozen(x, self._head)
         image, *others = (read_off(name, x, repair) for name in self._names)
         return image.to(torch.uint8).permute(0, 2, 3, 1), *others
-
-
-def _trace(graph: _Graph, example: Tensor, names: list[str], path: Path) -> None:
-    # The tracing exporter takes batches whose size depends on the data, as routing makes them.
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            graph.eval(),
-            (example,),
-            path,
-            input_names=[INPUT],
-            output_names=names,
-            dynamic_axes={name: {0: "batch"} for name in (INPUT, *names)},
-            opset_version=OPSET,
-            dynamo=False,
-        )

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.backends.base import Output, Restorer, State
-from allweather.adapter.backends.foreign import CallableRestorer, OnnxRestorer
+from allweather.adapter.backends.base import Output, Restorer, State, Traits
+from allweather.adapter.backends.foreign import CallableRestorer, Exported, OnnxRestorer, Session
 from allweather.adapter.backends.network import Network
-from allweather.adapter.backends.onnx import Exported, Session
 from allweather.adapter.scaling import BLEND, TILE, Rescaled
-from allweather.compute.weights import SHIPPED, Weights
+from allweather.compute.weights import SHIPPED, Weights, weights_file
 from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
@@ -42,17 +41,15 @@ class Outputs:
         foreground: (..., H, W, 3) uint8: the restored foreground on black.
         mask: (..., H, W) float32: the probability that a pixel is foreground.
         confidence: (...) float32: the probability that a frame is repaired well.
-        seen: (..., H, W, 3) uint8: what calling the adapter gives.
     """
 
     restored: np.ndarray
     foreground: np.ndarray | None
     mask: np.ndarray | None
     confidence: np.ndarray | None
-    seen: np.ndarray
 
 
-class Adapter:
+class Adapter(Traits):
     """Repairs frames one at a time, with no memory and no label of the corruption.
 
     Make one with `Adapter.load`.
@@ -75,17 +72,10 @@ class Adapter:
     """
 
     def __init__(self, restorer: Restorer, name: str, output: Output | None = None) -> None:
-        traits = restorer.traits
+        super().__init__(**vars(restorer.traits))
         self.restorer = Rescaled(restorer)
         self.name = name
-        self.size = traits.size
-        self.tasks = traits.tasks
-        self.scenes = traits.scenes
-        self.hash = traits.hash
-        self.provenance = traits.provenance
-        self.has_mask = traits.has_mask
-        self.has_monitor = traits.has_monitor
-        self.output: Output = output or traits.output
+        self.output = output or self.output
         self.output_was_chosen = output is not None
         check_choice("output", self.output, get_args(Output))
         if self.output != "restored" and not self.has_mask:
@@ -127,15 +117,15 @@ class Adapter:
 
     def outputs(self, frames: np.ndarray) -> Outputs:
         """Returns both outputs, the mask and the confidence for (..., H, W, 3) uint8 frames."""
-        results = self._run(frames, [self.output, "restored", "foreground", "mask", "confidence"])
-        foreground, mask, confidence = map(results.get, ("foreground", "mask", "confidence"))
-        return Outputs(results["restored"], foreground, mask, confidence, results[self.output])
+        names = "restored", "foreground", "mask", "confidence"
+        results = self._run(frames, names)
+        return Outputs(results["restored"], *map(results.get, names[1:]))
 
     def step(
         self, frames: np.ndarray, state: State, is_first: np.ndarray, names: Collection[str]
     ) -> tuple[Arrays, State]:
         """`Restorer.step` on (B, H, W, 3) uint8 frames. What it cannot make is left out."""
-        size, device = (frames.shape[1], frames.shape[2]), self.restorer.inner.traits.device
+        size, device = (frames.shape[1], frames.shape[2]), self.device
         working = self.restorer.working_size(size)
         can_make = {"foreground": self.has_mask, "mask": self.has_mask}
         can_make["confidence"] = self.has_monitor
@@ -263,13 +253,7 @@ def find_file(source: StrPath) -> Path:
             f"There is no adapter {str(source)!r}. Give the path of a file or of a run folder, "
             f"hf:owner/name, module:callable, or a shipped adapter's name: {', '.join(shipped)}."
         )
-    if path.is_dir():
-        path = path / FILE_NAME
-        if not path.exists():
-            raise InputError(
-                f"{source} holds no {FILE_NAME}. If its fit was stopped, repeat the command."
-            )
-    return path
+    return weights_file(path, "adapter")
 
 
 def _download(source: str) -> Path:

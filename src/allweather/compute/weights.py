@@ -12,6 +12,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from allweather.core.errors import InputError
@@ -109,7 +110,7 @@ class Weights:
         """Turns a failure to build from `config` into an error that blames the file."""
         try:
             yield
-        except (KeyError, IndexError, TypeError) as error:
+        except (KeyError, IndexError, TypeError, ValidationError) as error:
             raise InputError(
                 f"The header of this {self.kind} file is damaged, or comes from a newer allweather "
                 f"({error!r}). Copy the file again, or upgrade."
@@ -148,3 +149,11 @@ def _unreadable(path: Path) -> InputError:
             "Give a .safetensors file that allweather wrote."
         )
     return InputError(f"{path} is a foreign file. Give a .safetensors file that allweather wrote.")
+
+
+def weights_file(path: Path, kind: str) -> Path:
+    """Returns a run folder's policy or adapter. Any other path is taken to be one."""
+    file = path / f"{kind}.safetensors" if path.is_dir() else path
+    if path.is_dir() and not file.exists():
+        raise InputError(f"{path} holds no {file.name}. If it was stopped, repeat the command.")
+    return file

@@ -34,11 +34,7 @@ def installed(package: str) -> str | None:
 
 
 def require(simulator: str) -> None:
-    """Refuses a simulator that is missing, or that is not known to run on this MuJoCo.
-
-    Args:
-        simulator: "dm_control", "robosuite" or "robodesk".
-    """
+    """Refuses dm_control, robosuite or robodesk if it is missing or may not run on this MuJoCo."""
     for package in (simulator, *_DEPENDENCIES.get(simulator, ())):
         if installed(package) is None:
             fix = _INSTALL_DM_CONTROL if package == "dm_control" else _INSTALL_ARMS

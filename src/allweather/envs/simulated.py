@@ -17,7 +17,7 @@ from allweather.envs.simulator import Simulator
 from allweather.envs.task import EnvConfig
 from allweather.wrappers.cameras import frame_space
 
-log = logging.getLogger(__name__)
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class StateEnv(gym.Env[np.ndarray, np.ndarray]):
@@ -70,16 +70,11 @@ class StateEnv(gym.Env[np.ndarray, np.ndarray]):
                 f"values in [-1, 1]; got shape {action.shape}: {action}."
             )
         if np.abs(action).max() > 1.001:
-            _warn_of_clipping()
+            _warn_once("Actions outside [-1, 1] are clipped.")
         return action.clip(-1, 1)
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         return self.simulator.state(), self.simulator.facts()
-
-
-@functools.cache
-def _warn_of_clipping() -> None:
-    log.warning("Actions outside [-1, 1] are clipped.")
 
 
 class PixelEnv(StateEnv):

@@ -61,23 +61,18 @@ class EnvConfig:
 class Task:
     """What is known of a task. The defaults suit an environment that promises nothing.
 
+    `Simulator` describes the fields that are not listed here.
+
     Attributes:
-        name: What results call it.
         has_masks: Says whether an environment can give foreground masks.
         observation_space: At its default size.
         cameras: The images in that observation.
-        max_env_steps: Where an episode is truncated.
-        step_seconds: The time that an env step stands for.
         action_repeat: The usual env steps to an agent step, or None if it repeats no action.
         scenes: What its cameras can show.
         resizable: Whether its observation is one frame, which it draws at any size.
         agent_ready: Whether its actions also lie in [−1, 1], so that agents need no `Interface`.
         positions: (D,) bool: the parts of its true state that a frame can show, or None if it has
             no such state. With one, `masks` also gives the `clean` and the `foreground` frame.
-        script: A written teacher.
-        has_success: Whether `info` tells of success, or None if only an episode can show that.
-        may_terminate: Whether episodes can end before their limit.
-        needs_baseline: Whether returns count from a random policy's, being far from 0 by chance.
         lightweight: Whether many of its environments may be open at once without being asked for.
         is_named: Whether its name says what it is. A factory may build anything.
         requires: The optional packages that it needs.

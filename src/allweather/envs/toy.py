@@ -1,7 +1,5 @@
 """`toy-dot`: steer a dot to a goal. It is drawn with NumPy, and agents learn it on a CPU."""
 
-import functools
-
 import numpy as np
 
 from allweather.core.seeds import derive_rng
@@ -15,6 +13,8 @@ from allweather.media.frames import Size
 DOT_RADIUS, DISC_RADIUS = 3 / 16, 6 / 16
 DOT, GOAL, GROUND = np.array([[1.0, 0.4, 0.15], [0.15, 0.9, 1.0], [0.1, 0.1, 0.15]])
 DISCS = 3
+# Means of 400 episodes, which a test measures again.
+RANDOM_RETURN, CONTROLLER_RETURN = 8.293161509512002, 47.05152351038123
 
 
 class ToyDot(Simulator):
@@ -118,29 +118,6 @@ class Discs(Backdrop):
         return self._toy.draw_over(picture)
 
 
-def controller(state: np.ndarray) -> np.ndarray:
-    """A tuned PD controller: from (..., 6) true states to (..., 2) actions."""
-    position, velocity, goal = np.split(state, 3, axis=-1)
-    return (18 * (goal - position) - 25 * velocity).clip(-1, 1)
-
-
-@functools.cache
-def anchors() -> tuple[float, float]:
-    """Measures the mean returns of random actions and of `controller`."""
-    toy, rng = ToyDot(), np.random.default_rng(0)
-
-    def play(seed: int, controlled: bool) -> float:
-        toy.reset(seed)
-        return sum(
-            toy.step(controller(toy.state()) if controlled else rng.uniform(-1, 1, 2))[0]
-            for _ in range(toy.max_env_steps)
-        )
-
-    random, best = (np.mean([play(s, c) for s in range(400)]) for c in (False, True))
-    return float(random), float(best)
-
-
 def normalise(total_reward: float) -> float:
-    """Puts a return on the scale on which random actions score 0, and `controller` 1."""
-    random, best = anchors()
-    return (total_reward - random) / (best - random)
+    """Puts a return on the scale on which random actions score 0, and a tuned controller 1."""
+    return (total_reward - RANDOM_RETURN) / (CONTROLLER_RETURN - RANDOM_RETURN)

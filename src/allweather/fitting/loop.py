@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from allweather.adapter.models.frozen import Frozen
-from allweather.adapter.models.monitor import Monitor, goodness
+from allweather.adapter.models.monitor import Monitor, evidence, goodness
 from allweather.compute.optim import restore_checkpoint, save_checkpoint
 from allweather.compute.weights import Weights
 from allweather.core.progress import progress
@@ -126,9 +126,9 @@ def train_monitor(trainer: Trainer, frames: Frames, updates: int) -> Monitor:
             batch = make_batch(frames.take(rows), counts, recipe, generator, trainer.stills)
             columns = batch.x, batch.clean, batch.mask, batch.task
             for x, clean, mask, task in zip(*(c.split(per_pass) for c in columns), strict=True):
-                repair, seen = frozen.explain(x, task)
+                repair, bottleneck = frozen.explain(x, task)
                 iou = None if frames.masks is None else mask_iou(repair.mask_logit > 0, mask > 0)
-                features.append(seen)
+                features.append(evidence(x, repair, bottleneck))
                 targets.append(goodness(iou, psnr(repair.restored, clean)))
             bar.advance()
     with torch.random.fork_rng(devices=[]):

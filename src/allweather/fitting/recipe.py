@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
-from annotated_types import Ge, Interval, Len
+from annotated_types import Ge, Interval
 
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
@@ -21,7 +21,6 @@ from allweather.core.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 Ablation = Literal["none", "single-expert", "mask-only", "rgb-only"]
-Width = Annotated[int, Interval(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,6 @@ class Recipe(Architecture):
             drops the loss on the restored frame, and rgb-only the loss on the mask.
     """
 
-    widths: Annotated[tuple[Width, ...], Len(2, 8)] = Architecture.widths
-    experts: Annotated[int, Interval(ge=1, le=64)] = Architecture.experts
-    unshuffle: Annotated[int, Interval(ge=1, le=8)] = Architecture.unshuffle
-    decoder_convs: Annotated[int, Interval(ge=1, le=8)] = Architecture.decoder_convs
-    decoder_gain: Annotated[float, Interval(ge=0.1, le=16)] = Architecture.decoder_gain
     steps: Count = 15_000
     batch_size: Annotated[int, Ge(2)] | None = 1024
     rate: Share = 1e-4

@@ -11,10 +11,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 from allweather.agents.registry import get_agent
 from allweather.compute.devices import pick_device
-from allweather.compute.weights import SHIPPED, Weights
+from allweather.compute.weights import SHIPPED, Weights, weights_file
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.imports import import_object, wrap_user_errors
@@ -24,7 +25,7 @@ from allweather.envs.task import EnvConfig, Task, frame_size
 from allweather.policies.sb3 import load_sb3
 from allweather.rollout.interface import Interface, InterfacedPolicy
 from allweather.rollout.policy import Policy, PolicySpec, RandomPolicy, Rngs
-from allweather.wrappers.batches import unstack
+from allweather.wrappers.transform import unstack
 
 log = logging.getLogger(__name__)
 PolicySource = StrPath | Policy | Callable[..., Any]
@@ -72,7 +73,7 @@ def load_policy(
     elif path is None:
         policy = wrap_callable(source)
     elif path.exists():
-        policy = _from_file(policy_file(path), str(source), device)
+        policy = _from_file(weights_file(path, "policy"), str(source), device)
     elif re.fullmatch(r"[\w.]+:\w+", str(source)):
         policy = wrap_callable(import_object(str(source), "policy"), str(source))
     else:
@@ -130,23 +131,12 @@ def _reference(task: str) -> Path:
     return shipped[task]
 
 
-def policy_file(path: Path) -> Path:
-    """Returns a run folder's policy file. Any other path is taken to be one."""
-    if not path.is_dir():
-        return path
-    if not (path / "policy.safetensors").exists():
-        raise InputError(
-            f"{path} holds no policy.safetensors. If its training was stopped, repeat the command."
-        )
-    return path / "policy.safetensors"
-
-
 def _from_file(path: Path, name: str, device: str) -> Policy:
     weights = Weights.load(path, "policy")
     with weights.trusting_config():
         policy = get_agent(weights.config["agent"]).load(weights, pick_device(device))
         if interface := weights.config.get("interface"):
-            policy = InterfacedPolicy(policy, Interface.rebuild(interface))
+            policy = InterfacedPolicy(policy, TypeAdapter(Interface).validate_python(interface))
     policy.name, policy.hash = name, weights.hash
     policy.training_seed = weights.provenance.get("seed")
     return policy

@@ -1,8 +1,7 @@
 """Between a user's environment and an agent, which sees one frame and acts in [−1, 1]."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,8 @@ import numpy as np
 from allweather.core.errors import InputError
 from allweather.media.frames import Size, resize_frames, resize_masks
 from allweather.rollout.policy import Policy, Rngs
-from allweather.wrappers.batches import unstack
 from allweather.wrappers.cameras import Camera
-from allweather.wrappers.layout import Layout
-from allweather.wrappers.transform import Info, Sample
+from allweather.wrappers.transform import Info, Sample, unstack
 
 
 @dataclass(frozen=True)
@@ -87,20 +84,6 @@ class Interface:
             return np.array(self.low + int(action))
         low, high = np.array(self.low), np.array(self.high)
         return (low + (high - low) * (action.reshape(low.shape) + 1) / 2).astype(np.float32)
-
-    def describe(self) -> dict[str, Any]:
-        """Returns what `rebuild` takes, for JSON."""
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def rebuild(cls, saved: Mapping[str, Any]) -> "Interface":
-        """Undoes `describe`."""
-        camera = saved["camera"]
-        layout: dict[str, Any] = {
-            key: value if key == "axes" else tuple(value) for key, value in camera["layout"].items()
-        }
-        camera = Camera(camera["name"], tuple(camera["keys"]), Layout(**layout))
-        return cls(**{**saved, "camera": camera, "size": tuple(saved["size"])})
 
 
 def _bounds(space: gym.Space) -> tuple[Any, Any, bool] | None:

@@ -12,7 +12,7 @@ import torch
 
 from allweather.envs.simulator import Scene, Script
 from allweather.media.frames import Size
-from allweather.wrappers.batches import stack
+from allweather.wrappers.transform import stack
 
 Rngs = Sequence[np.random.Generator]
 

@@ -12,8 +12,7 @@ import numpy as np
 from allweather.core.seeds import derive_rng, episode_seed
 from allweather.rollout.policy import NoisyPolicy, Policy
 from allweather.rollout.workers import RemoteEnv
-from allweather.wrappers.batches import stack
-from allweather.wrappers.transform import Info, Sample, Transform
+from allweather.wrappers.transform import Info, Sample, Transform, stack
 
 Columns = dict[str, np.ndarray]
 Preprocess = Callable[[Any, Sequence[Info]], Any]

@@ -1,31 +1,22 @@
-"""Environments in worker processes.
-
-A worker is a fresh interpreter that talks through its standard streams. Unlike a forked one it
-inherits no GL or CUDA state, and unlike a spawned one it does not run the user's script again.
-"""
+"""Environments in worker processes, which talk through their standard streams."""
 
 import contextlib
 import functools
-import json
 import os
 import pickle
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
+from allweather.core.machine import start_python
 from allweather.envs.registry import SIMULATORS
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from allweather.rollout.workers import serve; serve()"
-)
 _SECONDS_TO_EXIT = 3
 
 
@@ -33,13 +24,7 @@ class _Worker:
     """A process that answers requests in the order in which they were made."""
 
     def __init__(self) -> None:
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _START, json.dumps([*map(str, sys.path), str(Path.cwd())])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
-        )
+        self._process = start_python(serve, {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE)
 
     def ask(self, *request: Any) -> Callable[[], Any]:
         """Sends a request, and returns what waits for its answer."""

@@ -80,7 +80,7 @@ def run_stage(
         trained = {key: plan.config[key] for key in _CONDITIONS}
         config = {
             "agent": plan.config["agent"],
-            "interface": plan.setup.interface and plan.setup.interface.describe(),
+            "interface": plan.setup.interface and dataclasses.asdict(plan.setup.interface),
             "trained": trained | {"fixed_pixels": plan.setup.config.fixed_pixels},
             **config,
         }

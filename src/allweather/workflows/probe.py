@@ -17,7 +17,7 @@ from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter, output_for
 from allweather.agents.controller import Controller, ControllerPolicy, WorldModel
 from allweather.agents.setup import Setup
-from allweather.compute.weights import Weights
+from allweather.compute.weights import Weights, weights_file
 from allweather.core import files
 from allweather.core.bounds import Count, Natural, checked
 from allweather.core.errors import InputError
@@ -33,7 +33,7 @@ from allweather.envs.make import TaskSource, find_task
 from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation import probes
 from allweather.media.frames import resize_frames
-from allweather.policies.load import load_policy, policy_file, policy_warnings, trained_task
+from allweather.policies.load import load_policy, policy_warnings, trained_task
 from allweather.reporting.pages import REPORT
 from allweather.reporting.probes import FORMAT, write_probe_page, write_views
 from allweather.rollout.interface import InterfacedPolicy, bare_policy
@@ -232,7 +232,7 @@ def resolve(
     """
     for name in OUTPUTS:
         files.check_replaceable(Path(out, name), overwrite)
-    saved = Weights.load(policy_file(Path(run)), "policy").config
+    saved = Weights.load(weights_file(Path(run), "policy"), "policy").config
     agent = load_policy(Path(run), task)
     spec, trained = agent.spec, saved.get("trained", {})
     task = find_task(task or trained_task(agent), env_options)

@@ -12,16 +12,8 @@ from gymnasium.vector.utils import iterate
 
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, resize_frames
-from allweather.wrappers.cameras import (
-    Axes,
-    Camera,
-    Names,
-    Ranges,
-    find_cameras,
-    frame_space,
-    stack_size,
-)
-from allweather.wrappers.transform import FrameTransform, Info, Sample
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges, find_cameras, frame_space
+from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size
 
 
 class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +52,13 @@ class Camera:
             obs = obs[key]
         return obs
 
-    def put(self, array: np.ndarray, obs: Any) -> Any:
-        """Undoes `get`, in a shallow copy of `obs`."""
-        return _replace(obs, self.keys, array)
+    def put(self, array: np.ndarray, obs: Any, depth: int = 0) -> Any:
+        """Undoes `get`, in a shallow copy of `obs`, which lies under the first `depth` keys."""
+        if depth == len(self.keys):
+            return array
+        parts: Any = list(obs) if isinstance(obs, tuple) else copy.copy(obs)
+        parts[self.keys[depth]] = self.put(array, obs[self.keys[depth]], depth + 1)
+        return tuple(parts) if isinstance(obs, tuple) else parts
 
 
 def frame_space(size: Size) -> spaces.Box:
@@ -138,27 +142,3 @@ def _leaves(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces
             yield from _leaves(part, (*keys, key))
     else:
         yield keys, space
-
-
-def _replace(obs: Any, keys: Keys, array: np.ndarray) -> Any:
-    if not keys:
-        return array
-    parts: Any = list(obs) if isinstance(obs, tuple) else copy.copy(obs)
-    parts[keys[0]] = _replace(obs[keys[0]], keys[1:], array)
-    return tuple(parts) if isinstance(obs, tuple) else parts
-
-
-def stack_size(has_attr: Callable[[str], bool], get_attr: Callable[[str], Any]) -> int:
-    """Returns how many images a FrameStackObservation among an environment's wrappers stacks.
-
-    It goes by attributes, which can be asked of a worker process too. With no such wrapper, or
-    one that stacks only states, the answer is 1.
-    """
-    found = has_attr("stack_size") and has_attr("padding_value")
-    return get_attr("stack_size") if found and _holds_image(get_attr("padding_value")) else 1
-
-
-def _holds_image(obs: Any) -> bool:
-    if isinstance(obs, dict | tuple):
-        return any(map(_holds_image, obs.values() if isinstance(obs, dict) else obs))
-    return bool(readings(np.shape(obs)))

@@ -52,8 +52,6 @@ class Corrupt(FrameWrapper):
     ((64, 64, 3), 'rain')
     """
 
-    transform: "CorruptTransform"
-
     def __init__(
         self,
         env: Any,
@@ -72,18 +70,6 @@ class Corrupt(FrameWrapper):
         settings: Info = {"fixed_pixels": fixed_pixels, "backgrounds": backgrounds, "split": split}
         new_stream = functools.partial(Stream, suite, **settings)
         self.transform = CorruptTransform(self._cameras, new_stream, mask)
-
-    @property
-    def streams(self) -> dict[str, Stream]:
-        """Each camera's stream."""
-        return self.transform.streams[0]
-
-    @property
-    def stream(self) -> Stream:
-        """The stream of the only camera."""
-        if len(self.streams) > 1:
-            raise AttributeError("There are several cameras. Use `streams`, a dict by camera.")
-        return next(iter(self.streams.values()))
 
 
 class CorruptTransform(FrameTransform):

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, to_grey
 
-log = logging.getLogger(__name__)
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 Range = tuple[float, float]
 
@@ -113,7 +113,8 @@ class Layout:
         black, white = self.value_range
         levels = np.rint((parts.astype(np.float32) - black) * (255 / (white - black)))
         if not 0 <= levels.min() <= levels.max() <= 255:
-            _warn_of_clipping(black, white)
+            message = "Pixels outside [%g, %g] are clipped. Pass `value_range=` if that is wrong."
+            _warn_once(message, black, white)
             levels = np.nan_to_num(levels).clip(0, 255)
         return levels.astype(np.uint8)
 
@@ -186,9 +187,3 @@ def _check_range(value_range: Range | None, bounds: Range) -> Range:
     if not -math.inf < black < white < math.inf:
         raise InputError(f"value_range must be (black, white), low to high; got {value_range!r}.")
     return black, white
-
-
-@functools.cache
-def _warn_of_clipping(black: float, white: float) -> None:
-    message = "Pixels outside [%g, %g] are clipped. Pass `value_range=` if that range is wrong."
-    log.warning(message, black, white)

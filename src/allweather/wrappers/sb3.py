@@ -9,9 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
 from allweather.wrappers.base import put_members
-from allweather.wrappers.batches import unstack
-from allweather.wrappers.cameras import stack_size
-from allweather.wrappers.transform import FrameTransform, Info, Sample
+from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size, unstack
 
 _FINAL = "terminal_observation"
 

@@ -2,14 +2,14 @@
 
 import abc
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from allweather.wrappers.cameras import Camera
-from allweather.wrappers.layout import Layout
+from allweather.wrappers.layout import Layout, readings
 
 Info = dict[str, Any]
 # A stack that skips frames reaches back this many times its own length.
@@ -154,12 +154,50 @@ class FrameTransform(abc.ABC):
         slots: list[Slot] = []
         places = [0]
         if len(parts) > 1:
-            stack = self._stacks.setdefault(
-                (sample.member, camera.name), StackMemory(camera.layout)
-            )
-            slots, places = stack.match(parts, sample.is_first)
+            key = sample.member, camera.name
+            memory = self._stacks.setdefault(key, StackMemory(camera.layout))
+            slots, places = memory.match(parts, sample.is_first)
             parts = parts[places]
         frames = camera.layout.to_rgb(parts)
         sample.frames[camera.name] = frames
         sample.places[camera.name] = places
         return parts, frames, slots
+
+
+def stack_size(has_attr: Callable[[str], bool], get_attr: Callable[[str], Any]) -> int:
+    """Returns how many images a FrameStackObservation among an environment's wrappers stacks.
+
+    It goes by attributes, which can be asked of a worker process too. With no such wrapper, or
+    one that stacks only states, the answer is 1.
+    """
+    found = has_attr("stack_size") and has_attr("padding_value")
+    return get_attr("stack_size") if found and _holds_image(get_attr("padding_value")) else 1
+
+
+def _holds_image(obs: Any) -> bool:
+    if isinstance(obs, dict | tuple):
+        return any(map(_holds_image, obs.values() if isinstance(obs, dict) else obs))
+    return bool(readings(np.shape(obs)))
+
+
+def stack(members: Sequence[Any]) -> Any:
+    """Joins observations into one of the same form, with a batch axis on each array."""
+    first = members[0]
+    if isinstance(first, Mapping):
+        return {key: stack([member[key] for member in members]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map(stack, zip(*members, strict=True)))
+    return np.stack(members)
+
+
+def unstack(batch: Any) -> list[Any]:
+    """Undoes `stack`.
+
+    >>> unstack(stack([{"a": (1, 2)}, {"a": (3, 4)}])) == [{"a": (1, 2)}, {"a": (3, 4)}]
+    True
+    """
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, parts, strict=True)) for parts in unstack(tuple(batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*map(unstack, batch), strict=True))
+    return list(batch)

@@ -15,7 +15,7 @@ Results = dict[str, Tensor]
 State = tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Traits:
     """What is known of a restorer.
 

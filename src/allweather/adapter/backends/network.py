@@ -44,11 +44,7 @@ def load_net(weights: Weights) -> AcoMoe:
 
 
 class Network:
-    """Runs a weight file through PyTorch.
-
-    Attributes:
-        head: Which of its mask heads is in use.
-    """
+    """Runs a weight file through PyTorch, with the mask head whose number is `head`."""
 
     def __init__(self, weights: Weights, device: str | torch.device, task: str | None) -> None:
         make_fork_safe()

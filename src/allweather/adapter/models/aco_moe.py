@@ -9,16 +9,19 @@ Images are (B, 3, H, W) in [−1, 1]. In use, only the expert argmax π is compu
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from annotated_types import Interval, Len
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+Width = Annotated[int, Interval(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The shape of the network. The defaults are the paper's.
+    """The shape of the network. The defaults are the paper's. A `Recipe` checks the bounds.
 
     Attributes:
         widths: Channels at each level. Each level has half the side of the one before.
@@ -29,12 +32,12 @@ class Architecture:
         decoder_gain: A decoder has this many times the channels of the encoder.
     """
 
-    widths: tuple[int, ...] = (9, 18, 36, 72, 144)
-    experts: int = 9
-    unshuffle: int = 1
+    widths: Annotated[tuple[Width, ...], Len(2, 8)] = (9, 18, 36, 72, 144)
+    experts: Annotated[int, Interval(ge=1, le=64)] = 9
+    unshuffle: Annotated[int, Interval(ge=1, le=8)] = 1
     shared_trunk: bool = False
-    decoder_convs: int = 2
-    decoder_gain: float = 1.0
+    decoder_convs: Annotated[int, Interval(ge=1, le=8)] = 2
+    decoder_gain: Annotated[float, Interval(ge=0.1, le=16)] = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "widths", tuple(self.widths))  # JSON gives a list
@@ -112,7 +115,6 @@ class AcoMoe(nn.Module):
     """A shared encoder, a router and the experts. Calling it mixes the experts softly.
 
     Args:
-        shape: Its levels and experts.
         mask_heads: How many tasks have a last layer of their own for ℓ.
         specialist: A trained network of one expert. It stays frozen, and gives expert 0's Δ.
     """

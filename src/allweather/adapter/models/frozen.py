@@ -42,7 +42,7 @@ class Frozen:
     @torch.no_grad()
     def __call__(self, x: Tensor, task: Tensor | int = 0, judge: bool = True) -> Repair:
         """Repairs `x`. With `judge`, a monitor, where there is one, adds its confidence."""
-        repair, bottleneck = self._repair(x, task)
+        repair, bottleneck = self.explain(x, task)
         if self.net.monitor is None or not judge:
             return repair
         logit = self.net.monitor(evidence(x, repair, bottleneck))
@@ -50,11 +50,7 @@ class Frozen:
 
     @torch.no_grad()
     def explain(self, x: Tensor, task: Tensor | int = 0) -> tuple[Repair, Tensor]:
-        """Returns the repair, and the evidence that a monitor would judge it by."""
-        repair, bottleneck = self._repair(x, task)
-        return repair, evidence(x, repair, bottleneck)
-
-    def _repair(self, x: Tensor, task: Tensor | int) -> tuple[Repair, Tensor]:
+        """Returns the repair and the bottleneck, which make a monitor's `evidence`."""
         levels, pi = self.net.encode(x)
         if len(self.net.experts) == 1:
             decoded = self.net.decode(0, levels, x)

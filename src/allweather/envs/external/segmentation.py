@@ -104,16 +104,7 @@ class Segmenter:
         self._scene.flags[_SEGMENT] = segment
         if size not in self._buffers:
             self._buffers[size] = Buffers(model, size, fast=True)
-        mjr, viewport = self._buffers[size].mjr, mujoco.MjrRect(0, 0, size[1], size[0])
-        pixels = np.empty((*size, 3), np.uint8)
-
-        def draw() -> None:
-            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
-            mujoco.mjr_render(viewport, self._scene, mjr)
-            mujoco.mjr_readPixels(pixels, None, viewport, mjr)
-
-        gl.context().call(draw)
-        return pixels[::-1]
+        return gl.context().call(self._buffers[size].draw, self._scene, size)
 
 
 def _edges(frame: np.ndarray, size: Size) -> np.ndarray:

@@ -20,17 +20,9 @@ from allweather.envs.mujoco import gl
 from allweather.envs.task import EnvConfig, Task
 from allweather.media.frames import Size
 from allweather.wrappers.base import render_frame, rendered_size
-from allweather.wrappers.cameras import (
-    Axes,
-    Camera,
-    Names,
-    Ranges,
-    find_cameras,
-    frame_space,
-    stack_size,
-)
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges, find_cameras, frame_space
 from allweather.wrappers.corrupt import Corrupt
-from allweather.wrappers.transform import Info
+from allweather.wrappers.transform import Info, stack_size
 
 DEFAULT_MAX_STEPS = 1000
 

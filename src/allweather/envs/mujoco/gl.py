@@ -107,56 +107,50 @@ class Context:
         # shut the display down, and print a traceback.
         lasting = type("GLContext", (self._module.GLContext,), {"free": lambda self: None})
         try:
-            with self._restoring():
+            with _restoring(self._backend, self._module):
                 self._gl = lasting(16, 16)
             gl = importlib.import_module("OpenGL.GL")
-            self.renderer: str = self.call(lambda: gl.glGetString(gl.GL_RENDERER)).decode()
+            self.renderer: str = self.call(gl.glGetString, gl.GL_RENDERER).decode()
         except Exception as error:  # noqa: BLE001 (each backend has error types of its own)
             raise _failed(self._backend, error) from None
         self.software = any(word in self.renderer for word in ("llvmpipe", "softpipe", "Software"))
         self._survives_fork = self.software and os.environ["LP_NUM_THREADS"] == "0"
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Runs `function` with this context current."""
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs `function(*args)` with this context current."""
         if os.getpid() != self._pid and not self._survives_fork:
             raise AllweatherError(
                 "This worker was forked after its parent had rendered, and this OpenGL driver "
                 "would hang in it. Start workers by spawning: AsyncVectorEnv(..., context='spawn')."
             )
         # The garbage collector could free another renderer, which switches contexts.
-        with self._lock, gc_paused(), self._restoring():
+        with self._lock, gc_paused(), _restoring(self._backend, self._module):
             self._gl.make_current()
-            return function()
-
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        """Makes whatever was current before the block current again after it."""
-        restore = _save_current(self._backend, self._module)
-        try:
-            yield
-        finally:
-            restore()
+            return function(*args)
 
 
-def _save_current(name: str, module: Any) -> Callable[[], object]:
-    """Returns a function that brings back the context that is current now, or else none."""
-    if name == "glfw":
-        window = module.glfw.get_current_context()
-        return lambda: module.glfw.make_context_current(window)
-    if name == "osmesa":
-        mesa = module.osmesa
-        current = mesa.OSMesaGetCurrentContext()
-        width, height, _, buffer = (
-            mesa.OSMesaGetColorBuffer(current) if current else (0, 0, 0, None)
-        )
-        dtype = mesa.OSMesaGetIntegerv(mesa.OSMESA_TYPE) if current else module.GL.GL_FLOAT
-        return lambda: mesa.OSMesaMakeCurrent(current, buffer, dtype, width, height)
-    egl = module.EGL
-    display = egl.eglGetCurrentDisplay()
-    surfaces = egl.eglGetCurrentSurface(egl.EGL_DRAW), egl.eglGetCurrentSurface(egl.EGL_READ)
-    current = egl.eglGetCurrentContext()
-    egl.eglBindAPI(egl.EGL_OPENGL_API)
-    return lambda: egl.eglMakeCurrent(display or module.EGL_DISPLAY, *surfaces, current)
+@contextlib.contextmanager
+def _restoring(name: str, module: Any) -> Iterator[None]:
+    """Makes the context that was current before the block, or else none, current again after it."""
+    with contextlib.ExitStack() as after:
+        if name == "glfw":
+            after.callback(module.glfw.make_context_current, module.glfw.get_current_context())
+        elif name == "osmesa":
+            mesa = module.osmesa
+            current = mesa.OSMesaGetCurrentContext()
+            *size, _, buffer = mesa.OSMesaGetColorBuffer(current) if current else (0, 0, 0, None)
+            dtype = mesa.OSMesaGetIntegerv(mesa.OSMESA_TYPE) if current else module.GL.GL_FLOAT
+            after.callback(mesa.OSMesaMakeCurrent, current, buffer, dtype, *size)
+        else:
+            egl = module.EGL
+            display, current = egl.eglGetCurrentDisplay(), egl.eglGetCurrentContext()
+            surfaces = [egl.eglGetCurrentSurface(kind) for kind in (egl.EGL_DRAW, egl.EGL_READ)]
+            # MuJoCo has no display until the first context has been made.
+            after.callback(
+                lambda: egl.eglMakeCurrent(display or module.EGL_DISPLAY, *surfaces, current)
+            )
+            egl.eglBindAPI(egl.EGL_OPENGL_API)
+        yield
 
 
 @functools.cache

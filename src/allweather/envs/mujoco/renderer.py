@@ -11,8 +11,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from allweather.corruptions.suites import Palette
-from allweather.envs.mujoco import gl, paint
+from allweather.corruptions.suites import STOCK_PALETTE, Palette
+from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.base import Staging
 from allweather.media.frames import Size
 
@@ -25,7 +25,10 @@ _SHADOW = _BACKGROUND_EFFECTS[0]
 _FLAT = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
 _NO_RED, _ALL_RED = 255, 254  # the red of a geom's flat colour is the low byte of its number + 1
 _HIDDEN_GROUP = 5
+_FONT_SCALE = mujoco.mjtFontScale.mjFONTSCALE_50
 MIN_FACES = 200
+TEXTURES = ("grid", "skybox")
+_AGENT_MATERIALS = ("self", "skin")  # the dog has a skin
 
 
 class Buffers:
@@ -41,11 +44,20 @@ class Buffers:
                 setattr(settings.vis.quality, name, value)
             if mesh_cell:
                 decimate(settings, mesh_cell)
-        self.mjr = gl.context().call(
-            lambda: mujoco.MjrContext(settings, mujoco.mjtFontScale.mjFONTSCALE_50)
-        )
+        self.mjr = gl.context().call(mujoco.MjrContext, settings, _FONT_SCALE)
         self.mjr.readDepthMap = mujoco.mjtDepthMap.mjDEPTH_ZEROFAR
         weakref.finalize(self, _retired.append, self.mjr)
+
+    def draw(self, scene: mujoco.MjvScene, size: Size, depth: Any = None) -> np.ndarray:
+        """Returns (H, W, 3) uint8, and fills `depth` bottom up. Run it in the GL context."""
+        pixels, viewport = np.empty((*size, 3), np.uint8), mujoco.MjrRect(0, 0, size[1], size[0])
+        # Another environment may have drawn last.
+        if (self.mjr.offHeight, self.mjr.offWidth) != size:
+            mujoco.mjr_resizeOffscreen(*size[::-1], self.mjr)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self.mjr)
+        mujoco.mjr_render(viewport, scene, self.mjr)
+        mujoco.mjr_readPixels(pixels, depth, viewport, self.mjr)
+        return pixels[::-1].copy()
 
 
 _shared: weakref.WeakValueDictionary[Hashable, Buffers] = weakref.WeakValueDictionary()
@@ -59,13 +71,9 @@ class Renderer:
     """Draws the live model and data, so that whatever a task changes at reset shows.
 
     Args:
-        model: The model to draw.
-        data: Its state.
         camera: The index of a camera in the model.
-        size: (H, W).
         fast: Whether to trade the model's quality settings for `FAST_QUALITY`.
         assets: Names the model's textures and meshes. Renderers with the same share them.
-        staging: What is scenery, and so on.
     """
 
     def __init__(
@@ -87,7 +95,6 @@ class Renderer:
         self._camera.fixedcamid = camera
         self._options = mujoco.MjvOption()
         self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False  # as dm_control does
-        self._viewport = mujoco.MjrRect(0, 0, size[1], size[0])
         self._staging = staging
         self._furnished = staging.arm is not None
         self._effects[1] &= not (fast and self._furnished)
@@ -122,18 +129,17 @@ class Renderer:
         """Copies the model's height fields to GL memory, after a task has changed them."""
         for buffers in [value for value in vars(self).values() if isinstance(value, Buffers)]:
             for index in range(self._model.nhfield):
-                field = self._model, buffers.mjr, index
-                gl.context().call(functools.partial(mujoco.mjr_uploadHField, *field))
+                gl.context().call(mujoco.mjr_uploadHField, self._model, buffers.mjr, index)
 
     def repaint(self, palette: Palette) -> None:
         """Sets the colours of draws that ask to be painted. The live model is left as it is."""
         if self._furnished:
-            model = paint.tinted(self._model, palette, self._staging)
+            model = tinted(self._model, palette, self._staging)
         else:
-            model = paint.repainted(self._model, palette)
-            for name in paint.TEXTURES:
+            model = repainted(self._model, palette)
+            for name in TEXTURES:
                 texture = model, self._painted_buffers.mjr, model.tex(name).id
-                gl.context().call(functools.partial(mujoco.mjr_uploadTexture, *texture))
+                gl.context().call(mujoco.mjr_uploadTexture, *texture)
         self.palette = palette
         self._paints = []
         for name in ("mat_rgba", "geom_rgba"):
@@ -221,21 +227,10 @@ class Renderer:
             )
 
     def _draw(self, depth: np.ndarray | None, buffers: Buffers) -> np.ndarray:
-        pixels = np.empty((*self._size, 3), np.uint8)
-        mjr = buffers.mjr
-
-        def draw() -> None:
-            # Another environment may have drawn last.
-            if (mjr.offHeight, mjr.offWidth) != self._size:
-                mujoco.mjr_resizeOffscreen(*self._size[::-1], mjr)
-            for name in self._staging.live_textures:
-                mujoco.mjr_uploadTexture(self._model, mjr, self._model.tex(name).id)
-            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, mjr)
-            mujoco.mjr_render(self._viewport, self._scene, mjr)
-            mujoco.mjr_readPixels(pixels, depth, self._viewport, mjr)
-
-        gl.context().call(draw)
-        return pixels[::-1].copy()
+        for name in self._staging.live_textures:
+            texture = self._model.tex(name).id
+            gl.context().call(mujoco.mjr_uploadTexture, self._model, buffers.mjr, texture)
+        return gl.context().call(buffers.draw, self._scene, self._size, depth)
 
 
 @contextmanager
@@ -277,3 +272,44 @@ def out_of_view(model: Any, data: Any, camera: int, size: Size) -> np.ndarray:
     slopes = np.tan(np.radians(model.cam_fovy[camera]) / 2) * np.array([size[1] / size[0], 1])
     beyond = (np.abs(seen[:, :2]) + slopes * seen[:, 2:]) / np.hypot(1, slopes)  # it looks down −z
     return (beyond.max(1) > model.geom_rbound) & (model.geom_rbound > 0)  # a plane has no bound
+
+
+def repainted(model: mujoco.MjModel, palette: Palette) -> mujoco.MjModel:
+    """Returns a dm_control model in new colours. Markers, effectors and stars keep theirs."""
+    model = copy.copy(model)
+    for material in map(model.mat, range(model.nmat)):
+        if material.name in _AGENT_MATERIALS:
+            material.rgba[:3] = (material.rgba[:3] + palette.agent - STOCK_PALETTE.agent).clip(0, 1)
+
+    floor, sky = (_texels(model, name) for name in TEXTURES)
+    squares = floor[1:-1, 1:-1]  # the border is the edge mark
+    is_light = squares[..., 2:] > squares[..., 2].mean()
+    squares[:] = (255 * (palette.floor + 0.1 * is_light).clip(0, 1)).round()
+
+    # The sky fades from its colour to black, so a table for each channel rescales it.
+    stars = sky[..., 0] == 255
+    for channel, gain in enumerate(palette.sky / STOCK_PALETTE.sky):
+        table = (gain * (np.arange(256) + 0.5)).clip(0, 255).astype(np.uint8)
+        sky[..., channel] = table.take(sky[..., channel])
+    sky[stars] = 255
+    return model
+
+
+def tinted(model: mujoco.MjModel, palette: Palette, staging: Staging) -> mujoco.MjModel:
+    """Returns an arm's model, with its colours moved as far as the palette is from the stock."""
+    model = copy.copy(model)
+    parts = staging.arm, staging.scenery & ~staging.sky, staging.sky
+    for geoms, new, stock in zip(parts, palette, STOCK_PALETTE, strict=True):
+        # A geom's colour counts only where it is not MuJoCo's default. Else its material's does.
+        has_rgba = (model.geom_matid < 0) | (model.geom_rgba != (0.5, 0.5, 0.5, 1)).any(1)
+        materials = np.unique(model.geom_matid[geoms & ~has_rgba])
+        for table, rows in ((model.geom_rgba, geoms & has_rgba), (model.mat_rgba, materials)):
+            table[rows, :3] = (table[rows, :3] + new - stock).clip(0, None)
+    return model
+
+
+def _texels(model: mujoco.MjModel, name: str) -> np.ndarray:
+    """Returns a view of a texture, (H, W, 3) uint8."""
+    index = model.tex(name).id
+    shape = model.tex_height[index], model.tex_width[index], model.tex_nchannel[index]
+    return model.tex_data[model.tex_adr[index] :][: np.prod(shape)].reshape(shape)

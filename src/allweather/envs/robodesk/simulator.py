@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import importlib.util
+import sys
+import types
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ from PIL import Image
 
 from allweather.core.seeds import derive_rng
 from allweather.corruptions.backgrounds import Clips, open_clips, thumbnail
+from allweather.envs import requirements
 from allweather.envs.mujoco import gl
 from allweather.envs.mujoco.base import Arm
 from allweather.envs.robodesk import noise
@@ -189,3 +193,25 @@ class RoboDesk(Arm):
 
     def _resize_mask(self, mask: np.ndarray) -> np.ndarray:
         return self._resize(255 * mask.astype(np.uint8), Image.Resampling.BILINEAR) > 127
+
+
+def stock_robodesk() -> Any:
+    """Returns the package's environment, with no TV, to compare. Call `render(resize=False)`."""
+    requirements.require("robodesk")
+    gl.backend()
+    from allweather.envs.robodesk.scene import package_folder
+
+    spec = importlib.util.spec_from_file_location("_robodesk", package_folder() / "robodesk.py")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    old_gym = sys.modules.get("gym")
+    sys.modules["gym"] = types.SimpleNamespace(Env=object)  # type: ignore[assignment]
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        del sys.modules["gym"]
+        if old_gym:
+            sys.modules["gym"] = old_gym
+    env = module.RoboDesk("push_green", episode_length=0)
+    env._get_obs = dict  # its resizing needs an old Pillow
+    return env

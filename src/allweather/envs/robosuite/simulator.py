@@ -30,6 +30,12 @@ def stock_env(task: str, robot: str = ROBOTS[0], **options: Any) -> Any:
     return compat.load().make(task, robots=robot, **defaults | options)
 
 
+def stock_robosuite(task: str) -> Any:
+    """Returns robosuite's Door or Lift, which draws `agentview_image` at every env step."""
+    camera: dict[str, Any] = {"camera_heights": SIDE, "camera_widths": SIDE, "use_camera_obs": True}
+    return stock_env(task, has_offscreen_renderer=True, **camera)
+
+
 class Robosuite(Arm):
     """A `Simulator`. Actions move the hand (3) and rotate it (3), and then close the gripper."""
 

@@ -21,9 +21,10 @@ from allweather.core.progress import progress
 from allweather.corruptions.imaging import Draws
 from allweather.corruptions.operators import OPERATORS, VDCS
 from allweather.corruptions.stream import Stream
-from allweather.envs import stock
 from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
+from allweather.envs.robodesk.simulator import stock_robodesk
+from allweather.envs.robosuite.simulator import stock_robosuite
 from allweather.fitting.batches import build_mix
 from allweather.fitting.data import Frames
 from allweather.fitting.recipe import PRESETS
@@ -200,11 +201,11 @@ def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
     note = _error(fast, exact, exact.unwrapped.render, ARM_POSES)
     simulator, _, name = task.partition("-")
     if simulator == "robosuite":
-        theirs = stock.robosuite_with_camera(name.title())
+        theirs = stock_robosuite(name.title())
         height, width, _ = fast.observation_space.shape or ()
         draw = functools.partial(theirs.sim.render, width, height, camera_name="agentview")
     else:
-        theirs = stock.robodesk()
+        theirs = stock_robodesk()
         draw = functools.partial(theirs.render, resize=False)
     theirs.reset()
 
