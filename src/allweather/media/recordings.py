@@ -47,10 +47,9 @@ class Recording(NamedTuple):
             yield from (scale_frame(read_image(files[i]), size or self.size) for i in indices)
             return
         with open_video(self.path, size) as footage:
-            position = 0
+            frames = enumerate(footage.frames)
             for index in indices:
-                yield next(itertools.islice(footage.frames, index - position, None)).pixels
-                position = index + 1
+                yield next(frame.pixels for position, frame in frames if position == index)
 
 
 class Span(NamedTuple):

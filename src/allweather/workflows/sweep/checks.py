@@ -1,7 +1,6 @@
 """Checking jobs before any starts: each command's `resolve`, on stand-ins for what is to come."""
 
 import functools
-import inspect
 import json
 import logging
 import re
@@ -9,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from allweather.adapter.runtime import HUB_PREFIX, Adapter
-from allweather.agents.registry import get_agent
 from allweather.compute.devices import pick_device
-from allweather.core.bounds import resolve_preset
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath
 from allweather.corruptions.backgrounds import open_clips
@@ -22,7 +19,6 @@ from allweather.envs.make import find_task, task_name
 from allweather.envs.registry import plays_clips
 from allweather.envs.task import Task
 from allweather.fitting.data import DataSpec
-from allweather.fitting.recipe import PRESETS
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.policy import PolicySpec, RandomPolicy
 from allweather.workflows.sweep.file import Table
@@ -137,7 +133,6 @@ class Checker:
 
     def _resolve(self, job: Job, sources: Table) -> Any:
         """Calls the command's `resolve`, and returns what stands for the job's result."""
-        _check_settings(job)
         device = job.options.get("device", "auto")
         if self._runs_here or not re.fullmatch(r"cuda(:\d+)?", device):
             pick_device(device)
@@ -210,14 +205,3 @@ def _check_paths(job: Job) -> None:
                     f"There is no {key} at {path!r}. Give a path from the current folder, or a "
                     'stage as "@name".'
                 )
-
-
-def _check_settings(job: Job) -> None:
-    """Builds the preset with all its changes, of which `resolve` may not be given some."""
-    if job.command not in ("train", "fit"):
-        return
-    presets = get_agent(job.options["agent"]).presets if job.command == "train" else PRESETS
-    parameters = inspect.signature(workflow(job.command).resolve).parameters
-    settings = {k: v for k, v in job.arguments.items() if k not in (*parameters, *ENV_OPTIONS)}
-    preset = job.options.get("preset", parameters["preset"].default)
-    resolve_preset(presets, preset, settings)

@@ -14,11 +14,11 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from allweather.agents.registry import get_agent
-from allweather.core.bounds import Count, check_value
+from allweather.core.bounds import Count, check_value, resolve_preset
 from allweather.core.errors import InputError, check_choice, unknown
 from allweather.core.files import read_toml
-from allweather.envs.external.task import EnvOptions
-from allweather.fitting.recipe import Recipe
+from allweather.envs.external.task import ENV_OPTIONS, EnvOptions
+from allweather.fitting.recipe import PRESETS
 from allweather.workflows.sweep.jobs import COMMANDS, listed, workflow
 from allweather.workflows.sweep.slurm import check_resources
 
@@ -43,7 +43,6 @@ class Stage:
     """A table such as `[train.agents]`: one command, on every combination of its options.
 
     Attributes:
-        name: What references and folders call it.
         place: Where it is written, for an error.
         fixed: The options of all its jobs.
         grid: The options that vary, each with its values.
@@ -89,7 +88,6 @@ class SweepFile:
         stages: By name, in the order in which they are written.
         reduced: The stages that `[reduced]` changes, in that form.
         targets: The stages to run. Others run only as far as these need them.
-        out: The folder that it names, if any.
         slurm: What every job asks of Slurm.
     """
 
@@ -213,14 +211,15 @@ def _stage(name: str, command: str, place: str, fixed: Table) -> Stage:
 def read_options(command: str, written: Mapping[str, Any]) -> dict[str, Any]:
     """Checks a job's keys, types and bounds, and turns "none" into None where that is taken."""
     agent = None
-    settings: type | None = Recipe if command == "fit" else None
+    presets: Mapping[str, Any] = PRESETS if command == "fit" else {}
     if command == "train":
         if "agent" not in written:
             typos = difflib.get_close_matches("agent", written, cutoff=0.55)
             question = f" Is {typos[0]!r} meant to be that?" if typos else ""
             raise InputError(f"`agent` is missing.{question}")
         agent = _read_value("agent", written["agent"], str)
-        settings = type(get_agent(agent).presets["default"])
+        presets = get_agent(agent).presets
+    settings: type | None = type(next(iter(presets.values()))) if presets else None
     hints = _hints(command, settings)
     for key in written:
         if key in _RESERVED:
@@ -228,7 +227,13 @@ def read_options(command: str, written: Mapping[str, Any]) -> dict[str, Any]:
         if key not in hints:
             kind = f"key for {agent}" if agent else "key"
             raise unknown(kind, key, [*hints, *STAGE_KEYS])
-    return {key: _read_value(key, value, hints[key]) for key, value in written.items()}
+    options = {key: _read_value(key, value, hints[key]) for key, value in written.items()}
+    if presets:  # a job's `resolve` may not be given all of its settings before it starts
+        parameters = inspect.signature(workflow(command).resolve).parameters
+        others = (*parameters, *ENV_OPTIONS, *COMMANDS[command].label_keys, "task")
+        changes = {key: value for key, value in options.items() if key not in others}
+        resolve_preset(presets, options.get("preset", parameters["preset"].default), changes)
+    return options
 
 
 def _read_value(key: str, value: Any, hint: Any) -> Any:

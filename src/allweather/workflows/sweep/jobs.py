@@ -56,7 +56,6 @@ class Job:
 
     Attributes:
         name: Its folder's, inside the stage's.
-        command: train, collect, fit, evaluate or probe.
         options: The command's arguments. Another job stands for that job's result.
         out: The sweep's folder.
         task: The task that it is for, if it is for one.

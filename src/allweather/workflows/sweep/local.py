@@ -43,19 +43,16 @@ class Processes:
         ended = []
         for slot, (job, process) in list(self._running.items()):
             if (status := process.returncode) is not None:
-                self._release(slot)
+                del self._running[slot]
+                process.communicate()
                 ended.append((job, job.recorded_error(_exit_message(status))))
         return ended
 
     def close(self) -> None:
-        for slot in list(self._running):
-            self._release(slot)
-
-    def _release(self, slot: int) -> None:
-        _, process = self._running.pop(slot)
-        if process.poll() is None:
-            _kill(process.pid)
-        process.communicate()
+        for _, process in self._running.values():
+            if process.poll() is None:
+                _kill(process.pid)
+            process.communicate()
 
     def _environment(self, slot: int, job: Job) -> dict[str, str]:
         if self.slots == 1:
