@@ -176,9 +176,7 @@ def read_severities(
     plan: Mapping[str, Mapping[str, float]], scores: Sequence[Score]
 ) -> list[SeveritySweep]:
     """Gathers the scores of each planned sweep, without the adapter and with it."""
-    found: dict[tuple[str, bool], Score] = {}
-    for score in scores:
-        found.setdefault((score.suite, score.adapter is not None), score)
+    found = {(s.suite, s.adapter is not None): s for s in reversed(scores)}  # the first counts
     sweeps = []
     for (operator, steps), adapted in product(plan.items(), (False, True)):
         if ("clean", adapted) in found:

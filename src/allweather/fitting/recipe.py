@@ -89,7 +89,6 @@ class Recipe(Architecture):
 
     @property
     def architecture(self) -> Architecture:
-        """The fields that shape the network."""
         names = [field.name for field in dataclasses.fields(Architecture)]
         shape = Architecture(**{name: getattr(self, name) for name in names})
         return _single_expert(shape) if self.ablation == "single-expert" else shape

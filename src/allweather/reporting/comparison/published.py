@@ -109,9 +109,8 @@ def published_sections(lines: Sequence[Line]) -> list[Section]:
     """Returns a section for each paper with a table that the lines have something for."""
     sections = []
     for paper in papers():
-        if tables := [
-            _table(paper, source, lines) for source in paper.tables if source.ours(lines)
-        ]:
+        tables = [_table(paper, source, lines) for source in paper.tables if source.ours(lines)]
+        if tables:
             cited = f"Published rows are from “{paper.title}”, and were not measured here."
             sections.append(Section(f"Beside {paper.authors}", [cited, *paper.differences], tables))
     return sections
