@@ -1,1 +1,1 @@
-"""Episodes from our files and from recordings."""
+"""Episodes in files."""

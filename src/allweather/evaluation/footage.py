@@ -19,7 +19,7 @@ from allweather.core.progress import progress
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
-from allweather.data.motion import THRESHOLD, Background
+from allweather.fitting.recordings import MOTION_THRESHOLD, Background
 from allweather.media.panels import grid, panel
 from allweather.media.recordings import Span, digest, shrunk, spread
 
@@ -237,7 +237,7 @@ def write_scores(
         "scaled": next((pair for pair in sizes if pair[0] != pair[1]), None),
         "run_length": RUN,
         "max_psnr": MAX_PSNR,
-        "motion_threshold": THRESHOLD,
+        "motion_threshold": MOTION_THRESHOLD,
         "provenance": provenance,
     }
     write_json(folder / PAGE, page)

@@ -1,4 +1,4 @@
-"""Clean recordings as an episode file: split, sampled, and scaled to one working size."""
+"""Clean recordings as an episode file: split, sampled, masked, and scaled to one working size."""
 
 import collections
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from allweather.core.machine import check_fits
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes
-from allweather.data.motion import Background
 from allweather.media import recordings as media
 from allweather.media.frames import Size
 from allweather.media.recordings import Recording, Span
@@ -28,6 +27,9 @@ FEWEST_FRAMES = 10
 VALIDATION_FRAMES = 64
 _LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _LOSSY_THRESHOLD = 63  # over a codec's ringing, and under the darkest colour of DAVIS's palette
+MOTION_THRESHOLD = 25
+MEDIAN_FRAMES = 31
+MEDIAN_SIDE = 288
 
 
 class FootageSplit:
@@ -181,3 +183,20 @@ def _key(name: str) -> str:
     """Returns a clip's name without a video's suffix."""
     path = PurePosixPath(name)
     return str(path.with_suffix("")) if path.suffix.lower() in VIDEO_SUFFIXES else name
+
+
+class Background:
+    """The median of frames spread over a span: all that could be memorised of a fixed view.
+
+    It is kept at no more than `MEDIAN_SIDE` on the short side, to bound the memory.
+    """
+
+    def __init__(self, span: Span, side: int | None = None) -> None:
+        self._size = media.shrunk(span.recording.size, min(side or MEDIAN_SIDE, MEDIAN_SIDE))
+        indices = (span.start + place for place in media.spread([span.length], MEDIAN_FRAMES)[0])
+        self._median = np.median(list(span.recording.read(indices, self._size)), axis=0)
+
+    def moving(self, frame: np.ndarray) -> np.ndarray:
+        """Returns (H, W) bool: where a channel is over `MOTION_THRESHOLD` from the median."""
+        distance = np.abs(media.scale_frame(frame, self._size) - self._median).max(-1)
+        return media.scale_mask(distance > MOTION_THRESHOLD, (frame.shape[0], frame.shape[1]))
