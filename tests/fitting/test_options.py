@@ -11,6 +11,7 @@ import allweather as aw
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
 from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.monitor import evidence
 from allweather.adapter.runtime import load_weights
 from allweather.cli import main
 from allweather.compute.weights import Weights
@@ -228,9 +229,10 @@ def test_settings_that_conflict_with_init_are_refused(trained, tmp_path, capsys)
 
 
 def test_the_monitor_learns_on_whole_frames(tmp_path, monkeypatch):
-    sizes, explain = set(), Frozen.explain
+    sizes = set()
     monkeypatch.setattr(
-        Frozen, "explain", lambda self, x, task: sizes.add(x.shape[2:]) or explain(self, x, task)
+        "allweather.fitting.loop.evidence",
+        lambda x, *others: sizes.add(x.shape[2:]) or evidence(x, *others),
     )
     data = write(tmp_path / "e.h5", frames=FRAMES.repeat(2, 1).repeat(2, 2))
     aw.fit(data, tmp_path / "run", crop=16, **TINY)

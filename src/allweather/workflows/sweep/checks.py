@@ -37,7 +37,7 @@ _DEPENDANTS = {
 # Checking takes no GPU, and leaves it to a job whether it fits in the memory of its machine.
 _OVERRIDES: dict[str, Table] = {
     "train": {"device": "cpu"},
-    "fit": {"device": "cpu", "batch_size": 2},
+    "fit": {"device": "cpu"},
     "evaluate": {"device": "cpu"},
     "probe": {"frames": 1},
 }
