@@ -23,7 +23,8 @@ from allweather.rollout.interface import Actions
 
 ACTOR_EVERY = 2
 
-# The published action repeats that differ from dm_control's usual 4.
+# The published action repeats: of a family of tasks, and the exceptions.
+FAMILY_REPEATS = {"dm_control": 4}
 TASK_REPEATS = {
     **{f"cartpole-{goal}": 8 for goal in ("balance", "balance-sparse", "two-poles", "three-poles")},
     **{f"cartpole-{goal}": 8 for goal in ("swingup", "swingup-sparse")},
@@ -55,7 +56,7 @@ class Settings(StackSchedule):
     side = 84
 
     def repeat(self, task: Task) -> int | None:
-        return TASK_REPEATS.get(task.name, 4 if task.family == "dm_control" else task.action_repeat)
+        return TASK_REPEATS.get(task.name, FAMILY_REPEATS.get(task.family, task.action_repeat))
 
     def published(self, setup: Setup) -> dict[str, Any]:
         return {"env_steps": 500_000 * (setup.spec.action_repeat or 1)}

@@ -12,8 +12,8 @@ from gymnasium.vector.utils import iterate
 
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, resize_frames
-from allweather.wrappers.cameras import Axes, Camera, Names, Ranges, find_cameras, frame_space
-from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size
+from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, frame_space
+from allweather.wrappers.transform import FrameTransform, Info, Sample, put_members, stack_size
 
 
 class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -218,16 +218,6 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
             entries = _member_info(info, i) | added.get(i, {})
             batched = self._add_info(batched, {k: entries[k] for k in keys if k in entries}, i)
         return info | batched
-
-
-def put_members(cameras: Sequence[Camera], batch: Any, samples: Sequence[Sample]) -> Any:
-    """Returns a copy of a batch of observations in which the cameras show what the samples do."""
-    for camera in cameras:
-        arrays = camera.get(batch).copy()
-        for sample in samples:
-            arrays[sample.member] = camera.get(sample.obs)
-        batch = camera.put(arrays, batch)
-    return batch
 
 
 def _member_info(info: Info, index: int) -> Info:

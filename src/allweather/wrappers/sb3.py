@@ -8,8 +8,14 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
-from allweather.wrappers.base import put_members
-from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size, unstack
+from allweather.wrappers.transform import (
+    FrameTransform,
+    Info,
+    Sample,
+    put_members,
+    stack_size,
+    unstack,
+)
 
 _FINAL = "terminal_observation"
 

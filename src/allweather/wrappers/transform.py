@@ -201,3 +201,13 @@ def unstack(batch: Any) -> list[Any]:
     if isinstance(batch, tuple):
         return list(zip(*map(unstack, batch), strict=True))
     return list(batch)
+
+
+def put_members(cameras: Sequence[Camera], batch: Any, samples: Sequence[Sample]) -> Any:
+    """Returns a copy of a batch of observations in which the cameras show what the samples do."""
+    for camera in cameras:
+        arrays = camera.get(batch).copy()
+        for sample in samples:
+            arrays[sample.member] = camera.get(sample.obs)
+        batch = camera.put(arrays, batch)
+    return batch

@@ -18,6 +18,7 @@ from allweather.agents.schedule import Magnitude
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural
 from allweather.core.errors import InputError
+from allweather.envs.registry import base_name
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
 from allweather.rollout.runner import Columns, Info
@@ -27,9 +28,7 @@ FRAMES_AT_ONCE = 64
 # The published β of each suite, and the exceptions. RoboDesk has one setting under every suite.
 SUITE_BETAS = {"clean": 1.0, "video-uniform": 0.125, "video-diverse": 0.25}
 TASK_BETAS = {("ball-in-cup-catch", "video-uniform"): 0.25, ("cheetah-run", "video-diverse"): 0.125}
-SIMULATOR_WEIGHTS: dict[tuple[str, ...], dict[str, Any]] = {
-    ("robodesk",): {"alpha": 2.0, "beta": 0.125, "symmetric": False}
-}
+TASK_WEIGHTS = {"robodesk-tv": {"alpha": 2.0, "beta": 0.125, "symmetric": False}}
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Settings(FactoredSettings):
             suite = "video-diverse"
         beta = TASK_BETAS.get((setup.task.name, suite), SUITE_BETAS[suite])
         weights = {"alpha": 1.0, "beta": beta, "symmetric": suite == "clean"}
-        return super().published(setup) | SIMULATOR_WEIGHTS.get(setup.task.requires, weights)
+        return super().published(setup) | TASK_WEIGHTS.get(base_name(setup.task.name), weights)
 
 
 class Net(FactoredModel):

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from allweather.envs.mujoco import gl
-from allweather.envs.mujoco.base import MujocoSimulator, Staging
+from allweather.envs.mujoco.base import MujocoSimulator
+from allweather.envs.mujoco.staging import Staging
 from allweather.envs.registry import plain_name
 from allweather.envs.simulator import RenderMode
 from allweather.media.frames import Size

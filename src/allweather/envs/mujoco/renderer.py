@@ -13,7 +13,7 @@ import numpy as np
 
 from allweather.corruptions.suites import STOCK_PALETTE, Palette
 from allweather.envs.mujoco import gl
-from allweather.envs.mujoco.base import Staging
+from allweather.envs.mujoco.staging import Staging
 from allweather.media.frames import Size
 
 FAST_QUALITY = {"shadowsize": 256, "offsamples": 0, "numslices": 12, "numstacks": 8, "numquads": 1}

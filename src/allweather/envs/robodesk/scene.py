@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from allweather.envs.mujoco.base import Staging
+from allweather.envs.mujoco.staging import Staging
 from allweather.envs.robodesk.noise import TILE
 
 COLOURS = ("red", "green", "blue")

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from allweather.envs.mujoco.base import Arm, Staging
+from allweather.envs.mujoco.base import Arm
+from allweather.envs.mujoco.staging import Staging
 from allweather.envs.registry import CAMERAS, ROBOTS
 from allweather.envs.robosuite import compat
 from allweather.envs.robosuite.scripts import OPENING_SPEED, DoorScript, LiftScript

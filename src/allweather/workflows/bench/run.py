@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +24,7 @@ from allweather.corruptions.stream import Stream
 from allweather.envs.make import make
 from allweather.envs.mujoco.gl import describe_gl
 from allweather.envs.robodesk.simulator import stock_robodesk
-from allweather.envs.robosuite.simulator import stock_robosuite
+from allweather.envs.robosuite.simulator import SIDE, stock_robosuite
 from allweather.fitting.batches import build_mix
 from allweather.fitting.data import Frames
 from allweather.fitting.recipe import PRESETS
@@ -33,7 +33,6 @@ from allweather.media.frames import to_tensor
 from allweather.workflows.bench.agents import AGENTS, agent_calls, memory_growth
 
 TASK = "walker-walk"
-ARM_TASKS = ("robosuite-door", "robosuite-lift", "robodesk-tv")
 POSES = 16
 ARM_POSES = 4
 STEPS = 50
@@ -88,7 +87,7 @@ def bench(
         notes += memory_growth(device)
         parts = [_agent(ms, agent, where) for agent in AGENTS]
     elif sims:
-        parts = [_simulator(ms, task) for task in ARM_TASKS]
+        parts = [_simulator(ms, task, build) for task, build in STOCK.items()]
         notes.append(f"Renderer: {describe_gl()}")
     else:
         frames = _poses()
@@ -195,19 +194,39 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
 
 
-def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
+class Stock(NamedTuple):
+    """A simulator as its package ships it, and whether its own steps `draw` a frame."""
+
+    package: str
+    env: Any
+    draw: Callable[[], object]
+    steps_draw: bool
+
+
+def _robosuite(name: str) -> Stock:
+    env = stock_robosuite(name)
+    draw = functools.partial(env.sim.render, SIDE, SIDE, camera_name="agentview")
+    return Stock("robosuite", env, draw, steps_draw=True)
+
+
+def _robodesk() -> Stock:
+    env = stock_robodesk()
+    return Stock("robodesk", env, functools.partial(env.render, resize=False), steps_draw=False)
+
+
+STOCK: dict[str, Callable[[], Stock]] = {
+    "robosuite-door": functools.partial(_robosuite, "Door"),
+    "robosuite-lift": functools.partial(_robosuite, "Lift"),
+    "robodesk-tv": _robodesk,
+}
+
+
+def _simulator(ms: Timer, task: str, build: Callable[[], Stock]) -> Iterator[Timing]:
     """Times a frame and an agent step, beside the simulator as it ships."""
     fast, exact, rng = make(task), make(task, render="exact"), np.random.default_rng(0)
     note = _error(fast, exact, exact.unwrapped.render, ARM_POSES)
-    simulator, _, name = task.partition("-")
-    if simulator == "robosuite":
-        theirs = stock_robosuite(name.title())
-        height, width, _ = fast.observation_space.shape or ()
-        draw = functools.partial(theirs.sim.render, width, height, camera_name="agentview")
-    else:
-        theirs = stock_robodesk()
-        draw = functools.partial(theirs.render, resize=False)
-    theirs.reset()
+    stock = build()
+    stock.env.reset()
 
     def step_ours() -> None:
         if fast.step(rng.uniform(-1, 1, fast.action_space.shape))[3]:
@@ -215,12 +234,12 @@ def _simulator(ms: Timer, task: str) -> Iterator[Timing]:
 
     def step_theirs() -> None:
         action = rng.uniform(-1, 1, fast.action_space.shape)
-        theirs.step(action), theirs.step(action)
-        if simulator == "robodesk":  # robosuite's steps draw by themselves
-            draw()
+        stock.env.step(action), stock.env.step(action)
+        if not stock.steps_draw:
+            stock.draw()
 
-    yield Timing(f"render, {task}", ms(fast.unwrapped.render), simulator, ms(draw), note)
-    yield Timing(f"step, {task}", ms(step_ours), simulator, ms(step_theirs))
+    yield Timing(f"render, {task}", ms(fast.unwrapped.render), stock.package, ms(stock.draw), note)
+    yield Timing(f"step, {task}", ms(step_ours), stock.package, ms(step_theirs))
 
 
 def _agent(ms: Timer, agent: str, device: torch.device) -> Iterator[Timing]:
