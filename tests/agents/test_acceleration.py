@@ -12,6 +12,7 @@ from allweather.compute.acceleration import Acceleration, GraphedUpdate
 from allweather.rollout.interface import Actions
 
 AGENTS = [name for name in SHIPPED if name != "distill"]
+WITH_CELLS = {"dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"}
 each_agent = pytest.mark.parametrize("agent", AGENTS)
 
 
@@ -86,7 +87,8 @@ def test_compiled_cells_give_the_same_numbers(agent, compiler, build, windows):
         metrics, compiled = outcome(
             build(agent, acceleration=Acceleration(compiler=compiler)), windows
         )
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
+    if agent in WITH_CELLS:  # a new agent need not name any
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
     assert metrics == pytest.approx(expected, rel=1e-3, abs=1e-4)
     assert compiled == pytest.approx(action, abs=1e-3)
 

@@ -59,7 +59,7 @@ class Controller(nn.Module, abc.ABC):
         return type(self)(self.settings, self.size, self.actions).eval()
 
     def cells(self) -> Iterable[nn.Module]:
-        """The modules that are worth compiling."""
+        """The modules that are worth compiling. Each must have a `forward` from outside `nn`."""
         return ()
 
 
