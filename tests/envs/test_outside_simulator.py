@@ -91,6 +91,12 @@ def test_its_masks_keep_the_foreground_before_a_video():
     np.testing.assert_array_equal(copy.deepcopy(env).step([1])[0], env.step([1])[0])
 
 
+def test_its_attributes_are_set_through_the_environment():
+    simulator = aw.make("slider").unwrapped.simulator
+    simulator.x = 0.75
+    assert simulator.state().tolist() == [0.75]
+
+
 def test_it_is_collected_with_its_truth():
     file = EpisodeFile(aw.collect("slider", "random", "frames.h5", frames=22))
     assert {"frames", "foreground", "masks", "states"} <= file.shapes.keys()

@@ -20,6 +20,7 @@ from allweather.core.formats import (
     MODULES,
     SETTINGS,
     original_settings,
+    original_tensor_name,
     upgrade_settings,
     upgrade_tensor_name,
 )
@@ -49,12 +50,14 @@ def test_the_table_leads_from_each_old_key_to_todays(agent):
     found = dict.fromkeys(f"net.{name.rpartition('.')[0]}." for name in names if "." in name)
     assert [upgrade_tensor_name(f"net.{module}.", agent) for module in modules] == list(found)
 
+    assert [original_tensor_name(name, agent) for name in found] == [f"net.{m}." for m in modules]
+
     assert SETTINGS.get(agent, {}).keys() <= {*settings}
     for module in MODULES[agent]:
         assert any(f"{name}.".removeprefix("net.").startswith(f"{module}.") for name in modules)
 
 
-@pytest.mark.parametrize("agent", ["drqv2", "dreamerv3"])
+@pytest.mark.parametrize("agent", ["drqv2", "svea", "dreamerv3"])
 def test_a_format_1_file_keeps_its_hash_under_new_names(agent, tmp_path):
     path = V1 / f"{agent}.safetensors"
     weights = Weights.load(path, "policy")
@@ -62,7 +65,7 @@ def test_a_format_1_file_keeps_its_hash_under_new_names(agent, tmp_path):
     assert aw.load_policy(path).hash == weights.hash == header(path)["hash"]
     weights.save(tmp_path / "saved")
     again = Weights.load(tmp_path / "saved", "policy")
-    assert header(tmp_path / "saved")["format"] == 2
+    assert (header(tmp_path / "saved")["format"], again.hash) == (2, weights.hash)
     assert (again.tensors.keys(), again.config) == (weights.tensors.keys(), weights.config)
 
 

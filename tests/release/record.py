@@ -219,6 +219,7 @@ def training():
     for name, (agent, task, options) in runs.items():
         run = aw.train(agent, task, name, preset="debug", **options)
         found[name] = {"weights": weights(run / "policy.safetensors")}
+        found[name]["hash"] = aw.load_policy(run).hash
         found[name]["config"] = config(run / "config.json")
     options = {"frames": 160, "episode_steps": 20}
     found["probe"] = aw.probe("guided", "probe", **options)

@@ -119,6 +119,19 @@ def test_a_run_that_lacks_its_films_gets_them_and_keeps_its_rows(tmp_path, tiny_
     assert (tmp_path / "episodes.jsonl").read_text() == rows
 
 
+def test_a_damaged_film_is_named_and_a_users_file_among_them_is_kept(tmp_path):
+    options = {"suites": ["rain"], "episodes": 1, "video": False, "out": tmp_path}
+    aw.evaluate("toy-dot", "random", **options)
+    film, mine = next((tmp_path / "films").iterdir()), tmp_path / "films" / "take1.h5"
+    mine.write_text("mine")
+    film.write_bytes(film.read_bytes()[:100])
+    with pytest.raises(aw.InputError, match=f"{film.name} is damaged. Delete it"):
+        aw.evaluate("toy-dot", "random", **options)
+    film.unlink()
+    aw.evaluate("toy-dot", "random", **options)
+    assert (film.exists(), mine.read_text()) == (True, "mine")
+
+
 def same_but_for_charts(*pages):
     """Matplotlib gives the parts of a drawing random names."""
     return len({re.sub('data:image/svg[^"]*', "", page) for page in pages}) == 1

@@ -17,7 +17,12 @@ from torch import Tensor, nn
 
 from allweather.core.errors import InputError
 from allweather.core.files import check_format, replacing, to_json
-from allweather.core.formats import FORMAT, upgrade_settings, upgrade_tensor_name
+from allweather.core.formats import (
+    FORMAT,
+    original_tensor_name,
+    upgrade_settings,
+    upgrade_tensor_name,
+)
 
 SHIPPED = Path(__file__).parent.parent / "weights"
 
@@ -99,9 +104,13 @@ class Weights:
 
     @functools.cached_property
     def hash(self) -> str:
-        """12 hex digits of the SHA-256 of the tensors and their stored names, not of the header."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
+        """12 hex digits of the SHA-256 of the tensors and their names, not of the header.
+
+        A policy's names count as format 1 had them, so that results pair up across the formats.
+        """
+        agent, digest = self.config.get("agent"), hashlib.sha256()
+        named = {original_tensor_name(name, agent): t for name, t in self.tensors.items()}
+        for name, tensor in sorted(named.items()):
             digest.update(name.encode() + tensor.numpy().tobytes())
         return digest.hexdigest()[:12]
 

@@ -59,6 +59,15 @@ def upgrade_tensor_name(name: str, agent: str | None) -> str:
     >>> upgrade_tensor_name("net.net.filter.gru.norm.gain", "dreamerv3")
     'net.net.rssm.gru.norm.gain'
     """
-    for old, new in MODULES.get(str(agent), {}).items():
-        name = re.sub(rf"^((?:net\.)*){re.escape(old)}\.", rf"\g<1>{new}.", name)
+    return _renamed(name, MODULES.get(str(agent), {}))
+
+
+def original_tensor_name(name: str, agent: str | None) -> str:
+    """Undoes `upgrade_tensor_name`, for a hash that must be the same in both formats."""
+    return _renamed(name, {new: old for old, new in MODULES.get(str(agent), {}).items()})
+
+
+def _renamed(name: str, modules: Mapping[str, str]) -> str:
+    for before, after in modules.items():
+        name = re.sub(rf"^((?:net\.)*){re.escape(before)}\.", rf"\g<1>{after}.", name)
     return name

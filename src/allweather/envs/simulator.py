@@ -113,7 +113,10 @@ class WithDefaults:
     """Lends the defaults of `Simulator` to an object that meets it without deriving from it."""
 
     def __init__(self, simulator: Any) -> None:
-        self._simulator = simulator
+        vars(self)["_simulator"] = simulator
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._simulator, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_simulator":  # as a copy asks, before it is filled

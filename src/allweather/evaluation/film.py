@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from allweather.core.errors import InputError
 from allweather.corruptions.suites import get_suite
 from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.evaluation.protocol import Condition, Protocol
@@ -51,8 +52,13 @@ class Film(NamedTuple):
 
     @classmethod
     def load(cls, path: Path) -> "Film":
-        file = EpisodeFile(path)
-        (columns,) = file.read()
+        try:
+            file = EpisodeFile(path)
+            (columns,) = file.read()
+        except InputError:
+            raise InputError(
+                f"The film {path} is damaged. Delete it, and the same command films it again."
+            ) from None
         texts = {key: np.char.decode(columns[key]) for key in _TEXTS}
         return cls(columns | texts, file.header["fps"])
 

@@ -180,7 +180,7 @@ class Runs:
         return {"suite": suite, "episode": number, "films": films}
 
     def _remove_films(self, keep: Collection[str]) -> None:
-        for path in (self._folder / FILMS).glob("*.h5"):
+        for path in (self._folder / FILMS).glob("[0-9a-f]" * 12 + ".h5"):  # none of the user's
             if path.name not in keep:
                 path.unlink()
 
