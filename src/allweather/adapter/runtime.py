@@ -15,11 +15,11 @@ from allweather.adapter.backends.base import Output, Restorer, State, Traits
 from allweather.adapter.backends.foreign import CallableRestorer, Exported, OnnxRestorer, Session
 from allweather.adapter.backends.network import Network
 from allweather.adapter.scaling import BLEND, TILE, Rescaled
-from allweather.compute.weights import SHIPPED, Weights, weights_file
+from allweather.compute.weights import Weights, shipped_files, weights_file
 from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
-from allweather.core.imports import import_object, require
+from allweather.core.imports import import_object, is_import, require
 from allweather.media.frames import MAX_SIDE, check_frames, to_frames, to_tensor
 
 Arrays = dict[str, np.ndarray]
@@ -208,8 +208,7 @@ def open_restorer(source: Source, device: str | torch.device, task: str | None) 
     """Opens any of the sources that `Adapter.load` describes."""
     if callable(source):
         return CallableRestorer(source, source_name(source))
-    is_import = isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source)
-    if is_import and not str(source).startswith(HUB_PREFIX) and not Path(source).exists():
+    if is_import(source) and not str(source).startswith(HUB_PREFIX) and not Path(source).exists():
         return CallableRestorer(import_object(str(source), "restorer"), str(source))
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
@@ -245,7 +244,7 @@ def find_file(source: StrPath) -> Path:
     """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
         return _download(source)
-    shipped = {path.stem: path for path in sorted((SHIPPED / "adapters").glob("*.safetensors"))}
+    shipped = shipped_files("adapters")
     path = shipped.get(source, Path(source)) if isinstance(source, str) else Path(source)
     path = path.expanduser()
     if not path.exists():

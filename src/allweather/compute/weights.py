@@ -160,6 +160,11 @@ def _unreadable(path: Path) -> InputError:
     return InputError(f"{path} is a foreign file. Give a .safetensors file that allweather wrote.")
 
 
+def shipped_files(folder: str) -> dict[str, Path]:
+    """The weight files that ship under "adapters" or "policies", by name."""
+    return {path.stem: path for path in sorted((SHIPPED / folder).glob("*.safetensors"))}
+
+
 def weights_file(path: Path, kind: str) -> Path:
     """Returns a run folder's policy or adapter. Any other path is taken to be one."""
     file = path / f"{kind}.safetensors" if path.is_dir() else path

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -30,6 +31,11 @@ def require(module: str, purpose: str, otherwise: str = "") -> Any:
     except ImportError:
         fix = f"Run `pip install {_SOURCES[module]}`{f', or {otherwise}' if otherwise else ''}"
         raise AllweatherError(f"{purpose} needs {module}. {fix}.") from None
+
+
+def is_import(source: object) -> bool:
+    """Whether `source` is text of the form `module:name`."""
+    return isinstance(source, str) and bool(re.fullmatch(r"[\w.]+:\w+", source))
 
 
 def import_object(source: str, kind: str) -> Any:

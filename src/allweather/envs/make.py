@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
-from allweather.core.imports import import_object
+from allweather.core.imports import import_object, is_import
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import requirements
@@ -33,7 +33,6 @@ from allweather.wrappers.cameras import find_cameras, frame_space
 from allweather.wrappers.corrupt import Corrupt
 
 TaskSource = str | Callable[..., gym.Env] | Task
-_FACTORY = re.compile(r"[\w.]+:\w+")
 _RENDER_MODES = ["rgb_array"]
 
 
@@ -115,7 +114,7 @@ def find_task(source: TaskSource, options: Mapping[str, Any] | None = None) -> T
     name = task_name(source, settings.env_kwargs)
     if callable(source):
         return external_task(name, source, settings)
-    if _FACTORY.fullmatch(name):
+    if is_import(name):
         return external_task(name, import_object(name, "environment"), settings)
     if _is_id(name):
         return external_task(name, None, settings)
@@ -153,7 +152,7 @@ def task_name(source: TaskSource, env_kwargs: Mapping[str, Any] | None = None) -
 def is_variant(source: TaskSource, name: str) -> bool:
     """Whether a task may be the named one, perhaps with other options. A factory may be any."""
     given = task_name(source)
-    if callable(source) or _FACTORY.fullmatch(given) or not getattr(source, "is_named", True):
+    if callable(source) or is_import(given) or not getattr(source, "is_named", True):
         return True
     base = base_name(task_name(name))
     return base_name(given) in (base, f"allweather/{base}-v0")

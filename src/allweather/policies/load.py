@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,10 +14,10 @@ from pydantic import TypeAdapter
 
 from allweather.agents.registry import get_agent
 from allweather.compute.devices import pick_device
-from allweather.compute.weights import SHIPPED, Weights, weights_file
+from allweather.compute.weights import Weights, shipped_files, weights_file
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
-from allweather.core.imports import import_object, wrap_user_errors
+from allweather.core.imports import import_object, is_import, wrap_user_errors
 from allweather.envs.make import TaskSource, find_task, is_variant, task_name
 from allweather.envs.registry import base_name
 from allweather.envs.task import EnvConfig, Task, frame_size
@@ -74,7 +73,7 @@ def load_policy(
         policy = wrap_callable(source)
     elif path.exists():
         policy = _from_file(weights_file(path, "policy"), str(source), device)
-    elif re.fullmatch(r"[\w.]+:\w+", str(source)):
+    elif is_import(str(source)):
         policy = wrap_callable(import_object(str(source), "policy"), str(source))
     else:
         raise InputError(
@@ -121,7 +120,7 @@ def policy_warnings(policy: Policy, task: str) -> list[str]:
 
 
 def _reference(task: str) -> Path:
-    shipped = {path.stem: path for path in sorted((SHIPPED / "policies").glob("*.safetensors"))}
+    shipped = shipped_files("policies")
     if task not in shipped:
         raise InputError(
             f"No reference policy ships for {task}; there is one for {', '.join(shipped)}. "
