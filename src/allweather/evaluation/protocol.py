@@ -233,7 +233,7 @@ def plan_severities(
     if not 1 <= len(steps) <= MAX_SEVERITIES:
         raise InputError(f"A sweep has 1 to {MAX_SEVERITIES} severities above 0; got {len(steps)}.")
     modes = [mode for suite in suites for mode in get_suite(suite).modes]
-    if any(mode.operator.variant for mode in modes):
+    if any(mode.operator.variant == "release" for mode in modes):
         raise InputError("A sweep uses the paper's operators, so sweep vdcs, not vdcs-release.")
     operators = [mode.corruption for mode in modes if mode.corruption != "clean"]
     if not operators:
