@@ -6,7 +6,7 @@ import allweather as aw
 from allweather.core.files import read_rows
 from allweather.evaluation import results
 from allweather.evaluation.film import Film
-from allweather.reporting.evaluation_page import Evaluation
+from allweather.evaluation.outcome import Evaluation
 
 SWEEP = {"suites": ["rain"], "severities": [0.5, 1], "episodes": 3, "video": False}
 

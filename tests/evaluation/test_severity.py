@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import allweather as aw
+from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.statistics import half_severity
-from allweather.reporting.evaluation_page import Evaluation
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 

@@ -12,7 +12,7 @@ from allweather.core.errors import AllweatherError
 from allweather.reporting.tables import Table
 
 if TYPE_CHECKING:
-    from allweather.reporting.evaluation_page import Evaluation
+    from allweather.evaluation.outcome import Evaluation
     from allweather.reporting.footage_page import FootageScores
     from allweather.workflows.bench.run import Timing
     from allweather.workflows.map_files import Outcome

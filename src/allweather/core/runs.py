@@ -10,6 +10,8 @@ from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.core.formats import FORMAT, upgrade_settings
 
+REPORT = "report.html"
+
 
 class RunFolder:
     """The folder of one run. The same command may open it again, to carry on; no other may."""

@@ -37,6 +37,10 @@ class Design:
         tabled: How many of them the table of scores shows.
         severities: By operator, the suites of its severity sweep, each with its severity.
         video: Whether clips move, or are stills.
+        suites: Those that were asked for, which the gate judges.
+        fail_under: The gate's threshold, if there is a gate.
+        from_baseline: Whether the scores' shares count from the random policy's, if it was run.
+            The gate's always do.
     """
 
     conditions: Sequence[Condition]
@@ -45,6 +49,9 @@ class Design:
     episodes: int
     metric: Metric
     video: bool
+    suites: Sequence[str] = ()
+    fail_under: float | None = None
+    from_baseline: bool = True
 
 
 class Runs:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from allweather.core.files import check_format, read_json, read_rows
+from allweather.core.runs import REPORT
 from allweather.evaluation.footage import FORMAT, MAX_PSNR, PAGE, SCORES, example_path
-from allweather.reporting.pages import REPORT, embed, write_page
+from allweather.reporting.pages import embed, write_page
 from allweather.reporting.tables import Entry, Table, grouped
 
 OUTPUTS = (SCORES, PAGE, REPORT)

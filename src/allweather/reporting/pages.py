@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from allweather.core.files import write_text
+from allweather.core.runs import REPORT
 
-REPORT = "report.html"
 LEGEND_COLUMNS = 7
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("allweather.reporting", "."),

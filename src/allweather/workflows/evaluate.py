@@ -18,19 +18,19 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.imports import require
 from allweather.core.provenance import provenance
-from allweather.core.runs import open_run
+from allweather.core.runs import REPORT, open_run
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import UNSEEN
 from allweather.corruptions.suites import get_suite, suite_names
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
+from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol, plan_severities
 from allweather.evaluation.results import FILES, Design, Runs, unhashed
 from allweather.evaluation.statistics import Metric
 from allweather.policies.load import PolicySource, load_policy
-from allweather.reporting.evaluation_page import Evaluation, write_evaluation_page
-from allweather.reporting.pages import REPORT
+from allweather.reporting.evaluation_page import write_evaluation_page
 from allweather.workflows.command import command
 
 OUTPUTS = (*FILES, REPORT)
@@ -127,9 +127,13 @@ def resolve(
     protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
     swept = plan_severities(suites, severities)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
-    if task.needs_baseline and metric == "return":
+    from_baseline = task.needs_baseline and metric == "return"
+    if from_baseline:
         conditions.append(BASELINE)
-    design = Design(conditions, len(protocol.conditions(suites)), swept, episodes, metric, video)
+    tabled = len(protocol.conditions(suites))
+    design = Design(
+        conditions, tabled, swept, episodes, metric, video, suites, fail_under, from_baseline
+    )
     config = {
         "task": task.name,
         "policy": protocol.policy.hash or protocol.policy.name,

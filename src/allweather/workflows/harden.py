@@ -20,11 +20,11 @@ from allweather.core.runs import open_run
 from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
+from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.statistics import Metric
 from allweather.fitting.recipe import describe_recipe
 from allweather.fitting.trainer import check_memory
 from allweather.policies.load import PolicySource, load_policy
-from allweather.reporting.evaluation_page import Evaluation
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
 

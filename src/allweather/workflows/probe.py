@@ -25,6 +25,7 @@ from allweather.core.files import StrPath
 from allweather.core.machine import check_fits, cpu_name
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
+from allweather.core.runs import REPORT
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.backgrounds import THUMBNAIL
 from allweather.corruptions.suites import get_suite
@@ -34,7 +35,6 @@ from allweather.envs.task import EnvConfig, task_clips
 from allweather.evaluation import probes
 from allweather.media.frames import resize_frames
 from allweather.policies.load import load_policy, policy_warnings, trained_task
-from allweather.reporting.pages import REPORT
 from allweather.reporting.probes import FORMAT, write_probe_page, write_views
 from allweather.rollout.interface import InterfacedPolicy, bare_policy
 from allweather.rollout.policy import Policy, RandomPolicy

@@ -10,13 +10,14 @@ from pathlib import Path
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
+from allweather.core.runs import REPORT
 from allweather.reporting.comparison import formats
 from allweather.reporting.comparison.episodes import find_episodes, one_line
 from allweather.reporting.comparison.lines import gather
 from allweather.reporting.comparison.published import published_sections
 from allweather.reporting.comparison.tables import our_sections
 from allweather.reporting.curves import curve_panels, find_curves, group_curves
-from allweather.reporting.pages import REPORT, write_page
+from allweather.reporting.pages import write_page
 from allweather.reporting.probes import find_probes, probe_sections
 from allweather.workflows.command import command
 
