@@ -35,18 +35,23 @@ def load_policy(
     task: TaskSource | None = None,
     device: str = "cpu",
     vecnormalize: StrPath | None = None,
+    *,
+    trust: bool = False,
+    stochastic: bool = False,
 ) -> Policy:
     """Loads a policy, which has `reset()` and `act(obs)`.
 
     Args:
         source: "reference" for the task's shipped policy; "random"; a run folder or its
-            `policy.safetensors`; a Stable-Baselines3 model or its zip, which is unpickled and so
-            must be trusted; or your own function from observation to action, or class or object
-            with `reset` and `act`, given as itself or as "module:name".
+            `policy.safetensors`; a Stable-Baselines3 model or its zip; or your own function from
+            observation to action, or class or object with `reset` and `act`, given as itself or
+            as "module:name".
         task: Needed by "reference" and "random". A policy made for another task is refused.
         device: auto, cpu, cuda or cuda:N.
         vecnormalize: The file from `VecNormalize.save` that goes with a Stable-Baselines3 policy.
-            It is unpickled too.
+        trust: Lets a Stable-Baselines3 file build objects outside the allowed set, such as a
+            features extractor of your own. That can run any code.
+        stochastic: Samples a Stable-Baselines3 policy's actions, as `deterministic=False` does.
 
     >>> policy = load_policy("reference", task="walker-walk")
     >>> policy.spec.scene, policy.spec.size
@@ -60,7 +65,16 @@ def load_policy(
     if is_zip or (sb3 and isinstance(source, sb3.BaseAlgorithm)):
         title = str(source) if path else type(source).__name__
         statistics = None if vecnormalize is None else Path(vecnormalize)
-        return load_sb3(path or source, title, statistics, pick_device(device))
+        return load_sb3(
+            path or source,
+            title,
+            statistics,
+            pick_device(device),
+            trust=trust,
+            stochastic=stochastic,
+        )
+    if stochastic:
+        raise InputError("`stochastic` goes with a Stable-Baselines3 policy, and no other.")
     if vecnormalize is not None:
         raise InputError("`vecnormalize` goes with a Stable-Baselines3 zip, and no other policy.")
     if isinstance(source, str) and source in ("reference", "random"):

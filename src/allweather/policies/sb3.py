@@ -42,8 +42,9 @@ class Sb3Policy(Policy):
     inferred from how that differs from the environment's.
     """
 
-    def __init__(self, network: Any, name: str, normaliser: Any = None) -> None:
+    def __init__(self, network: Any, name: str, normaliser: Any, stochastic: bool) -> None:
         self.name = name
+        self._stochastic = stochastic
         self._network = network
         self._spaces = _entries(network.observation_space)
         self._routes: dict[str, _Route] = {}
@@ -93,7 +94,9 @@ class Sb3Policy(Policy):
             inputs[key] = array if before or shape is None else self._normalise(key, array)
         with wrap_user_errors(f"The policy {self.name}"):
             actions, memory = self._network.predict(
-                inputs if isinstance(obs, Mapping) else inputs[""], memory, deterministic=True
+                inputs if isinstance(obs, Mapping) else inputs[""],
+                memory,
+                deterministic=not self._stochastic,
             )
         return actions, (stacks, memory)
 
@@ -150,7 +153,15 @@ def _route(given: Shape | None, wanted: Shape) -> _Route | None:
     return None
 
 
-def load_sb3(source: Any, name: str, normaliser: Path | None, device: torch.device) -> Policy:
+def load_sb3(
+    source: Any,
+    name: str,
+    normaliser: Path | None,
+    device: torch.device,
+    *,
+    trust: bool = False,
+    stochastic: bool = False,
+) -> Policy:
     """Loads a zip, or takes a live model. Both files are unpickled, which can run any code."""
     require("stable_baselines3", name)
     from stable_baselines3.common.vec_env import VecNormalize
@@ -162,13 +173,17 @@ def load_sb3(source: Any, name: str, normaliser: Path | None, device: torch.devi
         if not isinstance(statistics, VecNormalize):
             raise InputError(f"{normaliser} is not a file from VecNormalize.save.")
     if not isinstance(source, Path):
-        return Sb3Policy(source.policy, name, statistics or source.get_vec_normalize_env())
+        return Sb3Policy(
+            source.policy, name, statistics or source.get_vec_normalize_env(), stochastic
+        )
     if normaliser is None:
         for beside in sorted(source.parent.glob("*[nN]orm*.pkl"))[:1]:
             log.warning("%s is not loaded. If it is this policy's, pass --vecnormalize.", beside)
     network, seed = _read_zip(source, device)
-    policy = Sb3Policy(network, name, statistics)
+    policy = Sb3Policy(network, name, statistics, stochastic)
     policy.hash = "+".join(file_hash(path) for path in (source, normaliser) if path)
+    if stochastic:
+        policy.hash += "+stochastic"
     policy.training_seed = seed
     return policy
 
