@@ -24,6 +24,10 @@ _SOURCES = {
 }
 
 
+class UserCodeError(InputError):
+    """A user's code failed, and the message says where."""
+
+
 def require(module: str, purpose: str, otherwise: str = "") -> Any:
     """Imports an optional module, or says what needs it, how to get it and how to do without."""
     try:
@@ -49,11 +53,16 @@ def import_object(source: str, kind: str) -> Any:
 
 @contextlib.contextmanager
 def wrap_user_errors(what: str) -> Iterator[None]:
-    """Turns an exception in a user's code into one line that says where it was raised."""
+    """Turns an exception or an exit in a user's code into one line that says where it was."""
     try:
         yield
-    except Exception as error:
+    except UserCodeError:
+        raise
+    except (Exception, SystemExit) as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
         is_external = not last.filename.startswith((_PACKAGE, "<"))
         place = f" ({last.filename}, line {last.lineno})" if is_external else ""
-        raise InputError(f"{what} raised {type(error).__name__}: {error}{place}") from error
+        did = f"raised {type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):
+            did = "called sys.exit(), so the run did not finish. Make it return instead."
+        raise UserCodeError(f"{what} {did}{place}") from error

@@ -12,7 +12,7 @@ import torch
 
 from allweather.envs.simulator import Scene, Script
 from allweather.media.frames import Size
-from allweather.wrappers.transform import stack
+from allweather.wrappers.transform import Info, stack
 
 Rngs = Sequence[np.random.Generator]
 
@@ -67,6 +67,10 @@ class Policy(abc.ABC):
             rng: A random stream for each episode.
         """
 
+    def read(self, obs: Any, infos: Sequence[Info]) -> Any:
+        """Makes what `step` is given from a batch of observations and their infos."""
+        return obs
+
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:  # noqa: B027
         """Raises an InputError if the policy knows that it does not suit these spaces."""
 
@@ -118,6 +122,9 @@ class NoisyPolicy(Policy):
         bounds: Any = (space.low, space.high) if is_continuous(space) else (-1, 1)
         self._low, self._high = bounds
         self._unit = np.nan_to_num(np.subtract(self._high, self._low) / 2, posinf=1)
+
+    def read(self, obs: Any, infos: Sequence[Info]) -> Any:
+        return self._policy.read(obs, infos)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         inner, noise = state or (None, 0.0)

@@ -105,10 +105,10 @@ def run_episodes(
     running, state = episodes, None
     while running:
         # An episode that has ended keeps its place in the batch, so the policy's state lines up.
-        batch = stack(obs)
+        batch, infos = stack(obs), [episode.info for episode in episodes]
         if preprocess:
-            batch = preprocess(batch, [episode.info for episode in episodes])
-        actions, state = policy.step(batch, state, rngs)
+            batch = preprocess(batch, infos)
+        actions, state = policy.step(policy.read(batch, infos), state, rngs)
         results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
         if on_step:
             on_step(len(running))

@@ -233,6 +233,8 @@ class Observed(gym.Wrapper):
     def _observe(self, obs: Any, info: Info) -> tuple[Any, Info]:
         if self._size:
             obs = render_frame(self, self._size)
+        if self.env.has_wrapper_attr("action_masks"):
+            info = info | {"action_masks": self.env.get_wrapper_attr("action_masks")()}
         return obs, (info | {"mask": self._masks(obs, info)}) if self._masks else info
 
     def _viewer(self) -> Any:
