@@ -1,4 +1,5 @@
 import errno
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -40,13 +41,33 @@ def test_a_changed_config_is_refused_by_name(tmp_path):
         pass
 
 
-def test_a_second_writer_is_refused(tmp_path):
-    with (
-        open_run(tmp_path, "fit", {}, {}),
-        pytest.raises(InputError, match="Another process"),
-        open_run(tmp_path, "fit", {}, {}),
-    ):
-        pass
+def test_another_command_is_a_second_writer_unless_the_first_runs_it(tmp_path):
+    def evaluate():
+        with open_run(tmp_path, "evaluate", {}, {}):
+            pass
+
+    with open_run(tmp_path, "harden", {}, {}, config_name="harden.json"):
+        evaluate()
+        with ThreadPoolExecutor() as pool, pytest.raises(InputError, match="Another process"):
+            pool.submit(evaluate).result()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "harden.json"]
+
+
+def test_a_row_is_never_joined_to_half_of_another(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    for ending, kept in (('{"a": 2', []), ('{"a": 2}', [{"a": 2}])):
+        path.write_text('{"a": 1}\n' + ending)
+        files.append_row(path, {"a": 3})
+        assert files.read_rows(path) == [{"a": 1}, *kept, {"a": 3}]
+
+
+def test_blank_lines_are_no_rows_but_are_counted_as_lines(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(b'\n{"a": 1}\r\n \r\n{"a": 2}\n\n')
+    assert files.read_rows(path) == [{"a": 1}, {"a": 2}]
+    path.write_text('\n{"a": 1}\n\nx\n{"a": 2}\n')
+    with pytest.raises(InputError, match="Line 4"):
+        files.read_rows(path)
 
 
 def test_other_work_is_not_written_over(tmp_path):

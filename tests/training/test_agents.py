@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -204,8 +205,9 @@ def test_bad_input_is_refused_before_the_first_step(agent, task, options, messag
 
 
 def test_a_second_process_is_refused(tmp_path):
-    with open_run(tmp_path, "train", {}, {}), pytest.raises(aw.InputError, match="Another process"):
-        train("drqv2", tmp_path)
+    with open_run(tmp_path, "train", {}, {}), ThreadPoolExecutor() as pool:
+        refusal = pool.submit(train, "drqv2", tmp_path).exception()
+    assert "Another process" in str(refusal)
 
 
 @pytest.mark.parametrize("fault", ["nan weights", "nan loss", "disk"])

@@ -1,16 +1,20 @@
 """Atomic writes, locks, JSON and TOML, hashes, and the format version of stored files."""
 
 import contextlib
+import fnmatch
+import glob
 import hashlib
 import json
 import logging
 import os
+import secrets
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from allweather.core.errors import InputError
+from allweather.core.locks import LOCK, BusyError, holding
 
 log = logging.getLogger(__name__)
 
@@ -33,33 +37,60 @@ def make_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` only if the block finishes."""
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Makes this thread the one writer of a file. See `core.locks.holding`."""
     make_folder(path.parent)
-    scratch = path.with_name(f".{path.stem}.partial{path.suffix}")
-    try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with holding(path.with_name(f".{path.name}{LOCK}"), path, wait) as abandoned:
+        if abandoned:
+            for scratch in path.parent.glob(_scratch_name(Path(glob.escape(path.name)), "?" * 8)):
+                scratch.unlink(missing_ok=True)
+        yield
 
 
 @contextlib.contextmanager
-def locked(lock: Path, wait: bool = False) -> Iterator[None]:
-    """Holds a folder's lock file. If another process has it, this waits or refuses."""
-    import filelock
-
-    try:
-        holding = filelock.FileLock(lock).acquire(blocking=wait)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another process is writing to {lock.parent}. Wait for it, or choose another "
-            "output folder."
-        ) from None
-    with holding:
+def locked_folder(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Makes a folder, and this thread its one writer. Clears what a killed writer left in it."""
+    make_folder(folder)
+    with holding(folder / LOCK, folder, wait) as abandoned:
+        if abandoned:
+            _clear_scratch(folder)
         yield
+
+
+def _clear_scratch(folder: Path) -> None:
+    for root, subfolders, names in os.walk(folder):
+        # A folder with a lock of its own is its own writer's to clear.
+        subfolders[:] = [name for name in subfolders if not os.path.lexists(Path(root, name, LOCK))]
+        for name in fnmatch.filter(names, f".?*{LOCK}"):
+            with contextlib.suppress(BusyError), locked(Path(root, name[1 : -len(LOCK)])):
+                pass
+
+
+@contextlib.contextmanager
+def claimed(path: Path, overwrite: bool) -> Iterator[None]:
+    """Locks a command's output file for all its work, and refuses one that has appeared since."""
+    with locked(path):
+        check_replaceable(path, overwrite)
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Locks `path`, and yields a scratch path that takes its place only if the block finishes."""
+    # The name is this writer's own, so that two never share a file even where there are no locks.
+    scratch = path.with_name(_scratch_name(path, secrets.token_hex(4)))
+    with locked(path):
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _scratch_name(path: Path, token: str) -> str:
+    return f".{path.stem}.{token}.partial{path.suffix}"
 
 
 def walk(folder: Path, strict: bool = False) -> Iterator[tuple[Path, list[str], list[Path]]]:
@@ -132,7 +163,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
-    """Adds one line to a JSON lines file."""
+    """Adds one line to a JSON lines file, in place of any half-written last row."""
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as ending:
+            ending.seek(-1, os.SEEK_END)
+            whole = ending.read() == b"\n"
+        if not whole:
+            write_rows(path, read_rows(path))
     with path.open("a", encoding="utf-8") as file:
         file.write(to_json(row) + "\n")
 
@@ -144,9 +181,11 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Reads a JSON lines file. A missing one is empty; a half-written last row is skipped."""
-    lines = path.read_bytes().strip().splitlines() if path.exists() else []
+    lines = path.read_bytes().rstrip().splitlines() if path.exists() else []
     rows = []
     for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
         try:
             rows.append({**json.loads(line)})
         except (TypeError, ValueError):

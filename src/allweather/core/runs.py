@@ -56,15 +56,14 @@ def open_run(
     """
     folder = Path(path)
     config_path = folder / config_name
-    taken = [name for name in outputs if (folder / name).exists()]
-    if taken and not config_path.exists():
-        raise InputError(
-            f"{folder} holds {taken[0]} from other work. Choose another output folder."
-        )
-    files.make_folder(folder)
     record = {"job": command, "config": config, "provenance": provenance}
     record = json.loads(files.to_json(record))
-    with files.locked(folder / f".{command}.lock"):
+    with files.locked_folder(folder):
+        taken = [name for name in outputs if (folder / name).exists()]
+        if taken and not config_path.exists():
+            raise InputError(
+                f"{folder} holds {taken[0]} from other work. Choose another output folder."
+            )
         if config_path.exists():
             _check_same(config_path, record)
         else:

@@ -12,7 +12,7 @@ import numpy as np
 import platformdirs
 
 from allweather.core.errors import InputError
-from allweather.core.files import locked, replacing, short_hash
+from allweather.core.files import locked_folder, replacing, short_hash
 from allweather.media.frames import Size
 from allweather.media.images import read_image
 from allweather.media.recordings import clip_files, find_clips, scale_frame
@@ -111,11 +111,10 @@ def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         return array
     array = make()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / ".lock", wait=True), replacing(path) as scratch:
+        with locked_folder(folder, wait=True), replacing(path) as scratch:
             _trim(folder, MAX_CACHE_BYTES - array.nbytes)
             np.save(scratch, array, allow_pickle=False)
-    except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
+    except OSError as error:
         log.warning("The cache cannot be written (%s). Set ALLWEATHER_CACHE to a folder.", error)
     return array
 

@@ -1,6 +1,5 @@
 """Running, failing, resuming and being killed."""
 
-import fcntl
 import multiprocessing
 import shutil
 import time
@@ -12,7 +11,7 @@ import torch
 
 import allweather as aw
 from allweather.cli import main
-from allweather.core.files import read_json, read_rows
+from allweather.core.files import locked_folder, read_json, read_rows
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import Processes
 
@@ -130,8 +129,7 @@ def test_a_job_that_another_sweep_is_doing_is_awaited_and_not_repeated(write):
     written = job.result.stat().st_mtime_ns
     (job.folder / "job.json").rename("record")
     job.log.unlink()
-    with ThreadPoolExecutor() as pool, (job.folder / ".job.lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with ThreadPoolExecutor() as pool, locked_folder(job.folder):
         second = pool.submit(aw.sweep, file, jobs=0)
         while not (job.log.exists() or second.done()):
             time.sleep(0.005)
@@ -176,7 +174,7 @@ CHECKPOINT, ROWS = "a/*/policy/checkpoint.safetensors", "e/*/episodes.jsonl"
         pytest.param(LONG, [CHECKPOINT, ROWS], id="bare"),
         pytest.param(
             LONG + ADAPTED,
-            [CHECKPOINT, "c/*/.frames.partial.h5", "f/*/panels/02.png", ROWS],
+            [CHECKPOINT, "c/*/.frames.*.partial.h5", "f/*/panels/02.png", ROWS],
             id="adapted",
             marks=pytest.mark.slow,
         ),
@@ -201,9 +199,8 @@ def test_a_killed_sweep_leaves_no_orphan_and_ends_with_the_same_rows(
         sweep.kill()
         sweep.join()
         folder = Path(*found[0].parts[:4])
-        with (folder / ".job.lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # an orphan would hold it until the job was done
-        assert not (folder / "job.json").exists()
+        with locked_folder(folder, wait=True):  # an orphan would hold it until the job was done
+            assert not (folder / "job.json").exists()
     path = found[0]
     with path.open("a") as rows:
         rows.write('{"format": 1, "task": "toy')

@@ -176,7 +176,7 @@ class Job:
     def run(self, handler: logging.Handler) -> str | None:
         """Does the job, records how it ended, and returns its error if it failed."""
         # Another sweep may have this job, or a process that is still dying.
-        with logging_to(handler), files.locked(self.folder / ".job.lock", wait=True):
+        with logging_to(handler), files.locked_folder(self.folder, wait=True):
             if self._finished():
                 return None
             self.write_labels()
