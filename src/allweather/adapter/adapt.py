@@ -62,8 +62,9 @@ class RestoreTransform(FrameTransform):
     Args:
         cameras: Where they lie in an observation. `restore` needs none.
         rule: What to do where the confidence is low.
-        trace: Adds to `info["adapter"]` the first camera's `input`, and what was made of it: the
-            `output`, `restored` and, where the adapter has them, `mask` and `confidence`.
+        trace: Adds to `info["adapter"]`, by camera, the newest `input`, the `output`, any
+            `confidence`, and which `fallback` it is, or "". Where the output leaves the
+            background out, also the `restored` frame and the `mask`.
     """
 
     def __init__(
@@ -82,7 +83,9 @@ class RestoreTransform(FrameTransform):
             )
         self.adapter = adapter
         self._trace = trace
-        self._names = [adapter.output, "confidence", *(["restored", "mask"] if trace else [])]
+        self._names = [adapter.output, "confidence"]
+        if trace and adapter.output != "restored":
+            self._names += ["restored", "mask"]
         self._streams: dict[tuple[int, str, tuple[int, ...]], _Stream] = {}
 
     def restore(self, frame: np.ndarray, is_first: bool = False) -> tuple[np.ndarray, float | None]:
@@ -116,15 +119,17 @@ class RestoreTransform(FrameTransform):
         for i, (stream, sample, camera, t) in enumerate(batch):
             stream.state = tuple(part[i] for part in state)
             made = {name: result[i] for name, result in results.items()}
-            output = made[self.adapter.output]
+            output, is_fallback = made.pop(self.adapter.output), False
             if "confidence" in made:
                 confidence = float(made["confidence"])
                 self.report(sample, camera, {"confidence": confidence})
             if self._rule.fallback:
                 output, is_fallback = stream.select(self._rule, frames[i], output, confidence)
                 self.report(sample, camera, {"fallback": is_fallback})
-            if self._trace and camera == self.cameras[0].name:
-                sample.added["adapter"] = made | {"input": frames[i], "output": output}
+            if self._trace:
+                fallback = self._rule.fallback if is_fallback else ""
+                trace = {"input": frames[i], "output": output, "fallback": fallback}
+                sample.added.setdefault("adapter", {})[camera] = made | trace
             sample.frames[camera][t] = output
 
 

@@ -98,7 +98,8 @@ class Recorder:
         names = corruption.split("+")
         if len(names) > 1 and get_suite(self.condition.suite).scene:
             del names[0]  # the change of scene is plain to see, and captions are short
-        trace = sample.added.get("adapter") or {"input": camera.read(sample.obs)[-1]}
+        trace = sample.added.get("adapter", {}).get(camera.name)
+        trace = trace or {"input": camera.read(sample.obs)[-1]}
         row = {"frames": trace["input"], "corruptions": corruption}
         row["captions"] = "+".join(names) + (f" {severity:.2f}" if severity else "")
         row |= {name: trace[name] for name in ("output", "confidence") if name in trace}

@@ -168,7 +168,7 @@ class Plan:
                 raise InputError(
                     'info["state"] must be there, at one size, on reset and on every step.'
                 )
-            given = info["adapter"]["input"] if setup.adapter else obs
+            given = info["adapter"][setup.task.cameras[0].name]["input"] if setup.adapter else obs
             return row | {"frames": obs, "unrepaired": resize_frames(given[None], obs.shape[:2])[0]}
 
         driver = bare_policy(self.driver or self.policy)
