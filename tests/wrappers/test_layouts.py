@@ -68,12 +68,10 @@ def test_what_is_unclear_is_refused_with_the_fix(film, space, options, fix):
         aw.Corrupt(film(space), **options)
 
 
-def test_an_observation_outside_its_space(film, caplog):
+def test_an_observation_outside_its_space(film):
     env = TransformObservation(film(), lambda obs: obs[1:], pixels(H, W, 3))
     with pytest.raises(aw.InputError, match=r"promises.*\(15, 24, 3\)"):
         aw.Corrupt(env).reset()
-    aw.Corrupt(converted(film(), np.float32, 0, 1)).reset()
-    assert "outside [0, 1]" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -85,7 +83,7 @@ def test_an_observation_outside_its_space(film, caplog):
         (Box(0, 255, (4, H, W, 3), np.float16), {}),
         (Box(0, 255, (H, W, 3), np.int64), {}),
         (Box(0, 1, (H, W, 6)), {"layout": "HW(TC)"}),
-        (Box(-np.inf, np.inf, (H, W, 3)), {"value_range": (-2, 2)}),
+        (Box(-np.inf, np.inf, (H, W, 3)), {"value_range": (-3, 3)}),
     ],
 )
 def test_clean_is_bit_for_bit_and_rain_stays_in_the_space(film, play, space, options):

@@ -1,6 +1,8 @@
 """Independent random streams from one seed."""
 
 import hashlib
+import os
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,8 @@ def episode_seed(seed: int, purpose: str, episode: int) -> int:
 class EpisodeSeeds:
     """Follows an environment's resets, of which only some give a seed.
 
+    Until one does, a copy of it (by deepcopy, pickle or fork) draws a stream of its own.
+
     Attributes:
         number: The last seed, plus the resets since. Taken modulo n, it makes consecutive
             episodes cover n choices evenly.
@@ -37,14 +41,30 @@ class EpisodeSeeds:
 
     def __init__(self, *purpose: str) -> None:
         self._purpose = purpose
-        self._rng = np.random.default_rng()
-        self.number = int(self._rng.integers(2**30))
+        self._is_seeded = False
+        self._draw_entropy()
+
+    @property
+    def is_unseeded_copy(self) -> bool:
+        """Whether its last stream, which no seed chose, is also that of its original."""
+        return not self._is_seeded and self._pid != os.getpid()
 
     def start(self, seed: int | None) -> np.random.Generator:
         """Returns the random stream of the episode that `seed` names, or else of the next one."""
-        if seed is None:
-            self.number += 1
-        else:
+        if seed is not None:
             self._rng = derive_rng(seed, *self._purpose)
             self.number = int(seed)
+            self._is_seeded = True
+        elif self.is_unseeded_copy:
+            self._draw_entropy()
+        else:
+            self.number += 1
         return self._rng.spawn(1)[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pid": None}
+
+    def _draw_entropy(self) -> None:
+        self._rng = np.random.default_rng()
+        self.number = int(self._rng.integers(2**30))
+        self._pid = os.getpid()

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from allweather.compute.devices import make_fork_safe
-from allweather.core.errors import InputError, check_range
+from allweather.core.errors import InputError, check_int, check_range
 from allweather.core.files import StrPath
 from allweather.core.seeds import EpisodeSeeds, derive_seed
 from allweather.corruptions.backgrounds import Backdrop, clips_for
 from allweather.corruptions.imaging import SegmentDraws
+from allweather.corruptions.operators import Operator
 from allweather.corruptions.schedule import Mode, Walk
 from allweather.corruptions.suites import Colours, Suite, Video, get_suite
 from allweather.media.frames import check_frames, to_tensor
@@ -23,12 +24,14 @@ class Stream:
 
     Args:
         suite: A name such as "vdcs", "rain@0.9" or "video-hard+vdcs".
-        seed: Fixes the schedule and the noise. The default is a fresh stream.
+        seed: Fixes the schedule and the noise. The default is a fresh stream, and another for
+            each copy.
         fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
         backgrounds: A folder of clips for a video suite. The default is generated scenes.
         split: The share of those clips to use: "train", "test" or "all".
         mean_stay: How long a mode lasts on average, in the unit of a call's `duration`. The
             default is the suite's, in steps.
+        frame_skip: The schedule moves on once in so many frames, after the first.
         camera: Streams with one seed and different cameras are independent.
 
     Attributes:
@@ -51,6 +54,7 @@ class Stream:
         backgrounds: StrPath | None = None,
         split: str = "test",
         mean_stay: float | None = None,
+        frame_skip: int = 1,
         camera: str = "",
     ) -> None:
         make_fork_safe()
@@ -68,6 +72,7 @@ class Stream:
         self._backdrop = Backdrop(scene, clips) if clips and isinstance(scene, Video) else None
         self.needs_mask = self._backdrop is not None
         self._mean_stay = mean_stay
+        self._frame_skip = check_int("frame_skip", frame_skip, 1)
         self._episodes = EpisodeSeeds("corruption", camera)
         self._episode_offset = derive_seed(0, camera) if camera else 0
         self.reset(seed)
@@ -97,6 +102,7 @@ class Stream:
             for chain, stream in zip(self.suite.chains, rngs, strict=True)
         ]
         self.modes: list[Mode] = []
+        self._num_frames = 0
 
     def __call__(
         self, frames: np.ndarray, mask: np.ndarray | None = None, duration: float = 1.0
@@ -111,12 +117,24 @@ class Stream:
         shape = check_frames(frames).shape
         truth = {} if mask is None else {"mask": _check_mask(mask, shape[:-1])}
         result = np.empty(shape, np.uint8)
+        self._leave_original()
         for t in np.ndindex(shape[:-3]):
             result[t] = self.step(frames[t], {k: v[t] for k, v in truth.items()}, duration)[0]
         return result
 
+    def next_modes(self, duration: float = 1.0) -> list[Mode]:
+        """Moves the schedule on by a frame, and returns its modes, which others can share."""
+        if self._num_frames == 0 or (self._num_frames - 1) % self._frame_skip == 0:
+            self.modes = [stage.walk.step(stage.pace(duration)) for stage in self._stages]
+        self._num_frames += 1
+        return self.modes
+
     def step(
-        self, frame: np.ndarray, truth: Truth, duration: float = 1.0
+        self,
+        frame: np.ndarray,
+        truth: Truth,
+        duration: float = 1.0,
+        modes: list[Mode] | None = None,
     ) -> tuple[np.ndarray, Truth]:
         """Corrupts one frame, and keeps what is known of it in line with it.
 
@@ -125,6 +143,7 @@ class Stream:
             truth: Any of `mask`, (H, W) bool, and `clean` and `foreground`, (H, W, 3) uint8.
                 They move with the frame when the camera shakes or a frame is dropped.
             duration: How long the frame lasts.
+            modes: From another stream's `next_modes`, to follow in place of this one's schedule.
         """
         result = check_frames(frame)
         check_range("duration", duration, 0, math.inf)
@@ -136,10 +155,21 @@ class Stream:
                 )
             result = self._backdrop(result, _check_mask(truth["mask"], frame.shape[:-1]))
             self._backdrop.advance()
-        for stage in self._stages:
-            result, truth = stage(result, truth, duration)
-        self.modes = [stage.mode for stage in self._stages]
+        self.modes = self.next_modes(duration) if modes is None else modes
+        for stage, mode in zip(self._stages, self.modes, strict=True):
+            result, truth = stage(result, truth, mode, duration / self._frame_skip)
         return frame.copy() if result is frame else result, truth
+
+    def _leave_original(self) -> None:
+        """Gives a copy of an unseeded stream its own chance. Weather that has begun goes on."""
+        if not self._episodes.is_unseeded_copy:
+            return
+        if not self.modes:
+            self.reset()
+            return
+        rngs = self._episodes.start(None).spawn(len(self._stages))
+        for stage, rng in zip(self._stages, rngs, strict=True):
+            stage.walk.rng, stage.operator = rng, None
 
 
 @dataclass
@@ -149,17 +179,22 @@ class _Stage:
     walk: Walk
     fixed_pixels: bool
     mean_stay: float | None
+    operator: Operator | None = None  # the one that its draws are for
     last: np.ndarray | None = None  # the last frame and its truth, for operators that move pixels
 
+    def pace(self, duration: float) -> float:
+        """Converts a duration into steps of the chain."""
+        if self.mean_stay is None:
+            return duration
+        return duration * (self.walk.chain.mean_stay / self.mean_stay)
+
     def __call__(
-        self, frame: np.ndarray, truth: Truth, duration: float
+        self, frame: np.ndarray, truth: Truth, mode: Mode, duration: float
     ) -> tuple[np.ndarray, Truth]:
-        chain = self.walk.chain
-        pace = duration * (chain.mean_stay / self.mean_stay) if self.mean_stay else duration
-        self.mode = self.walk.step(pace)
-        operator, severity = self.mode
-        if self.walk.entered:
+        operator, severity = mode
+        if self.walk.entered or operator != self.operator:
             self._draws = SegmentDraws(int(self.walk.rng.integers(2**63)))
+            self.operator, self.walk.entered = operator, False
         if severity and operator.moves:
             planes = _join(frame, truth)
             self._draws.previous = None
@@ -169,8 +204,8 @@ class _Stage:
             frame, truth = _split(moved[0], truth)
         elif severity:
             frame = operator.on_frames(frame[None], severity, self._draws, self.fixed_pixels)[0]
-        self._draws.elapsed += pace
-        if any(mode.operator.moves for mode in chain.modes):
+        self._draws.elapsed += self.pace(duration)
+        if any(other.operator.moves for other in self.walk.chain.modes):
             self.last = _join(frame, truth)
         return frame, truth
 

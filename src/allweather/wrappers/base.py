@@ -1,5 +1,6 @@
 """The base of the wrappers that change frames, for every kind of environment."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,11 @@ from gymnasium.vector.utils import iterate
 
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, resize_frames
+from allweather.wrappers.api import check_env, check_reset, check_step
 from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, frame_space
+from allweather.wrappers.checks import FrameCheck
 from allweather.wrappers.transform import FrameTransform, Info, Sample, put_members, stack_size
+from allweather.wrappers.viewers import isolate_viewers, temporary_viewer
 
 
 class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -29,7 +33,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self = super().__new__(cls)
         if wrapper := _vector_wrapper(env):
             cls.__init__(self, env, *args, **kwargs)
-            return wrapper(env, self.transform)
+            return wrapper(env, self.transform, self._check)
         # Gymnasium's spec rebuilds a wrapper from its arguments by name.
         _, _, *names = inspect.signature(cls.__init__).parameters
         kwargs |= dict(zip(names, args, strict=False))
@@ -47,17 +51,13 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         name = type(self).__name__
         if vector := _vector_wrapper(env):
             space, stack = vector.describe(env)
-        elif isinstance(env, gym.Env):
-            super().__init__(env)
+        else:
+            super().__init__(check_env(env, f"The environment for {name}"))
             space = env.observation_space
             stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
             self._autoresets = env.has_wrapper_attr("autoreset")
             self._ended = False
-        else:
-            raise InputError(
-                f"{name} wraps a gymnasium.Env, a Gymnasium vector environment or a "
-                f"Stable-Baselines3 VecEnv; got {env!r}. Build one first, as with gymnasium.make."
-            )
+        isolate_viewers()
         self._cameras = find_cameras(space, cameras, layout, value_range, stack)
         if self._cameras and size is not None:
             raise InputError(
@@ -74,13 +74,18 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if self._render_size:
             self.observation_space = frame_space(self._render_size)
             self._cameras = find_cameras(self.observation_space)
+        self._check = FrameCheck([] if self._render_size else self._cameras, value_range)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._ended = False
-        return self._observe(*self.env.reset(seed=seed, options=options), True, seed)
+        isolate_viewers()  # this may be a copy in a new process
+        obs, info = check_reset(self.env.reset(seed=seed, options=options), "The environment")
+        return self._observe(obs, info, True, seed)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = check_step(
+            self.env.step(action), "The environment"
+        )
         obs, info = self._observe(obs, info, self._ended, None)
         self._ended = self._autoresets and (terminated or truncated)
         return obs, reward, terminated, truncated, info
@@ -96,6 +101,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if self._render_size:
             obs = render_frame(self.env, self._render_size)
         sample = Sample(0, obs, info, is_first, seed)
+        self._check([sample])
         self.transform([sample])
         return sample.obs, info | sample.added
 
@@ -125,8 +131,13 @@ def rendered_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
             f'environment with render_mode="rgb_array"; it has {env.render_mode!r}.'
         )
     if size is None:
-        env.reset()
-        size = render_frame(env, None).shape[:2]
+        isolate_viewers()
+        base = env.unwrapped
+        rng = copy.deepcopy(base._np_random), base._np_random_seed
+        with temporary_viewer(env):
+            env.reset()
+            size = render_frame(env, None).shape[:2]
+        base._np_random, base._np_random_seed = rng
     return check_size(size)
 
 
@@ -142,9 +153,10 @@ def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
 class VectorFrameWrapper(gym.vector.VectorWrapper):
     """What `Corrupt` and `Adapt` return for a Gymnasium vector environment."""
 
-    def __init__(self, env: VectorEnv, transform: FrameTransform) -> None:
+    def __init__(self, env: VectorEnv, transform: FrameTransform, check: FrameCheck) -> None:
         super().__init__(env)
         self.transform = transform
+        self._check = check
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._ended = np.zeros(env.num_envs, bool)
         self._latest: dict[int, Sample] = {}
@@ -170,6 +182,7 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
             for i, one in enumerate(iterate(self.observation_space, obs))
             if chosen[i]
         ]
+        self._check(samples)
         self.transform(samples)
         return self._gather(obs, info, samples)
 
@@ -188,6 +201,7 @@ class VectorFrameWrapper(gym.vector.VectorWrapper):
             for sample in samples
             if same_step and sample.is_first and "final_obs" in sample.info
         ]
+        self._check([*finals, *samples])
         self.transform([*finals, *samples])
         obs, info = self._gather(obs, info, samples)
         if finals:

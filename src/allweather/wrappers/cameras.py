@@ -42,9 +42,26 @@ class Camera:
     keys: Keys
     layout: Layout
 
+    @property
+    def title(self) -> str:
+        """What an error calls it."""
+        return f"The camera {self.name!r}" if self.name else "The observation"
+
     def read(self, obs: Any) -> np.ndarray:
         """Returns this camera's frames in one observation, (T, H, W, 3) uint8, perhaps a view."""
-        return self.layout.to_rgb(self.layout.split(self.get(obs)))
+        return self.layout.to_rgb(self.split(obs))
+
+    def split(self, obs: Any) -> np.ndarray:
+        """Returns its array in one observation as (T, H, W, C), if that agrees with the space."""
+        try:
+            array = self.get(obs)
+        except (KeyError, IndexError, TypeError):
+            raise InputError(
+                f"{self.title} is in the observation space, but not in the observation. Correct "
+                "the space."
+            ) from None
+        self.layout.check(array, self.title)
+        return self.layout.split(array)
 
     def get(self, obs: Any) -> np.ndarray:
         """Returns this camera's array as it is, from one observation or from a batch."""
@@ -56,9 +73,19 @@ class Camera:
         """Undoes `get`, in a shallow copy of `obs`, which lies under the first `depth` keys."""
         if depth == len(self.keys):
             return array
-        parts: Any = list(obs) if isinstance(obs, tuple) else copy.copy(obs)
-        parts[self.keys[depth]] = self.put(array, obs[self.keys[depth]], depth + 1)
-        return tuple(parts) if isinstance(obs, tuple) else parts
+        key = self.keys[depth]
+        parts = dict(obs) if isinstance(obs, Mapping) else dict(enumerate(obs))
+        parts[key] = self.put(array, obs[key], depth + 1)
+        return with_parts(obs, list(parts.values()))
+
+
+def with_parts(like: Any, parts: Sequence[Any]) -> Any:
+    """Returns a dict, list or tuple of the same type and keys as `like`, which holds `parts`."""
+    if isinstance(like, Mapping):
+        result = copy.copy(like) if isinstance(like, dict) else {}
+        result.update(zip(like, parts, strict=True))
+        return result
+    return like._make(parts) if hasattr(like, "_make") else type(like)(parts)
 
 
 def frame_space(size: Size) -> spaces.Box:

@@ -9,6 +9,7 @@ import numpy as np
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.corruptions.backgrounds import Clips
+from allweather.corruptions.schedule import Mode
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite
 from allweather.wrappers.base import FrameWrapper
@@ -37,6 +38,10 @@ class Corrupt(FrameWrapper):
         value_range: (black, white) where the space's bounds do not settle them. One for all
             cameras, or a dict by camera.
         size: A side or (H, W) to scale `render()` to, where that is the observation.
+        shared_weather: Gives all cameras of an environment the same operator and severity at each
+            step, as in one room. Each still has its own drops and noise.
+        frame_skip: For a wrapper that stands inside a frame skip: the schedule moves on once in so
+            many frames, and so once for each of the agent's steps.
         fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
         backgrounds: A folder of clips, for a suite that swaps the background. `info` then holds
             the `clip`'s name.
@@ -61,6 +66,8 @@ class Corrupt(FrameWrapper):
         layout: Axes = None,
         value_range: Ranges = None,
         size: int | Sequence[int] | None = None,
+        shared_weather: bool = False,
+        frame_skip: int = 1,
         fixed_pixels: bool = False,
         backgrounds: StrPath | Clips | None = None,
         split: str = "test",
@@ -68,19 +75,25 @@ class Corrupt(FrameWrapper):
     ) -> None:
         super().__init__(env, cameras, layout, value_range, size)
         settings: Info = {"fixed_pixels": fixed_pixels, "backgrounds": backgrounds, "split": split}
-        new_stream = functools.partial(Stream, suite, **settings)
-        self.transform = CorruptTransform(self._cameras, new_stream, mask)
+        new_stream = functools.partial(Stream, suite, frame_skip=frame_skip, **settings)
+        self.transform = CorruptTransform(self._cameras, new_stream, mask, shared_weather)
 
 
 class CorruptTransform(FrameTransform):
     """Gives each camera of each member a stream."""
 
     def __init__(
-        self, cameras: list[Camera], new_stream: Callable[..., Stream], mask: MaskSource
+        self,
+        cameras: list[Camera],
+        new_stream: Callable[..., Stream],
+        mask: MaskSource,
+        shared_weather: bool = False,
     ) -> None:
         super().__init__(cameras)
         self._new_stream = new_stream
         self._mask = mask
+        self._shared_weather = shared_weather and self.keyed
+        self._weather: dict[int, Stream] = {}  # by member, the schedule that its cameras share
         self.streams = {0: self._new_streams()}
 
     def apply(self, samples: Sequence[Sample]) -> None:
@@ -89,17 +102,32 @@ class CorruptTransform(FrameTransform):
                 self.streams[sample.member] = self._new_streams()
             streams = self.streams[sample.member]
             masks = self._masks(sample) if streams[self.cameras[0].name].needs_mask else {}
+            modes = self._shared_modes(sample) if self._shared_weather else None
             for camera, stream in streams.items():
                 if sample.is_first:
                     stream.reset(sample.seed)
-                self._corrupt(sample, camera, stream, masks.get(camera))
+                self._corrupt(sample, camera, stream, masks.get(camera), modes)
                 self.report(sample, camera, _describe(stream, sample.info, camera))
 
     def _new_streams(self) -> dict[str, Stream]:
         return {c.name: self._new_stream(camera=c.name if self.keyed else "") for c in self.cameras}
 
+    def _shared_modes(self, sample: Sample) -> list[list[Mode]]:
+        """Returns the modes of each new frame of the camera that has the most."""
+        if sample.member not in self._weather:
+            self._weather[sample.member] = self._new_stream()
+        weather = self._weather[sample.member]
+        if sample.is_first:
+            weather.reset(sample.seed)
+        return [weather.next_modes() for _ in max(sample.frames.values(), key=len)]
+
     def _corrupt(
-        self, sample: Sample, camera: str, stream: Stream, masks: np.ndarray | None
+        self,
+        sample: Sample,
+        camera: str,
+        stream: Stream,
+        masks: np.ndarray | None,
+        modes: list[list[Mode]] | None,
     ) -> None:
         frames = sample.frames[camera]
         known = {} if self.keyed else _truth(sample.info, frames.shape[1:])
@@ -107,7 +135,9 @@ class CorruptTransform(FrameTransform):
         for t, frame in enumerate(frames):
             truth = known if t == len(frames) - 1 else {}  # `info` is about the newest frame
             result[t], moved = stream.step(
-                frame, truth if masks is None else truth | {"mask": masks[t]}
+                frame,
+                truth if masks is None else truth | {"mask": masks[t]},
+                modes=modes[t - len(frames)] if modes else None,
             )
         sample.added |= {key: moved[key] for key in known}
 

@@ -1,7 +1,6 @@
 """How an image observation holds its frames, and the way to RGB frames and back."""
 
 import functools
-import logging
 import math
 import re
 from dataclasses import dataclass
@@ -12,11 +11,11 @@ from gymnasium.spaces import Box
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, to_grey
 
-_warn_once = functools.cache(logging.getLogger(__name__).warning)
-
 Range = tuple[float, float]
 
 RANGES = ((0, 255), (0, 1), (-1, 1))
+# Resizing leaves a few values out of range: on average, by less than this share of it.
+_OVERSHOOT = 0.01
 # What is inferred. `layout=` takes any order of the axes.
 _USUAL = ("HW", "HWC", "CHW", "THWC", "TCHW", "THW", "HWT", "(TC)HW", "HW(TC)")
 
@@ -58,21 +57,45 @@ class Layout:
             )
         check_size(lengths[1:3])
         bounds = float(space.low.min()), float(space.high.max())
-        return cls(axes, space.shape, lengths, _check_range(value_range, bounds), bounds)
+        black, white = _check_range(value_range, bounds)
+        if bounds in RANGES:  # the user may have corrected them
+            bounds = min(bounds[0], black), max(bounds[1], white)
+        return cls(axes, space.shape, lengths, (black, white), bounds)
 
     @property
     def size(self) -> Size:
         """(H, W) of a frame."""
         return self.lengths[1], self.lengths[2]
 
-    def split(self, array: np.ndarray) -> np.ndarray:
-        """Rearranges an array into (T, H, W, C), keeping its dtype and values."""
+    def check(self, array: object, what: str) -> None:
+        """Refuses an array of another shape, with NaN, or out of range by more than overshoot."""
         if not isinstance(array, np.ndarray) or array.shape != self.shape:
             raise InputError(
-                f"The observation space promises a NumPy array of shape {self.shape}; got "
+                f"{what} breaks its space, which promises a NumPy array of shape {self.shape}; got "
                 f"{type(array).__name__} of shape {tuple(getattr(array, 'shape', ()))}. Correct "
                 "the space, or apply this wrapper before the one that converts the observation."
             )
+        if self._is_levels(array):
+            return
+        black, white = self.value_range
+        low, high = float(array.min()), float(array.max())
+        if not math.isfinite(high - low):
+            raise InputError(
+                f"{what} holds NaN or infinity, which is no picture. Mend the environment, or "
+                "replace those values in a wrapper, as with np.nan_to_num."
+            )
+        if black <= low and high <= white:
+            return
+        values = array.astype(np.float64)
+        excess = np.abs(values - values.clip(black, white)) / (white - black)
+        if excess.max() >= 1 or excess.mean() > _OVERSHOOT:
+            raise InputError(
+                f"{what} has values from {low:g} to {high:g}, outside the range [{black:g}, "
+                f"{white:g}]. Correct the space, or pass the true value_range=(black, white)."
+            )
+
+    def split(self, array: np.ndarray) -> np.ndarray:
+        """Rearranges an array into (T, H, W, C), keeping its dtype and values."""
         order = self._order
         return array.reshape([self.lengths[i] for i in order]).transpose(
             [order.index(i) for i in range(4)]
@@ -112,11 +135,7 @@ class Layout:
             return parts
         black, white = self.value_range
         levels = np.rint((parts.astype(np.float32) - black) * (255 / (white - black)))
-        if not 0 <= levels.min() <= levels.max() <= 255:
-            message = "Pixels outside [%g, %g] are clipped. Pass `value_range=` if that is wrong."
-            _warn_once(message, black, white)
-            levels = np.nan_to_num(levels).clip(0, 255)
-        return levels.astype(np.uint8)
+        return levels.clip(0, 255).astype(np.uint8)
 
 
 def readings(shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

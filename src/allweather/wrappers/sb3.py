@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
+from allweather.wrappers.checks import FrameCheck
 from allweather.wrappers.transform import (
     FrameTransform,
     Info,
@@ -23,9 +24,10 @@ _FINAL = "terminal_observation"
 class VecFrameWrapper(VecEnvWrapper):
     """What `Corrupt` and `Adapt` return for a VecEnv."""
 
-    def __init__(self, venv: VecEnv, transform: FrameTransform) -> None:
+    def __init__(self, venv: VecEnv, transform: FrameTransform, check: FrameCheck) -> None:
         super().__init__(venv)
         self.transform, self.metadata = transform, venv.metadata
+        self._check = check
 
     @staticmethod
     def describe(venv: VecEnv) -> tuple[gym.Space, int]:
@@ -41,6 +43,7 @@ class VecFrameWrapper(VecEnvWrapper):
         seeds = list(self.unwrapped._seeds)
         obs, infos = self.venv.reset(), self._inner_reset_infos()
         samples = [Sample(i, one, infos[i], True, seeds[i]) for i, one in enumerate(unstack(obs))]
+        self._check(samples)
         self.transform(samples)
         self.reset_infos = [sample.info | sample.added for sample in samples]
         return put_members(self.transform.cameras, obs, samples)
@@ -58,6 +61,7 @@ class VecFrameWrapper(VecEnvWrapper):
             for i, info in enumerate(infos)
             if dones[i] and _FINAL in info
         ]
+        self._check([*finals, *samples])
         self.transform([*finals, *samples])
         for sample in samples:
             target = self.reset_infos if sample.is_first else infos

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from allweather.wrappers.cameras import Camera
+from allweather.wrappers.cameras import Camera, with_parts
 from allweather.wrappers.layout import Layout, readings
 
 Info = dict[str, Any]
@@ -150,7 +150,7 @@ class FrameTransform(abc.ABC):
                 sample.added[key] = value
 
     def _take(self, sample: Sample, camera: Camera) -> tuple[np.ndarray, np.ndarray, list[Slot]]:
-        parts = camera.layout.split(camera.get(sample.obs))
+        parts = camera.split(sample.obs)
         slots: list[Slot] = []
         places = [0]
         if len(parts) > 1:
@@ -180,27 +180,52 @@ def _holds_image(obs: Any) -> bool:
     return bool(readings(np.shape(obs)))
 
 
+class _Column(np.ndarray):
+    """A batch of entries that are not arrays of one shape and dtype, which remembers them."""
+
+    members: Sequence[Any] | None = None
+
+
 def stack(members: Sequence[Any]) -> Any:
-    """Joins observations into one of the same form, with a batch axis on each array."""
+    """Joins observations into one of the same form, with a batch axis on each array.
+
+    Numbers and text become arrays too, and what is ragged an array of objects.
+    """
     first = members[0]
-    if isinstance(first, Mapping):
-        return {key: stack([member[key] for member in members]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map(stack, zip(*members, strict=True)))
-    return np.stack(members)
+    if isinstance(first, Mapping | tuple) and first and _are_alike(members):
+        keys = first if isinstance(first, Mapping) else range(len(first))
+        return with_parts(first, [stack([member[key] for member in members]) for key in keys])
+    try:
+        batch = np.stack(members)
+    except (ValueError, TypeError, RuntimeError):
+        batch = np.fromiter(members, object, len(members))
+    if all(type(m) is np.ndarray and m.ndim and m.dtype == batch.dtype for m in members):
+        return batch
+    column = batch.view(_Column)
+    column.members = list(members)
+    return column
 
 
 def unstack(batch: Any) -> list[Any]:
-    """Undoes `stack`.
+    """Undoes `stack`. Each entry comes back with the type that it had.
 
-    >>> unstack(stack([{"a": (1, 2)}, {"a": (3, 4)}])) == [{"a": (1, 2)}, {"a": (3, 4)}]
-    True
+    >>> unstack(stack([{"a": (1, "left"), "b": ()}, {"a": (2, None), "b": (0.5,)}]))
+    [{'a': (1, 'left'), 'b': ()}, {'a': (2, None), 'b': (0.5,)}]
     """
-    if isinstance(batch, Mapping):
-        return [dict(zip(batch, parts, strict=True)) for parts in unstack(tuple(batch.values()))]
-    if isinstance(batch, tuple):
-        return list(zip(*map(unstack, batch), strict=True))
+    if isinstance(batch, Mapping | tuple):
+        columns = map(unstack, batch.values() if isinstance(batch, Mapping) else batch)
+        return [with_parts(batch, parts) for parts in zip(*columns, strict=True)]
+    if isinstance(batch, _Column) and batch.members is not None:
+        return list(batch.members)
     return list(batch)
+
+
+def _are_alike(members: Sequence[Any]) -> bool:
+    """Whether they all have the keys of the first, a dict, or the length of the first, a tuple."""
+    first = members[0]
+    if isinstance(first, Mapping):
+        return all(isinstance(m, Mapping) and m.keys() == first.keys() for m in members)
+    return all(isinstance(m, tuple) and len(m) == len(first) for m in members)
 
 
 def put_members(cameras: Sequence[Camera], batch: Any, samples: Sequence[Sample]) -> Any:

@@ -7,9 +7,10 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+from allweather.compute.opengl import restoring_context
 from allweather.core.errors import AllweatherError
 from allweather.core.machine import gc_paused
 
@@ -24,11 +25,8 @@ BACKENDS = ("egl", "osmesa", "glfw")
 
 @functools.cache
 def backend() -> str:
-    """Returns the user's MUJOCO_GL, or sets it to a backend that works. Call before MuJoCo."""
-    # Software GL gains nothing from threads on small frames, and they do not survive a fork.
-    os.environ.setdefault("LP_NUM_THREADS", "0")
-    # With its render thread, dm_control prints a traceback at exit under OSMesa.
-    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")
+    """Returns the user's MUJOCO_GL, or sets it to a backend that works."""
+    _set_defaults()
     name = os.environ.get("MUJOCO_GL") or find_backend()
     if name not in BACKENDS:
         raise AllweatherError(
@@ -43,7 +41,37 @@ def backend() -> str:
             raise RuntimeError("there is no display")
     except (ImportError, AttributeError, OSError, RuntimeError) as error:
         raise _failed(name, error) from None
+    if name != "glfw":
+        _redirect_mujoco(module.GLContext)
     return name
+
+
+def prepare() -> None:
+    """Chooses a backend, if one works, for a user's code that may or may not render with MuJoCo.
+
+    Call it before that code is imported. It imports nothing itself.
+    """
+    _set_defaults()
+    if "mujoco" in sys.modules:
+        with contextlib.suppress(AllweatherError):
+            backend()
+    elif sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
+        with contextlib.suppress(AllweatherError):
+            os.environ["MUJOCO_GL"] = find_backend()
+
+
+def _set_defaults() -> None:
+    # Software GL gains nothing from threads on small frames, and they do not survive a fork.
+    os.environ.setdefault("LP_NUM_THREADS", "0")
+    # With its render thread, dm_control prints a traceback at exit under OSMesa.
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")
+
+
+def _redirect_mujoco(context: type) -> None:
+    """MuJoCo picks a context when it is imported: without MUJOCO_GL, one that needs a display."""
+    for name in ("mujoco", "mujoco.gl_context", "mujoco.rendering.classic.gl_context"):
+        if module := sys.modules.get(name):
+            vars(module)["GLContext"] = context
 
 
 def find_backend() -> str:
@@ -99,15 +127,15 @@ class Context:
 
     def __init__(self) -> None:
         self._backend = backend()
-        self._module: Any = importlib.import_module(f"mujoco.{self._backend}")
+        module: Any = importlib.import_module(f"mujoco.{self._backend}")
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._survives_fork = True
         # It lives as long as the process. Freeing it at exit would race other libraries that
         # shut the display down, and print a traceback.
-        lasting = type("GLContext", (self._module.GLContext,), {"free": lambda self: None})
+        lasting = type("GLContext", (module.GLContext,), {"free": lambda self: None})
         try:
-            with _restoring(self._backend, self._module):
+            with restoring_context(self._backend):
                 self._gl = lasting(16, 16)
             gl = importlib.import_module("OpenGL.GL")
             self.renderer: str = self.call(gl.glGetString, gl.GL_RENDERER).decode()
@@ -124,33 +152,9 @@ class Context:
                 "would hang in it. Start workers by spawning: AsyncVectorEnv(..., context='spawn')."
             )
         # The garbage collector could free another renderer, which switches contexts.
-        with self._lock, gc_paused(), _restoring(self._backend, self._module):
+        with self._lock, gc_paused(), restoring_context(self._backend):
             self._gl.make_current()
             return function(*args)
-
-
-@contextlib.contextmanager
-def _restoring(name: str, module: Any) -> Iterator[None]:
-    """Makes the context that was current before the block, or else none, current again after it."""
-    with contextlib.ExitStack() as after:
-        if name == "glfw":
-            after.callback(module.glfw.make_context_current, module.glfw.get_current_context())
-        elif name == "osmesa":
-            mesa = module.osmesa
-            current = mesa.OSMesaGetCurrentContext()
-            *size, _, buffer = mesa.OSMesaGetColorBuffer(current) if current else (0, 0, 0, None)
-            dtype = mesa.OSMesaGetIntegerv(mesa.OSMESA_TYPE) if current else module.GL.GL_FLOAT
-            after.callback(mesa.OSMesaMakeCurrent, current, buffer, dtype, *size)
-        else:
-            egl = module.EGL
-            display, current = egl.eglGetCurrentDisplay(), egl.eglGetCurrentContext()
-            surfaces = [egl.eglGetCurrentSurface(kind) for kind in (egl.EGL_DRAW, egl.EGL_READ)]
-            # MuJoCo has no display until the first context has been made.
-            after.callback(
-                lambda: egl.eglMakeCurrent(display or module.EGL_DISPLAY, *surfaces, current)
-            )
-            egl.eglBindAPI(egl.EGL_OPENGL_API)
-        yield
 
 
 @functools.cache
