@@ -8,9 +8,17 @@ from typing import Any
 from allweather.core.errors import InputError
 from allweather.core.files import check_format, read_json, read_rows
 from allweather.core.runs import REPORT
+from allweather.evaluation.decision import Decision, decide
+from allweather.evaluation.gate import gate
 from allweather.evaluation.protocol import FORMAT, Condition
 from allweather.evaluation.results import EPISODES, SUMMARY, Design, Row, row_key
-from allweather.evaluation.statistics import Score, SeveritySweep, read_severities, summarise
+from allweather.evaluation.statistics import (
+    Score,
+    SeveritySweep,
+    column,
+    read_severities,
+    summarise,
+)
 from allweather.evaluation.verdict import verdict
 
 
@@ -23,9 +31,11 @@ class Evaluation:
         rows: One for each episode, as in `episodes.jsonl`.
         scores: One for each suite without the adapter, and one with it.
         sweeps: One for each operator that was swept, without the adapter and with it.
-        verdict: The findings, in sentences.
+        decision: Whether to deploy the adapter. None without one.
+        reason: Why, in a sentence. None without an adapter.
+        verdict: The findings, in sentences. With an adapter, the first is the decision and reason.
         report: The path of `report.html`.
-        failures: A sentence for each suite that falls short of `fail_under`.
+        failures: A sentence for each reason why the run does not pass `fail_under`.
     """
 
     design: Design
@@ -33,6 +43,8 @@ class Evaluation:
     rows: list[Row]
     scores: list[Score]
     sweeps: list[SeveritySweep]
+    decision: Decision | None
+    reason: str | None
     verdict: list[str]
     report: Path
     failures: list[str]
@@ -51,10 +63,21 @@ class Evaluation:
             if not condition.baseline:  # an earlier run may have had other names for the weights
                 row |= {"policy": about["policy"], "adapter": row["adapter"] and about["adapter"]}
             rows.append(row)
-        scores = summarise(rows, design.metric)
+        scores = summarise(rows, design.metric, design.from_baseline)
         tabled, sweeps = scores[: design.tabled], read_severities(design.severities, scores)
-        findings = verdict(tabled, sweeps)
-        return cls(design, about, rows, tabled, sweeps, findings, folder / REPORT, failures=[])
+        decision, reason = decide(tabled)
+        findings, failures = verdict(tabled, sweeps), []
+        if decision:
+            findings.insert(0, f"{decision.capitalize()}. {reason}")
+        if design.fail_under is not None:
+            random = column((row for row in rows if row.get("baseline")), design.metric)
+            failures = gate(tabled, design.suites, random, design.fail_under)
+            if decision == "do not deploy":
+                failures.insert(0, findings[0])
+        report = folder / REPORT
+        return cls(
+            design, about, rows, tabled, sweeps, decision, reason, findings, report, failures
+        )
 
     def score(self, suite: str, adapted: bool = False) -> Score:
         """Returns a suite's score without the adapter, or with it."""

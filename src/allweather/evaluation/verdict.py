@@ -2,10 +2,36 @@
 
 from collections.abc import Sequence
 
+from allweather.evaluation.intervals import Estimate
 from allweather.evaluation.statistics import Score, SeveritySweep
 
-HARM_BELOW = 0.97
-FEW_EPISODES = 10
+_MEASURES = {
+    "return": "return",
+    "success": "success rate",
+    "success_once": "rate of success at any step",
+}
+
+
+def format_interval(estimate: Estimate, style: str = ".1%") -> str:
+    """Writes the two ends, or nothing if there is no interval.
+
+    >>> format_interval(Estimate(0.9, (0.555, 0.997)))
+    '55.5 to 99.7%'
+    """
+    return " to ".join(_number(end, style) for end in estimate.interval or ()).replace("% ", " ")
+
+
+def format_estimate(estimate: Estimate, style: str = ".1%") -> str:
+    """Writes a value with its interval. `style` is a format such as ".0%" or "+.2f".
+
+    >>> format_estimate(Estimate(1, (0.69, 1)), ".0%"), format_estimate(Estimate(3, None), ".0f")
+    ('100% (69 to 100%)', '3 (no interval)')
+    """
+    return f"{_number(estimate.value, style)} ({format_interval(estimate, style) or 'no interval'})"
+
+
+def _number(value: float, style: str) -> str:
+    return format(value, style.replace(".", "z."))  # never -0
 
 
 def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> list[str]:
@@ -14,54 +40,71 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> li
     bare = {score.suite: score for score in others if score.adapter is None}
     adapted = {score.suite: score for score in scores if score.adapter is not None}
     full_scene = bare.pop("clean", None)
-    style = number_style(scores)
-    earns = f"The policy earns {clean.mean.value:{style}} on clean input"
-    if clean.metric == "success":
-        earns = f"The policy succeeds in {clean.mean.value:{style}} of clean episodes"
-    if clean.baseline is not None:
-        earns += f" and a random one {clean.baseline:{style}}"
+    earns = _earns(clean, number_style(scores))
     if clean.recovery is None:
-        return [f"{earns}, so it has nothing to lose."]
+        return [f"{earns}, so it has nothing to lose.", *_successes(scores)]
     lines = []
     for suite, score in bare.items():
         line = f"Under {suite} the policy keeps {_share(score)} of its clean {measure(clean)}"
         if suite in adapted:
             line += f"; behind the adapter, {_share(adapted[suite])}"
         lines.append(line + ".")
-    if clean.baseline is not None:
-        lines.append(f"{earns}; shares count from the latter.")
-    elif not bare:
-        lines.append(f"{earns}.")
+    lines.append(
+        f"{earns}." if clean.baseline is None else f"{earns}; shares count from the latter."
+    )
     if full_scene:
         lines.append(
             f"Colour and video suites start from the full scene, on which the bare policy keeps "
             f"{_share(full_scene)} even when it is clean."
         )
     lines += _weakest(sweeps)
-    if "clean" in adapted and (kept := adapted["clean"].recovery):
-        if kept.value < HARM_BELOW:
-            unsure = kept.interval is None or kept.interval[1] >= 1
-            lines.append(
-                f"The adapter makes clean input worse: the policy keeps {kept.value:.1%} there"
-                + (", though these episodes cannot rule out chance." if unsure else ".")
-            )
-        else:
-            lines.append(f"On clean input it keeps {kept.value:.1%} behind the adapter.")
-    if len(clean.returns) < FEW_EPISODES:
-        lines.append(f"With under {FEW_EPISODES} episodes, intervals tend to be too narrow.")
+    if "clean" in adapted:
+        lines.append(f"On clean input it keeps {_share(adapted['clean'])} behind the adapter.")
+    lines += _successes(scores)
+    if any(score.recovery and not score.recovery.interval for score in others):
+        lines.append("These episodes are too few to bound every share, so run more.")
     return lines
 
 
 def measure(score: Score) -> str:
-    return "success rate" if score.metric == "success" else "return"
+    return _MEASURES[score.metric]
 
 
 def number_style(scores: Sequence[Score]) -> str:
     """The format of the means. Those of a user's environment may be small."""
-    if scores[0].metric == "success":
+    if scores[0].metric != "return":
         return ".0%"
     largest = max(abs(score.mean.value) for score in scores)
+    if 0 < largest < 0.1:
+        return ".3g"
     return ".2f" if scores[0].baseline is not None and largest < 50 else ".0f"
+
+
+def _earns(clean: Score, style: str) -> str:
+    score = format_estimate(clean.mean, style)
+    sentence = {
+        "return": f"The policy earns {score} on clean input",
+        "success": f"The policy succeeds in {score} of clean episodes",
+        "success_once": f"The policy succeeds at some step in {score} of clean episodes",
+    }[clean.metric]
+    if clean.baseline is None:
+        return sentence
+    return f"{sentence} and a random one {_number(clean.baseline, style)}"
+
+
+def _successes(scores: Sequence[Score]) -> list[str]:
+    """Gives both rates for the first condition in which success came and went."""
+    for score in scores:
+        if score.success_once is not None and score.success_once != score.success:
+            once, at_end = score.rate("success_once"), score.rate("success")
+            where = "On clean input" if score.suite == "clean" else f"Under {score.suite}"
+            who = "the policy" if score.adapter is None else "the policy behind the adapter"
+            return [
+                f"{where} {who} succeeds at any step in {format_estimate(once, '.0%')} of "
+                f"episodes, and at the end in {format_estimate(at_end, '.0%')}. The metric "
+                "`success_once` scores the first, and `success` the second."
+            ]
+    return []
 
 
 def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
@@ -78,4 +121,4 @@ def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
 
 
 def _share(score: Score) -> str:
-    return f"{score.recovery.value:.1%}" if score.recovery else ""
+    return format_estimate(score.recovery) if score.recovery else ""

@@ -46,7 +46,7 @@ def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
     if not sources:
         raise InputError("Name at least one run folder.")
     for source in sources:
-        if not source.is_dir() and not (source.is_file() and source.suffix == ".jsonl"):
+        if not source.is_dir() and not (source.is_file() and source.suffix.lower() == ".jsonl"):
             raise InputError(
                 f"There is no folder or .jsonl file {source}. Give run folders, one above them, or "
                 "files of episodes."

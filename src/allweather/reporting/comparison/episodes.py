@@ -1,7 +1,9 @@
 """Finding and reading the per-episode rows of evaluations, and the `labels.json` beside them."""
 
+import itertools
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +11,9 @@ from typing import Any, NamedTuple
 from allweather.core import files
 from allweather.core.bounds import check_value
 from allweather.core.errors import InputError
+from allweather.envs.registry import NORMALISED_FAMILIES, task_family
 from allweather.evaluation.protocol import FORMAT
+from allweather.evaluation.results import EPISODES, SUMMARY
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ _KINDS: dict[str, Any] = {
     "episode": int,
     "return": int | float,
     "success": int | float | None,
+    "success_once": int | float | None,
     "training_seed": int | None,
 }
 
@@ -102,6 +107,7 @@ class Episode(NamedTuple):
     number: tuple[int, int]
     value: float
     success: float | None
+    success_once: float | None
 
 
 def find_episodes(sources: Sequence[Path]) -> list[Episode]:
@@ -109,9 +115,11 @@ def find_episodes(sources: Sequence[Path]) -> list[Episode]:
     found: dict[Path, Path] = {}
     for source in sources:
         # Hidden files are the scratch copies of writes that did not finish.
-        inside = sorted(source.rglob("[!.]*.jsonl")) if source.is_dir() else [source]
+        inside = sorted(source.rglob("[!.]*.[jJ][sS][oO][nN][lL]")) if source.is_dir() else [source]
         for path in inside:
-            if path.is_file() and _holds_episodes(path):
+            if _is_superseded(path):
+                log.warning("%s was superseded by a later run, and is left out.", path)
+            elif path.is_file() and _holds_episodes(path):
                 found.setdefault(path.resolve(), path)
             elif path == source:
                 log.warning("%s holds no episodes of an evaluation, and is passed over.", path)
@@ -124,21 +132,29 @@ def find_episodes(sources: Sequence[Path]) -> list[Episode]:
     return [episode for path in found.values() for episode in _read(path)]
 
 
+def _is_superseded(path: Path) -> bool:
+    """Whether an evaluation set these rows aside, and ran its episodes again."""
+    path = path.resolve()
+    is_numbered = re.fullmatch(r"episodes-\d+\.jsonl", path.name) is not None
+    return is_numbered and any(path.with_name(name).exists() for name in (EPISODES, SUMMARY))
+
+
 def _holds_episodes(path: Path) -> bool:
     """Looks at the first lines only, so that another program's large log costs nothing."""
     with path.open("rb") as file:
-        for _ in range(3):
+        lines = iter(lambda: file.readline(2**16), b"")
+        for line in itertools.islice(filter(bytes.strip, lines), 3):
             try:
-                row = json.loads(file.readline(2**16))
+                row = json.loads(line)
             except (ValueError, RecursionError):
                 continue
             return isinstance(row, dict) and {"task", "suite", "policy", "episode"} <= row.keys()
-    return path.name == "episodes.jsonl"
+    return path.name == EPISODES
 
 
 def _read(path: Path) -> list[Episode]:
     labels, code = read_labels(path.parent), CODE + files.file_hash(path)
-    episodes = []
+    episodes, gate_only = [], _baseline_is_for_gate(path)
     for line, row in enumerate(files.read_rows(path), start=1):
         files.check_format(path, row.get("format"), FORMAT)
         for key, kind in _KINDS.items():
@@ -148,9 +164,13 @@ def _read(path: Path) -> list[Episode]:
                     f"{row.get(key)!r:.40}. Remove it."
                 )
         # Without only its diverged episodes, a run would look better than it is.
-        if not all(abs(row.get(key) or 0) < _LARGEST for key in ("return", "success")):
+        if not all(
+            abs(row.get(key) or 0) < _LARGEST for key in ("return", "success", "success_once")
+        ):
             log.warning("%s is left out, as the score on its line %d is not finite.", path, line)
             return []
+        if row.get("baseline") and (gate_only or task_family(row["task"]) in NORMALISED_FAMILIES):
+            continue
         adapted = bool(row.get("adapter"))
         episode = Episode(
             path,
@@ -167,9 +187,19 @@ def _read(path: Path) -> list[Episode]:
             (row["seed"], row["episode"]),
             float(row["return"]),
             row.get("success"),
+            row.get("success_once"),
         )
         episodes.append(episode)
     return episodes
+
+
+def _baseline_is_for_gate(path: Path) -> bool:
+    """Whether a random policy was run only for `fail_under`, so that no share counts from it."""
+    summary = path.with_name(SUMMARY)
+    if path.name != EPISODES or not summary.is_file():
+        return False
+    design = files.read_json(summary).get("design", {})
+    return design.get("fail_under") is not None and not design.get("from_baseline")
 
 
 def _setting(row: Mapping[str, Any]) -> Setting:

@@ -13,7 +13,7 @@ from allweather.reporting.tables import Entry, Section, Table
 
 MARK = "allweather report"
 LEGEND = (
-    "With each of our figures stands its 95% bootstrap interval. Recovery is the mean return over "
+    "With each of our figures stands its 95% interval. Recovery is the mean return over "
     "the same policy's clean return without an adapter, on the same episodes. A dash is a figure "
     "that was not measured, or that is undefined."
 )

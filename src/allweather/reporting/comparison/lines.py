@@ -9,15 +9,16 @@ from typing import Literal
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES
 from allweather.envs.registry import NORMALISED_FAMILIES, task_family
-from allweather.evaluation.statistics import Estimate, RunScores, interquartile_mean, mean
+from allweather.evaluation.intervals import Estimate, Sample
+from allweather.evaluation.pooling import RunScores, interquartile_mean, mean
 from allweather.reporting.comparison.episodes import CODE, Episode, Setting
 from allweather.reporting.tables import grouped
 
 log = logging.getLogger(__name__)
 
-Measure = Literal["return", "recovery", "success"]
+Measure = Literal["return", "recovery", "success", "success_once"]
 Statistic = Literal["mean", "iqm"]
-MEASURES: tuple[Measure, ...] = ("return", "success", "recovery")
+MEASURES: tuple[Measure, ...] = ("return", "success", "success_once", "recovery")
 Numbered = Mapping[tuple[int, int], Episode]
 
 
@@ -71,7 +72,7 @@ class Line:
     def episodes(self, tasks: Collection[str], measure: Measure = "return") -> list[int]:
         """Counts the episodes behind a measure, in each run on the tasks."""
         runs = [run for task in self.among(tasks) for run in self.runs[task]]
-        return [len(run.samples[measure].values) for run in runs if measure in run.samples]
+        return [len(run.samples[measure].episodes) for run in runs if measure in run.samples]
 
     @property
     def name(self) -> str:
@@ -177,18 +178,29 @@ def _pick(references: Sequence[Numbered], group: Sequence[Episode]) -> Numbered:
 
 
 def _run(group: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
-    episodes = list(group.values())
-    samples: dict[Measure, RunScores] = {"return": RunScores([e.value for e in episodes])}
+    def returns(side: Numbered, numbers: Collection[tuple[int, int]]) -> list[float]:
+        return [side[number].value for number in numbers if number in side]
+
+    def sample(side: Numbered, numbers: Collection[tuple[int, int]]) -> Sample:
+        return Sample.of_returns(*(returns(s, numbers) for s in (side, clean, floor or {})))
+
+    numbers, episodes = list(group), list(group.values())
+    samples: dict[Measure, RunScores] = {
+        "return": RunScores(sample(group, numbers), episodes=numbers)
+    }
     if any(e.success is not None for e in episodes):
-        samples["success"] = RunScores([e.success or 0.0 for e in episodes])
+        at_end = Sample.of_successes([e.success or 0 for e in episodes])
+        samples["success"] = RunScores(at_end, episodes=numbers)
+        if all(e.success_once is not None or e.success is None for e in episodes):
+            once = Sample.of_successes([e.success_once or 0 for e in episodes])
+            samples["success_once"] = RunScores(once, episodes=numbers)
     first = episodes[0]
     is_bare = first.suite == "clean" and not first.adapter
     reference = is_bare and any(e.setting == first.setting for e in clean.values())
     shared = [number for number in group if number in clean and (floor is None or number in floor)]
-    zeros = {number: floor[number].value if floor else 0.0 for number in shared}
-    values, cleans = ([side[n].value - zeros[n] for n in shared] for side in (group, clean))
     if shared and not reference:
-        samples["recovery"] = RunScores(values, cleans)
+        zeros = returns(floor or {}, shared)
+        samples["recovery"] = RunScores(sample(group, shared), sample(clean, shared), zeros, shared)
     return Run(samples, reference, floor is not None)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from allweather.envs.registry import NORMALISED_FAMILIES
-from allweather.evaluation.statistics import Estimate
-from allweather.evaluation.verdict import FEW_EPISODES, HARM_BELOW
+from allweather.evaluation.decision import MARGIN
+from allweather.evaluation.intervals import Estimate
+from allweather.evaluation.verdict import format_estimate
 from allweather.reporting.comparison.lines import MEASURES, Line, Measure, Run, Statistic
 from allweather.reporting.tables import MISSING, Entry, Section, Table, grouped
 
@@ -52,7 +53,7 @@ def tasks_of(lines: Sequence[Line]) -> list[str]:
 
 def decimals(lines: Sequence[Line]) -> int:
     """How many a return needs. Those of a user's environment may be small."""
-    largest = max(abs(value) for run in _runs(lines) for value in run.samples["return"].values)
+    largest = max(abs(run.samples["return"].sample.values).max() for run in _runs(lines))
     if largest >= 100 or lines[0].family in NORMALISED_FAMILIES:
         return 0
     return 1 if largest >= 10 else 2
@@ -90,6 +91,15 @@ def _has(lines: Sequence[Line], measure: Measure) -> bool:
     return any(line.episodes(line.runs, measure) for line in lines)
 
 
+def _measures(lines: Sequence[Line]) -> dict[Measure, str]:
+    """Names those that the lines have. Success at any step stands apart only where it differs."""
+    names = {measure: str(measure) for measure in MEASURES if _has(lines, measure)}
+    both = [run.samples for run in _runs(lines) if "success_once" in run.samples]
+    if any(s["success_once"].sample.mean != s["success"].sample.mean for s in both):
+        return names | {"success": "success at the end", "success_once": "success at any step"}
+    return {measure: name for measure, name in names.items() if measure != "success_once"}
+
+
 def our_sections(lines: Sequence[Line]) -> list[Section]:
     """Returns a section for each family of tasks."""
     sections = []
@@ -106,26 +116,25 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
     for line in lines:
         if line.suite == "clean" and line.adapter:
             shares = {task: line.estimate("recovery", [task]) for task in line.runs}
-            if hurt := [(t, s.value) for t, s in shares.items() if s and s.value < HARM_BELOW]:
-                kept = ", ".join(f"{share:.1%} on {task}" for task, share in hurt)
+            if hurt := [(t, s) for t, s in shares.items() if s and s.value < 1 - MARGIN]:
+                kept = ", ".join(f"{format_estimate(share)} on {task}" for task, share in hurt)
                 yield f"Clean input is worse behind {line.adapter}: {line.method} keeps {kept}."
     if lines[0].family not in NORMALISED_FAMILIES and _has(lines, "recovery"):
         if any(run.floored for run in _runs(lines)):
             yield "Recovery counts from a random policy's return on the same episodes."
         if not all(run.floored for run in _runs(lines)):
             yield "Where no random policy was scored, recovery counts from a return of 0."
-    if any(min(line.episodes(line.runs)) < FEW_EPISODES for line in lines):
-        yield f"With under {FEW_EPISODES} episodes, intervals tend to be too narrow."
 
 
 def _summary(lines: Sequence[Line]) -> Table:
     tasks, digits = tasks_of(lines), decimals(lines)
     trimmed = any(sum(line.seeds(tasks)) >= 4 for line in lines)
     columns: list[tuple[Measure, Statistic]] = []
-    for measure in MEASURES:
-        if _has(lines, measure):
-            columns += [(measure, "mean")]
-            columns += [(measure, "iqm")] if trimmed and measure != "success" else []
+    names = _measures(lines)
+    for measure in names:
+        columns.append((measure, "mean"))
+        if trimmed and measure in ("return", "recovery"):
+            columns.append((measure, "iqm"))
 
     def row(line: Line) -> list[Entry]:
         held = line.among(tasks)
@@ -139,7 +148,7 @@ def _summary(lines: Sequence[Line]) -> Table:
     if any(len(line.runs) < len(tasks) for line in lines):
         caption += f" {STAR}"
     counted = ["Tasks", "Seeds", "Episodes"][len(tasks) == 1 :]
-    named = [m.capitalize() + (", IQM" if statistic == "iqm" else "") for m, statistic in columns]
+    named = [names[m].capitalize() + (", IQM" if kind == "iqm" else "") for m, kind in columns]
     return Table(
         f"Means over {len(tasks)} tasks" if len(tasks) > 1 else f"Means on {tasks[0]}",
         caption,
@@ -150,9 +159,8 @@ def _summary(lines: Sequence[Line]) -> Table:
 
 
 def _by_task(lines: Sequence[Line], tasks: Sequence[str]) -> Iterator[Table]:
-    digits = decimals(lines)
-    beside: list[Measure] = ["return", "success"] if _has(lines, "success") else ["return"]
-    shown: list[list[Measure]] = [beside, ["recovery"]]
+    digits, names = decimals(lines), _measures(lines)
+    shown: list[list[Measure]] = [[m for m in names if m != "recovery"], ["recovery"]]
     for measures in shown:
         kept = [line for line in lines if line.episodes(tasks, measures[0])]
         columns = [(task, measure) for task in tasks for measure in measures]
@@ -163,7 +171,7 @@ def _by_task(lines: Sequence[Line], tasks: Sequence[str]) -> Iterator[Table]:
             ]
             for group in grouped(kept, lambda line: line.suite).values()
         ]
-        heads = [f"{task}, {m}" if len(measures) > 1 else task for task, m in columns]
+        heads = [f"{task}, {names[m]}" if len(measures) > 1 else task for task, m in columns]
         if groups:
-            title = f"{' and '.join(measures).capitalize()} by task"
+            title = f"{' and '.join(measures[:2]).capitalize()} by task"
             yield Table(title, "", ["Suite", "Method", "Adapter", *heads], 3, groups)
