@@ -218,7 +218,7 @@ def test_harden_without_masks(mine, monkeypatch):
     [
         ({"task": "mine:broken"}, r"mine:broken raised RuntimeError: no licence .*mine.py, line"),
         ({"task": "Pendlum-v1"}, "Did you mean: `Pendulum`"),
-        ({"task": lambda: 3}, "must return one gymnasium.Env"),
+        ({"task": lambda: 3}, "is not a gymnasium.Env"),
         ({"env_kwargs": {"sid": 3}}, "unexpected keyword argument 'sid'"),
         ({"masks": lambda obs, info: np.ones((8, 8))}, r"shape \(8, 8\) for frames of size \(16, "),
         ({"masks": "mine:red", "env_kwargs": {"robot": True}}, "mine:red raised"),

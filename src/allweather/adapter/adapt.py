@@ -32,6 +32,16 @@ class Fallback:
     def __post_init__(self) -> None:
         check_fields(self)
 
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        """Refuses a fallback that has no confidence to go by."""
+        if self.fallback and not adapter:
+            raise InputError("A fallback needs an adapter. Name one, or leave `fallback` out.")
+        if self.fallback and adapter and not adapter.has_monitor:
+            raise InputError(
+                f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
+                "back on. Leave `fallback` out, or fit an adapter with its monitor."
+            )
+
 
 @dataclass
 class _Stream:
@@ -76,11 +86,7 @@ class RestoreTransform(FrameTransform):
     ) -> None:
         super().__init__(cameras)
         self._rule = rule or Fallback()
-        if self._rule.fallback and not adapter.has_monitor:
-            raise InputError(
-                f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
-                "back on. Leave `fallback` out, or fit an adapter with its monitor."
-            )
+        self._rule.check_adapter(adapter)
         self.adapter = adapter
         self._trace = trace
         self._names = [adapter.output, "confidence"]

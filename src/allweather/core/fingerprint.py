@@ -11,7 +11,7 @@ import functools
 import hashlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,6 +22,7 @@ from allweather.core.files import StrPath, file_hash, short_hash, walk
 from allweather.core.modules import Sources, compiled_form, is_users
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, range)
+_COMMON = {"allweather", "numpy", "torch", *sys.stdlib_module_names}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -66,6 +67,24 @@ def partial_hash(*values: object) -> str:
     It is for callers that also check a replayed sample, or that cannot start again.
     """
     return _Hasher(strict=False).hash(values)
+
+
+def source_hash(objects: Iterable[object]) -> str | None:
+    """Hashes the code of functions, and of the classes of other objects, but none of their state.
+
+    So it stays the same while they run, and goes with a replayed sample. It is None where all the
+    code is that of allweather, Python, NumPy or PyTorch.
+    """
+    modules, code = {}, set()
+    for value in objects:
+        is_function = isinstance(value, FunctionType)
+        for owner in [value] if is_function else type(value).__mro__:
+            if (name := str(owner.__module__)).partition(".")[0] not in _COMMON:
+                modules[name] = sys.modules.get(name)
+                members = [owner] if is_function else vars(owner).values()
+                functions = [one for one in members if isinstance(one, FunctionType)]
+                code |= {compiled_form(f.__code__) for f in functions if is_users(f.__globals__)}
+    return partial_hash(sorted(modules.items()), sorted(code)) if modules else None
 
 
 class _UnknownError(Exception):

@@ -40,7 +40,7 @@ def _generators() -> dict[str, tuple[Any, Any, Any]]:
     """How to read, write and seed each generator that is in use."""
     found: dict[str, tuple[Any, Any, Any]] = {
         "python": (random.getstate, random.setstate, random.seed),
-        "numpy": (np.random.get_state, np.random.set_state, np.random.seed),  # noqa: NPY002
+        "numpy": (np.random.get_state, np.random.set_state, np.random.seed),
     }
     if torch := sys.modules.get("torch"):
         devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()

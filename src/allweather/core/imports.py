@@ -18,14 +18,11 @@ _SOURCES = {
     "huggingface_hub": "'allweather[hub]'",
     "onnx": "'allweather[onnx]'",
     "onnxruntime": "'allweather[onnx]'",
+    "sb3_contrib": "sb3-contrib",
     "stable_baselines3": "'allweather[sb3]'",
     "submitit": "'allweather[slurm]'",
     "tensorboard": "'allweather[tensorboard]'",
 }
-
-
-class UserCodeError(InputError):
-    """A user's code failed, and the message says where."""
 
 
 def require(module: str, purpose: str, otherwise: str = "") -> Any:
@@ -42,6 +39,12 @@ def is_import(source: object) -> bool:
     return isinstance(source, str) and bool(re.fullmatch(r"[\w.]+:\w+", source))
 
 
+def callable_name(function: Any) -> str:
+    """Names a function, a class or a partial as `module:name`."""
+    inner = getattr(function, "func", function)
+    return f"{inner.__module__}:{getattr(inner, '__name__', type(inner).__name__)}"
+
+
 def import_object(source: str, kind: str) -> Any:
     """Imports `module:name`, looking in the current folder too."""
     module_name, _, name = source.partition(":")
@@ -56,7 +59,7 @@ def wrap_user_errors(what: str) -> Iterator[None]:
     """Turns an exception or an exit in a user's code into one line that says where it was."""
     try:
         yield
-    except UserCodeError:
+    except AllweatherError:  # it names its cause already
         raise
     except (Exception, SystemExit) as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
@@ -64,5 +67,5 @@ def wrap_user_errors(what: str) -> Iterator[None]:
         place = f" ({last.filename}, line {last.lineno})" if is_external else ""
         did = f"raised {type(error).__name__}: {error}"
         if isinstance(error, SystemExit):
-            did = "called sys.exit(), so the run did not finish. Make it return instead."
-        raise UserCodeError(f"{what} {did}{place}") from error
+            did = "called sys.exit(), so the run did not finish. Make it return instead"
+        raise InputError(f"{what} {did}{place}") from error

@@ -13,11 +13,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from allweather.core.errors import InputError, check_choice, check_int
 from allweather.core.files import StrPath
-from allweather.core.imports import import_object, is_import
+from allweather.core.fingerprint import source_hash
+from allweather.core.imports import callable_name, import_object, is_import
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.envs import requirements
-from allweather.envs.external.task import ENV_OPTIONS, EnvOptions, external_task
+from allweather.envs.external.task import ENV_OPTIONS, EnvOptions, Preprocess, external_task
+from allweather.envs.mujoco import gl
 from allweather.envs.registry import (
     SIMULATORS,
     Entry,
@@ -96,12 +98,17 @@ def make(
     return _make_env(name, SIMULATORS[base_name(name)], config)
 
 
-def find_task(source: TaskSource, options: Mapping[str, Any] | None = None) -> Task:
+def find_task(
+    source: TaskSource,
+    options: Mapping[str, Any] | None = None,
+    preprocess: Preprocess | None = None,
+) -> Task:
     """Returns a task's record, for which it builds the environment once.
 
     Args:
         source: A task's name, a Gymnasium id, `module:factory` or a factory.
         options: Fields of `EnvOptions`.
+        preprocess: A user's wrappers, to stand after the corruption and the adapter.
 
     >>> find_task("toy_dot").size, find_task("Pendulum-v1").max_env_steps
     ((32, 32), 200)
@@ -112,12 +119,17 @@ def find_task(source: TaskSource, options: Mapping[str, Any] | None = None) -> T
         check_choice("option", key, ENV_OPTIONS)
     settings = EnvOptions(**options or {})
     name = task_name(source, settings.env_kwargs)
-    if callable(source):
-        return external_task(name, source, settings)
-    if is_import(name):
-        return external_task(name, import_object(name, "environment"), settings)
-    if _is_id(name):
-        return external_task(name, None, settings)
+    if callable(source) or _is_id(name):
+        gl.prepare()
+        factory = source if callable(source) else None
+        if not factory and is_import(name):
+            factory = import_object(name, "environment")
+        return external_task(name, factory, settings, preprocess)
+    if preprocess:
+        raise InputError(
+            f"`preprocess` is for a Gymnasium id or a factory. For this task, pass its id, "
+            f"allweather/{base_name(name)}-v0."
+        )
     entry = SIMULATORS[base_name(name)]
     for key, value in vars(settings).items():
         if value != getattr(EnvOptions, key) and not (key == "env_kwargs" and entry.options):
@@ -133,8 +145,7 @@ def task_name(source: TaskSource, env_kwargs: Mapping[str, Any] | None = None) -
     if isinstance(source, Task):
         return source.name
     if callable(source):
-        inner = getattr(source, "func", source)  # a partial
-        return f"{inner.__module__}:{getattr(inner, '__name__', type(inner).__name__)}"
+        return callable_name(source)
     if not isinstance(source, str):
         raise InputError(
             "A task is a name, a Gymnasium id, module:factory, or a function that builds a new "
@@ -205,6 +216,8 @@ def _simulator_task(name: str) -> Task:
             may_terminate=simulator.may_terminate,
             needs_baseline=simulator.needs_baseline,
             lightweight=True,
+            code=source_hash([entry.build, getattr(simulator, "_simulator", simulator)]),
+            needs_check=False,
             requires=entry.requires,
         )
 

@@ -35,6 +35,8 @@ class EnvConfig:
         state: Whether `info` has the true `state`.
         pixels: False skips the drawing, for a policy that looks at no frame. The observation is
             then the true state, where the task has one.
+        monitored: Whether rewards and the episode's end are those of a monitor among a user's
+            wrappers, as for a score, rather than those that an agent learns from.
     """
 
     suite: Suite = field(default_factory=lambda: get_suite("clean"))
@@ -47,6 +49,7 @@ class EnvConfig:
     masks: bool = False
     state: bool = False
     pixels: bool = True
+    monitored: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -65,8 +68,10 @@ class Task:
 
     Attributes:
         has_masks: Says whether an environment can give foreground masks.
-        observation_space: At its default size.
-        cameras: The images in that observation.
+        observation_space: What a policy is given, at its default size.
+        cameras: The images that are corrupted and repaired.
+        policy_cameras: Where a user's wrappers come after those, the images that they give.
+        step_seconds: The time from one frame of its cameras to the next, if it is known.
         action_repeat: The usual env steps to an agent step, or None if it repeats no action.
         scenes: What its cameras can show.
         resizable: Whether its observation is one frame, which it draws at any size.
@@ -75,6 +80,11 @@ class Task:
             no such state. With one, `masks` also gives the `clean` and the `foreground` frame.
         lightweight: Whether many of its environments may be open at once without being asked for.
         is_named: Whether its name says what it is. A factory may build anything.
+        code: Hashes the source of its environment, unless that is allweather's.
+        needs_check: Whether it must be tried before a run, as its seeding is a user's work.
+        may_restart: Whether an episode may go on after a lost life, with `restarted` in `info`.
+        unseeded: Whether the user accepts episodes that a seed does not fix.
+        checked: What that trial found, kept for the next step of a command.
         requires: The optional packages that it needs.
         settings: What tells it from another task of the same name, as JSON.
         row_defaults: What else its rows of `episodes.jsonl` hold.
@@ -88,7 +98,8 @@ class Task:
     action_space: gym.Space
     cameras: Sequence[Camera]
     max_env_steps: int
-    step_seconds: float
+    step_seconds: float | None
+    policy_cameras: Sequence[Camera] | None = None
     action_repeat: int | None = None
     scenes: tuple[Scene, ...] = ("full",)
     resizable: bool = False
@@ -100,6 +111,11 @@ class Task:
     needs_baseline: bool = True
     lightweight: bool = False
     is_named: bool = True
+    code: str | None = None
+    needs_check: bool = True
+    may_restart: bool = False
+    unseeded: bool = False
+    checked: dict[str, Any] = field(default_factory=dict)
     requires: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     row_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -141,7 +157,8 @@ class Task:
         if config.size and not self.resizable:
             raise InputError(
                 f"`size` is for an environment that is observed through render(), and {self.name} "
-                "has images in its observations. Leave it out, and resize those in a factory."
+                "has images in its observations, or `preprocess`. Leave it out, and resize those "
+                "in a wrapper."
             )
         if self.action_repeat:
             action_repeat = config.action_repeat or action_repeat or self.action_repeat
@@ -175,7 +192,7 @@ class Task:
 
     def fps(self, config: EnvConfig) -> float:
         """The rate to play an environment's frames at."""
-        return max(round(1 / (self.step_seconds * (config.action_repeat or 1))), 1)
+        return max(round(1 / ((self.step_seconds or 1 / 30) * (config.action_repeat or 1))), 1)
 
     def clips_shown(self, config: EnvConfig) -> Clips | None:
         """The backgrounds that an environment shows."""
@@ -190,6 +207,14 @@ class Task:
 def frame_size(size: int | Sequence[int] | None) -> Size | None:
     """Reads a `size` to draw at: a side, (H, W), or None for the default."""
     return None if size is None else check_size(size, MAX_RENDER_SIDE)
+
+
+def sample_action(space: gym.Space, masks: Any = None) -> Any:
+    """Draws an action, among those that an environment's `action_masks` allow if it has any."""
+    allowed = np.ravel([] if masks is None else masks)
+    if isinstance(space, gym.spaces.Discrete) and len(allowed) == space.n:
+        return space.sample(allowed.astype(bool).astype(np.int8))
+    return space.sample()
 
 
 def task_clips(

@@ -10,8 +10,8 @@ from allweather.core.files import check_format, read_json, read_rows
 from allweather.core.runs import REPORT
 from allweather.evaluation.decision import Decision, decide
 from allweather.evaluation.gate import gate
-from allweather.evaluation.protocol import FORMAT, Condition
-from allweather.evaluation.results import EPISODES, SUMMARY, Design, Row, row_key
+from allweather.evaluation.protocol import FORMAT, Condition, Row, row_key
+from allweather.evaluation.results import EPISODES, SUMMARY, Design
 from allweather.evaluation.statistics import (
     Score,
     SeveritySweep,

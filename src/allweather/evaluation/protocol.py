@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from allweather.adapter.adapt import RestoreTransform
+from allweather.adapter.adapt import Fallback, RestoreTransform
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
@@ -21,6 +22,7 @@ from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.statistics import Metric
 from allweather.media.frames import check_size
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
+from allweather.rollout.check import Findings, check_run, open_episode
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, run_episodes
 from allweather.wrappers.transform import Transform
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MAX_SEVERITIES = 50
+
+Row = dict[str, Any]
 
 
 class Condition(NamedTuple):
@@ -43,6 +47,12 @@ class Condition(NamedTuple):
 BASELINE = Condition("clean", False, "full", baseline=True)
 
 
+def row_key(row: Row) -> tuple[Condition, int]:
+    """The condition and the number of a row's episode."""
+    adapted, baseline = bool(row["adapter"]), bool(row.get("baseline"))
+    return Condition(row["suite"], adapted, row["scene"], baseline), row["episode"]
+
+
 @dataclass(frozen=True)
 class Protocol:
     """A policy and an adapter that have been checked against a task.
@@ -52,6 +62,9 @@ class Protocol:
         adapter: With the output that the policy needs.
         adapted_scene: The scene of the episodes with the adapter.
         warnings: How the policy or the adapter is used outside what it was made for.
+        fallback: What the policy is given where the adapter's confidence is low.
+        metric: What will be scored.
+        batch: How many episodes the user would have run at once.
     """
 
     task: Task
@@ -61,6 +74,19 @@ class Protocol:
     adapted_scene: Scene
     seed: int
     warnings: tuple[str, ...]
+    fallback: Fallback = field(default_factory=Fallback)
+    metric: Metric = "return"
+    batch: int = 1
+
+    @functools.cached_property
+    def findings(self) -> Findings:
+        """What the check before the run finds, such as how many episodes may really run at once."""
+        return check_run(self.task, self.config, self.policy, self.batch)
+
+    @property
+    def fallback_settings(self) -> dict[str, Any] | None:
+        """The fallback as JSON, if there is one."""
+        return dataclasses.asdict(self.fallback) if self.fallback.fallback else None
 
     def condition(self, suite: str, adapted: bool = False) -> Condition:
         """A suite on its scene. Colour and video suites always start from the full one."""
@@ -97,25 +123,32 @@ class Protocol:
 
         `watch` is shown what the policy is, with the adapter's trace. `options` are the runner's.
         """
-        config = self.env_config(condition)
         seeds = [episode_seed(self.seed, "evaluate", number) for number in numbers]
         policy = RandomPolicy(self.task.action_space) if condition.baseline else self.policy
         transforms: list[Transform] = []
         if self.adapter and condition.adapted:
-            transforms.append(RestoreTransform(self.adapter, self.task.cameras, trace=bool(watch)))
+            transforms.append(
+                RestoreTransform(self.adapter, self.task.cameras, self.fallback, trace=bool(watch))
+            )
         if watch:
             transforms.append(watch)
         with contextlib.ExitStack() as closing:
-            envs = envs or [closing.enter_context(self.task.make(config)) for _ in numbers]
-            yield from run_episodes(envs, seeds, policy, transforms=transforms, **options)
+            envs = envs or [closing.enter_context(self._open(condition, n)) for n in numbers]
+            for episode in run_episodes(envs, seeds, policy, transforms=transforms, **options):
+                if self.metric != "return" and (told := episode.outcome.unreadable):
+                    raise InputError(
+                        f"{self.task.name} gave {told}, which is neither true nor false. Make it "
+                        "one bool in a wrapper, or leave `metric` out."
+                    )
+                yield episode
 
-    def try_out(self, suites: Sequence[str], metric: Metric = "return") -> dict[str, Any]:
-        """Logs the warnings, and takes a step under each suite, to find what fails at once.
+    def try_out(self, suites: Sequence[str]) -> dict[str, Any]:
+        """Does the check, logs the warnings, and takes a step under each suite to see what fails.
 
         Returns:
             The facts of the renderer.
         """
-        for warning in self.warnings:
+        for warning in (*self.warnings, *self.findings.warnings):
             log.warning("%s", warning)
         clean = self.condition("clean")
         rendering: dict[str, Any] = {}
@@ -123,18 +156,24 @@ class Protocol:
         tried = [clean, *(self.condition(suite, bool(self.adapter)) for suite in others)]
         for condition in dict.fromkeys(tried):
             # Success may be told only at the end.
-            to_end = condition == clean and metric == "success" and not self.task.has_success
-            with self.task.make(self.env_config(condition)) as env:
+            to_end = condition == clean and self.metric != "return" and not self.task.has_success
+            with self._open(condition, 0) as env:
                 (episode,) = self.run(condition, [0], envs=[env], max_steps=None if to_end else 1)
                 rendering = rendering or describe_rendering(env)
             if to_end and episode.success is None:
                 raise InputError(
-                    f"{self.task.name} puts neither `is_success` nor `success` in its info. Add "
-                    "one, or leave `metric` out."
+                    f"{self.task.name} puts neither `is_success` nor `success` in its info, as "
+                    "true or false. Add one, or leave `metric` out."
                 )
+        self.policy.finish(trial=True)
         return rendering
 
-    def row(self, condition: Condition, number: int, episode: Episode) -> dict[str, Any]:
+    def _open(self, condition: Condition, number: int) -> gym.Env:
+        seed = episode_seed(self.seed, "evaluate", number)
+        resets = number if self.findings.counts_resets else 0
+        return open_episode(self.task, self.env_config(condition), seed, resets)
+
+    def row(self, condition: Condition, number: int, episode: Episode) -> Row:
         """Describes a finished episode, with all that tells it from another run's."""
         adapter = self.adapter if condition.adapted else None
         config = self.env_config(condition)
@@ -167,7 +206,9 @@ class Protocol:
             **self.task.row_defaults,
         }
         if episode.success is not None:
-            row["success"] = episode.success
+            row |= {"success": episode.success, "success_once": episode.outcome.once}
+        if adapter and self.fallback_settings:
+            row["fallback"] = self.fallback_settings
         if condition.baseline:
             row |= {"policy": "random", "policy_hash": "random", "training_seed": None}
             row["baseline"] = True
@@ -186,7 +227,7 @@ def plan_protocol(
 ) -> Protocol:
     """Picks the scenes for a policy and an adapter, and refuses or flags what does not match."""
     policy = load_policy(policy, task)
-    config = dataclasses.replace(config or EnvConfig(), scene=scene or "full")
+    config = dataclasses.replace(config or EnvConfig(), scene=scene or "full", monitored=True)
     sides = {get_suite(suite).size for suite in suites if suite != "clean"}
     task, config = suit_policy(policy, task, config, sides.pop() if len(sides) == 1 else None)
     adapter = open_adapter(adapter, None, "cpu", task.name)

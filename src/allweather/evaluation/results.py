@@ -1,8 +1,6 @@
 """An evaluation's folder: what is asked of it, and running what it lacks."""
 
-import itertools
 import json
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from allweather.core import files
-from allweather.core.errors import InputError
 from allweather.core.progress import progress
 from allweather.evaluation.film import WIDTH, Film, Recorder, compared, shoot
-from allweather.evaluation.protocol import FORMAT, Condition, Protocol
+from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
+from allweather.evaluation.reuse import kept_rows
 from allweather.evaluation.statistics import Metric
-
-log = logging.getLogger(__name__)
 
 FILES = EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
 CLIP_STEPS = 160
@@ -24,7 +20,6 @@ MAX_CLIPS = 8
 # Any episode of a severity sweep may be the worst, so whole batches are filmed, up to this size.
 MAX_FILM_PIXELS = 40_000_000
 
-Row = dict[str, Any]
 Clip = dict[str, Any]
 
 
@@ -57,12 +52,15 @@ class Design:
 class Runs:
     """Fills a folder with the rows of a design, and with films of those that the page shows."""
 
-    def __init__(self, folder: Path, protocol: Protocol, design: Design, batch: int) -> None:
+    def __init__(self, folder: Path, protocol: Protocol, design: Design) -> None:
         self._folder = folder
         self._protocol = protocol
         self._design = design
-        self._batch = batch if protocol.policy.batched else 1
-        self._rows = {row_key(row): row for row in self._kept_rows()}
+        self._batch = protocol.findings.batch
+        kept = kept_rows(folder / EPISODES, protocol, design.conditions)
+        self._rows = {row_key(row): row for row in kept}
+        if not kept:
+            self._remove_films(keep=())
         self._swept = {suite for steps in design.severities.values() for suite in steps}
         height, width = protocol.task.cameras[0].layout.size
         scale = min(WIDTH / width, 1)
@@ -86,40 +84,6 @@ class Runs:
         self._remove_films(keep={name for clip in clips for name in clip["films"].values()})
         summary = {"format": FORMAT, "design": vars(self._design), **about, "clips": clips}
         files.write_json(self._folder / SUMMARY, summary)
-
-    def _kept_rows(self) -> list[Row]:
-        """Reads the rows of an earlier run, and refuses those that do not compare with new ones."""
-        path, protocol = self._folder / EPISODES, self._protocol
-        conditions = self._design.conditions
-        hashes = {c.suite: protocol.task.suite_hash(protocol.env_config(c)) for c in conditions}
-        output = protocol.adapter and protocol.adapter.output
-        rows = files.read_rows(path)
-        for line, row in enumerate(rows, start=1):
-            if not {"suite", "suite_hash", "adapter", "scene", "episode", "return"} <= row.keys():
-                raise InputError(f"Line {line} of {path} is not an episode's row. Remove it.")
-            files.check_format(path, row.get("format"), FORMAT)
-            if row["suite_hash"] != hashes.get(row["suite"], row["suite_hash"]):
-                raise InputError(
-                    f"{path} holds results under another definition of {row['suite']!r}, or on "
-                    "other backgrounds, which do not compare with new ones. Choose another output "
-                    "folder."
-                )
-            if row["adapter"] and row.get("adapter_output", output) != output:
-                raise InputError(
-                    f"{path} holds results with the adapter's {row['adapter_output']} output, not "
-                    f"its {output} one. Choose another output folder."
-                )
-        if rows and (code := unhashed(protocol)):
-            names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
-            kept = path.rename(next(name for name in names if not name.exists()))
-            log.info("The %s's code may have changed, so its old results moved to %s.", code, kept)
-            rows = []
-        if rows:
-            log.info("Keeping the %d finished episodes in %s.", len(rows), path)
-        else:
-            self._remove_films(keep=())
-        files.write_rows(path, rows)  # without any half-written last row
-        return rows
 
     def _missing(self) -> Iterator[tuple[Condition, list[int]]]:
         """Yields batches. Conditions alternate, so that a stopped run has pairs."""
@@ -190,17 +154,3 @@ class Runs:
         for path in (self._folder / FILMS).glob("[0-9a-f]" * 12 + ".h5"):  # none of the user's
             if path.name not in keep:
                 path.unlink()
-
-
-def unhashed(protocol: Protocol) -> str | None:
-    """Names a part that is the user's code, and so may differ from one run to the next."""
-    if protocol.policy.hash is None:
-        return "policy"
-    if protocol.adapter and protocol.adapter.hash is None:
-        return "adapter"
-    return None if protocol.task.is_named else "environment"
-
-
-def row_key(row: Row) -> tuple[Condition, int]:
-    adapted, baseline = bool(row["adapter"]), bool(row.get("baseline"))
-    return Condition(row["suite"], adapted, row["scene"], baseline), row["episode"]

@@ -2,7 +2,7 @@
 
 import abc
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from allweather.envs.simulator import Scene, Script
+from allweather.envs.task import sample_action
 from allweather.media.frames import Size
 from allweather.wrappers.transform import Info, stack
 
@@ -43,6 +44,7 @@ class Policy(abc.ABC):
         spec: The environment that it was made for.
         name: What results call it.
         hash: Identifies its weights, where it has a file.
+        code: Hashes the source that it runs, unless that is allweather's.
         training_seed: The seed that it was trained with, where that is known.
         batched: False if it can follow only one episode at a time.
     """
@@ -50,6 +52,7 @@ class Policy(abc.ABC):
     spec = PolicySpec()
     name = "policy"
     hash: str | None = None
+    code: str | None = None
     training_seed: int | None = None
     batched = True
 
@@ -74,6 +77,18 @@ class Policy(abc.ABC):
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:  # noqa: B027
         """Raises an InputError if the policy knows that it does not suit these spaces."""
 
+    def check_episodes(self, observe: Callable[[], Sequence[Any]], unseeded: bool) -> list[str]:
+        """Makes sure that no episode bears on the next, and returns warnings.
+
+        Args:
+            observe: Returns a few observations to try it on.
+            unseeded: Whether the user accepts actions that a seed does not fix.
+        """
+        return []
+
+    def finish(self, trial: bool = False) -> None:  # noqa: B027
+        """Ends a batch of episodes, or the trials before a run."""
+
     def reset(self, seed: int | None = None) -> None:
         """Starts an episode for `act`."""
         self._state, self._rng = None, np.random.default_rng(seed)
@@ -86,22 +101,28 @@ class Policy(abc.ABC):
 
 
 class RandomPolicy(Policy):
-    """Draws each action uniformly, or as the space samples it where it has no bounds."""
+    """Draws each allowed action uniformly, or as the space samples it where it has no bounds."""
 
     name = hash = "random"
 
     def __init__(self, space: gym.Space) -> None:
         self._space = copy.deepcopy(space)
+        self._masks: list[Any] = []
+
+    def read(self, obs: Any, infos: Sequence[Info]) -> Any:
+        self._masks = [info.get("action_masks") for info in infos]
+        return obs
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
-        return np.array([self._draw(stream) for stream in rng]), None
+        masks = self._masks or [None] * len(rng)
+        return np.array(list(map(self._draw, rng, masks))), None
 
-    def _draw(self, stream: np.random.Generator) -> Any:
+    def _draw(self, stream: np.random.Generator, masks: Any) -> Any:
         space = self._space
         if is_continuous(space) and space.is_bounded():
             return np.asarray(stream.uniform(space.low, space.high), np.float32)
         space.seed(int(stream.integers(2**32)))
-        return space.sample()
+        return sample_action(space, masks)
 
 
 class NoisyPolicy(Policy):
@@ -124,7 +145,12 @@ class NoisyPolicy(Policy):
         self._unit = np.nan_to_num(np.subtract(self._high, self._low) / 2, posinf=1)
 
     def read(self, obs: Any, infos: Sequence[Info]) -> Any:
+        if self._random:
+            self._random.read(obs, infos)
         return self._policy.read(obs, infos)
+
+    def finish(self, trial: bool = False) -> None:
+        self._policy.finish(trial)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         inner, noise = state or (None, 0.0)

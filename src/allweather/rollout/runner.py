@@ -11,6 +11,7 @@ import numpy as np
 
 from allweather.core.seeds import derive_rng, episode_seed
 from allweather.rollout.policy import NoisyPolicy, Policy
+from allweather.rollout.success import Success
 from allweather.rollout.workers import RemoteEnv
 from allweather.wrappers.transform import Info, Sample, Transform, stack
 
@@ -31,14 +32,19 @@ class Episode:
         seed: What `env.reset` was given.
         rows: `actions`, `rewards`, `terminated` and whatever else was recorded, by step.
         info: The `info` of its last step.
-        success: The last `is_success` or `success` in any step's `info`, if there was one.
+        outcome: What its steps told of success.
     """
 
     index: int
     seed: int
     rows: list[dict[str, Any]]
     info: Info = field(default_factory=dict)
-    success: bool | None = None
+    outcome: Success = field(default_factory=Success)
+
+    @property
+    def success(self) -> bool | None:
+        """Whether it ended in success, if the environment tells."""
+        return self.outcome.at_end
 
     @property
     def length(self) -> int:
@@ -64,6 +70,7 @@ def run_episodes(
     policy: Policy,
     *,
     transforms: Sequence[Transform] = (),
+    watch_policy: Transform | None = None,
     preprocess: Preprocess | None = None,
     record: Record | None = None,
     max_steps: int | None = None,
@@ -77,6 +84,7 @@ def run_episodes(
         seeds: Each fixes its episode's start, its corruption and the policy's random stream.
         policy: Acts in all of them at once.
         transforms: Change each new observation in turn, before it is recorded or acted on.
+        watch_policy: Is then shown it as the policy is, after any wrappers of the user's.
         preprocess: Makes the policy's input from the stacked observations and their infos.
         record: Picks what to keep of each observation and its info.
         max_steps: Cuts the episodes off after so many agent steps.
@@ -89,42 +97,55 @@ def run_episodes(
     first_row = {"actions": no_action, "rewards": 0.0, "terminated": False}
     episodes = [Episode(index, seed, [dict(first_row)]) for index, seed in enumerate(seeds)]
 
+    if taps := [tap for env in envs if (tap := getattr(env, "tap", None))]:
+        # A user's wrappers come after the transforms, which therefore run inside the environments.
+        for member, tap in enumerate(taps):
+            tap.attach(member, transforms)
+        transforms = ()
+
     def observe(samples: list[Sample]) -> None:
         for transform in transforms:
             transform(samples)
+        if watch_policy:
+            watch_policy(samples)
         for sample in samples:
             episode = episodes[sample.member]
             obs[sample.member] = sample.obs
             episode.info = info = sample.info | sample.added
-            if (success := info.get("is_success", info.get("success"))) is not None:
-                episode.success = bool(success)
+            if not sample.is_first:
+                episode.outcome.read(info)
             if record:
                 episode.rows[-1] |= record(sample.obs, info)
 
     observe([Sample(i, *envs[i].reset(seed=seed), is_first=True) for i, seed in enumerate(seeds)])
     running, state = episodes, None
-    while running:
-        # An episode that has ended keeps its place in the batch, so the policy's state lines up.
-        batch, infos = stack(obs), [episode.info for episode in episodes]
-        if preprocess:
-            batch = preprocess(batch, infos)
-        actions, state = policy.step(policy.read(batch, infos), state, rngs)
-        results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
-        if on_step:
-            on_step(len(running))
-        stop = until is not None and until()
-        samples = []
-        ended = set()
-        for i, result in results.items():
-            next_obs, reward, terminated, truncated, info = result()
-            samples.append(Sample(i, next_obs, info))
-            row = {"actions": actions[i], "rewards": float(reward), "terminated": terminated}
-            episodes[i].rows.append(row)
-            if terminated or truncated or stop or episodes[i].length == max_steps:
-                ended.add(i)
-        observe(samples)
-        yield from (episode for episode in running if episode.index in ended)
-        running = [episode for episode in running if episode.index not in ended]
+    try:
+        while running:
+            # An ended episode keeps its place in the batch, so the policy's state lines up.
+            batch, infos = stack(obs), [episode.info for episode in episodes]
+            if infos[0].get("restarted") and len(infos) == 1:
+                state = None
+            if preprocess:
+                batch = preprocess(batch, infos)
+            actions, state = policy.step(policy.read(batch, infos), state, rngs)
+            results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
+            if on_step:
+                on_step(len(running))
+            stop = until is not None and until()
+            samples = []
+            ended = set()
+            for i, result in results.items():
+                next_obs, reward, terminated, truncated, info = result()
+                samples.append(Sample(i, next_obs, info))
+                row = {"actions": actions[i], "rewards": float(reward), "terminated": terminated}
+                episodes[i].rows.append(row)
+                if terminated or truncated or stop or episodes[i].length == max_steps:
+                    ended.add(i)
+            observe(samples)
+            yield from (episode for episode in running if episode.index in ended)
+            running = [episode for episode in running if episode.index not in ended]
+    finally:
+        policy.finish()
 
 
 def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:

@@ -1,5 +1,6 @@
 """`evaluate`: scoring a policy under suites, and writing the results and the report."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 
+from allweather.adapter.adapt import Fallback, FallbackMode
 from allweather.adapter.backends.base import Output
 from allweather.adapter.runtime import Adapter, open_adapter
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core import files
-from allweather.core.bounds import Natural, checked
+from allweather.core.bounds import Count, Natural, Share, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.imports import require
@@ -22,12 +24,14 @@ from allweather.core.runs import REPORT, open_run
 from allweather.corruptions.generator import GeneratedClips
 from allweather.corruptions.operators import UNSEEN
 from allweather.corruptions.suites import get_suite, suite_names
+from allweather.envs.external.task import Preprocess
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode, Scene
 from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol, plan_severities
-from allweather.evaluation.results import FILES, Design, Runs, unhashed
+from allweather.evaluation.results import FILES, Design, Runs
+from allweather.evaluation.reuse import unhashed
 from allweather.evaluation.statistics import Metric
 from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.evaluation_page import write_evaluation_page
@@ -41,16 +45,14 @@ BatchSize = Annotated[int, Interval(ge=1, le=256)]
 
 @dataclass(frozen=True)
 class Plan:
-    """`fail_under` judges `suites`, and a resumed run must share `config`."""
+    """What to run, and where. A resumed run must share `config`."""
 
     protocol: Protocol
     design: Design
     suites: Sequence[str]
     config: dict[str, Any]
     out: Path
-    batch: int
     device: torch.device
-    fail_under: float | None
 
 
 @checked
@@ -76,7 +78,13 @@ def resolve(
     adapter_output: Output | None = None,
     metric: Metric = "return",
     fail_under: Annotated[float, Interval(ge=0, le=2)] | None = None,
+    fallback: FallbackMode | None = None,
+    threshold: Share = Fallback.threshold,
+    max_hold: Count = Fallback.max_hold,
     vecnormalize: StrPath | None = None,
+    preprocess: Preprocess | None = None,
+    trust: bool = False,
+    stochastic: bool = False,
     **env_options: Any,
 ) -> Plan:
     """Scores a policy under each suite, without and with an adapter, and writes a report.
@@ -108,27 +116,39 @@ def resolve(
         device: auto, cpu, cuda or cuda:N.
         adapter_output: What the policy is given, in place of what suits its scene. masked is the
             paper's no-repair ablation: the mask on the corrupted frame.
-        metric: return, or success, from `is_success` or `success` in an environment's info.
-        fail_under: Such as 0.9. Each suite whose recovery, or whose bare share where there is no
-            adapter, is under this is one of the result's `failures`, and the command exits with 1.
-        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        metric: return; or success at an episode's end, or success_once at any step, from
+            `is_success` or `success` in an environment's info.
+        fail_under: Such as 0.9. Unless the interval shows that each suite keeps this share, counted
+            from a random policy's score, the result has `failures` and the command exits with 1.
+        fallback: hold or pass: what the policy is given where the adapter's confidence is under
+            `threshold`, as in `Adapt`.
+        threshold: From 0 to 1.
+        max_hold: The most frames that are held in a row.
+        vecnormalize: The VecNormalize file of an SB3 zip.
+        preprocess: Your own wrappers, as module:function from environment to environment. They
+            come after the corruption and the adapter, which then work on the camera's own frames.
+        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        stochastic: Samples an SB3 policy's actions.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
     if video:
         require("av", "Video", "pass --no-video")
-    suites, task = suite_names(suites), find_task(task, env_options)
-    if metric == "success" and task.has_success is False:
+    suites, task = suite_names(suites), find_task(task, env_options, preprocess)
+    if metric != "return" and task.has_success is False:
         raise InputError(f"{task.name} has no notion of success. Leave `metric` out.")
     # The policy comes first, as its module may register a suite.
-    policy = load_policy(policy, task, device, vecnormalize)
+    policy = load_policy(policy, task, device, vecnormalize, trust=trust, stochastic=stochastic)
     adapter = open_adapter(adapter, adapter_output, device, task.name)
     clips = task_clips(task.name, suites, backgrounds, split)
     env = EnvConfig(size=frame_size(size), render=render, clips=clips, fixed_pixels=fixed_pixels)
     protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
+    rule = Fallback(fallback, threshold, max_hold)
+    rule.check_adapter(protocol.adapter)
+    protocol = dataclasses.replace(protocol, fallback=rule, metric=metric, batch=batch)
     swept = plan_severities(suites, severities)
     conditions = protocol.conditions([*suites, *(s for steps in swept.values() for s in steps)])
     from_baseline = task.needs_baseline and metric == "return"
-    if from_baseline:
+    if from_baseline or fail_under is not None:
         conditions.append(BASELINE)
     tabled = len(protocol.conditions(suites))
     design = Design(
@@ -146,40 +166,30 @@ def resolve(
         "fixed_pixels": fixed_pixels,
         "seed": seed,
         **({"adapter_output": adapter_output} if adapter_output else {}),
+        **({"fallback": protocol.fallback_settings} if fallback else {}),
     }
     if out is None:
         identity = config | ({"backgrounds": clips.hash} if clips and backgrounds else {})
         out = f"runs/{folder_name(task.name)}-{files.short_hash(files.to_json(identity), 8)}"
-    return Plan(protocol, design, suites, config, Path(out), batch, pick_device(device), fail_under)
+    return Plan(protocol, design, suites, config, Path(out), pick_device(device))
 
 
 def run(plan: Plan) -> Evaluation:
     protocol, design = plan.protocol, plan.design
-    rendering = protocol.try_out(plan.suites, design.metric)
+    rendering = protocol.try_out(plan.suites)
     facts = provenance(describe_device(plan.device), **rendering)
     about = {
         "policy": protocol.policy.name,
         "adapter": protocol.adapter and protocol.adapter.name,
         "camera": protocol.task.cameras[0].name,
-        "warnings": [*protocol.warnings, *_caveats(plan)],
+        "warnings": [*protocol.warnings, *protocol.findings.warnings, *_caveats(plan)],
     }
     keep_freed_memory()
     resumable = unhashed(protocol) is None
     with open_run(plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=resumable):
-        Runs(plan.out, protocol, design, plan.batch).complete(about | facts)
+        Runs(plan.out, protocol, design).complete(about | facts)
         write_evaluation_page(plan.out)
-        result = Evaluation.read(plan.out)
-    if (least := plan.fail_under) is None:
-        return result
-    adapted = protocol.adapter is not None
-    for suite in plan.suites or ["clean"]:
-        what = f"Under {suite} the {'recovery' if adapted else 'share of the clean score'}"
-        if (share := result.score(suite, adapted).recovery) is None:
-            why = "as the clean score leaves nothing to lose"
-            result.failures.append(f"{what} cannot be computed, {why}.")
-        elif not share.value >= least:
-            result.failures.append(f"{what} is {share.value:.2%}, which is under {least:.2%}.")
-    return result
+        return Evaluation.read(plan.out)
 
 
 evaluate = command(resolve, run)

@@ -17,7 +17,7 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath, replacing
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.envs.external.task import pop_env_options
+from allweather.envs.external.task import Preprocess, pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.outcome import Evaluation
@@ -71,6 +71,9 @@ def resolve(
     batch: evaluate.BatchSize = 10,
     metric: Metric = "return",
     vecnormalize: StrPath | None = None,
+    preprocess: Preprocess | None = None,
+    trust: bool = False,
+    stochastic: bool = False,
     **settings: Any,
 ) -> Plan:
     """Collects frames, fits an adapter, and evaluates it.
@@ -93,15 +96,20 @@ def resolve(
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
         batch: How many episodes of the evaluation run at once, up to 256.
-        metric: return, or success, from `is_success` or `success` in an environment's info.
-        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        metric: return; or success at an episode's end, or success_once at any step, from
+            `is_success` or `success` in an environment's info.
+        vecnormalize: The VecNormalize file of an SB3 zip.
+        preprocess: Your own wrappers, as module:function from environment to environment. They
+            come after the corruption and the adapter, which then work on the camera's own frames.
+        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        stochastic: Samples an SB3 policy's actions.
         **settings: Departures from the preset, as for `fit`, and for your own environment the
             fields of `EnvOptions`.
     """
     if "steps" in settings:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
-    task = find_task(task, pop_env_options(settings))
-    policy = load_policy(policy, task, device, vecnormalize)
+    task = find_task(task, pop_env_options(settings), preprocess)
+    policy = load_policy(policy, task, device, vecnormalize, trust=trust, stochastic=stochastic)
     out = Path(out or f"runs/harden-{evaluate.folder_name(task.name)}")
     resolve_evaluation = functools.partial(
         evaluate.resolve,
@@ -121,7 +129,7 @@ def resolve(
     )
     bare = resolve_evaluation(None)
     # What the last step would fail on shows now, before minutes are spent.
-    bare.protocol.try_out(bare.suites, metric)
+    bare.protocol.try_out(bare.suites)
     task = bare.protocol.task
     most_frames = MAX_FRAMES
     if not task.lightweight:

@@ -14,7 +14,7 @@ from allweather.adapter.runtime import Adapter
 from allweather.agents.controller import ControllerPolicy, WorldModel
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError, check_choice
-from allweather.core.files import StrPath, check_replaceable
+from allweather.core.files import StrPath, check_replaceable, claimed
 from allweather.core.seeds import derive_seed
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.task import EnvConfig, task_clips
@@ -43,6 +43,7 @@ class Plan:
     context: int
     horizon: int
     out: Path
+    overwrite: bool
 
 
 @checked
@@ -88,10 +89,17 @@ def resolve(
     task = find_task(task or trained_task(policy), env_options)
     env = EnvConfig(clips=task_clips(task.name, [suite], backgrounds, "test"))
     protocol = plan_protocol(task, policy, adapter, env, suites=[suite], seed=seed)
-    return Plan(protocol, inner.net, suite, context, horizon, path)
+    return Plan(protocol, inner.net, suite, context, horizon, path, overwrite)
 
 
 def run(plan: Plan) -> Path:
+    with claimed(plan.out, plan.overwrite):
+        write_picture(plan.out, _draw(plan))
+    log.info("Saved %s.", plan.out)
+    return plan.out
+
+
+def _draw(plan: Plan) -> np.ndarray:
     protocol, context, steps = plan.protocol, plan.context, plan.context + plan.horizon
     protocol.try_out([plan.suite])
     actions: list[np.ndarray] = []
@@ -112,9 +120,7 @@ def run(plan: Plan) -> Path:
             led_to = torch.from_numpy(np.stack([0 * actions[0], *actions[: len(frames) - 1]], 1))
             drawn = plan.model.open_loop(torch.from_numpy(frames[None, :context]), led_to)[0]
         rows += _rows(condition, frames, (255 * drawn).round().byte().numpy(), context)
-    write_picture(plan.out, grid(rows))
-    log.info("Saved %s.", plan.out)
-    return plan.out
+    return grid(rows)
 
 
 imagine = command(resolve, run)

@@ -15,13 +15,14 @@ from annotated_types import Interval
 from allweather.adapter.runtime import Adapter
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError, check_choice
-from allweather.core.files import StrPath, check_replaceable, write_text
+from allweather.core.files import StrPath, check_replaceable, claimed, write_text
 from allweather.core.imports import require
 from allweather.core.machine import check_fits
 from allweather.core.progress import progress
 from allweather.core.provenance import COMMAND
 from allweather.corruptions.operators import OPERATORS
 from allweather.corruptions.suites import SUITES, get_suite, suite_names
+from allweather.envs.external.task import Preprocess
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.registry import simulator_name
 from allweather.envs.simulator import RenderMode, Scene
@@ -78,6 +79,9 @@ def resolve(
     also: Sequence[str] = (),
     overwrite: bool = False,
     vecnormalize: StrPath | None = None,
+    preprocess: Preprocess | None = None,
+    trust: bool = False,
+    stochastic: bool = False,
     **env_options: Any,
 ) -> Plan:
     """Draws a suite as a contact sheet or a clip, captioned with the active corruption.
@@ -98,7 +102,11 @@ def resolve(
         raw: Writes the observations alone, at their own size. As .mkv, that is lossless.
         also: More registered tasks, of which a gallery shows a strip each.
         overwrite: Replaces the file if it exists.
-        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        vecnormalize: The VecNormalize file of an SB3 zip.
+        preprocess: Your own wrappers, as module:function from environment to environment. They
+            come after the corruption and the adapter, which then work on the camera's own frames.
+        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        stochastic: Samples an SB3 policy's actions.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
     path = Path(out)
@@ -115,8 +123,9 @@ def resolve(
     if raw and (adapter or suffix in PICTURES):
         raise InputError("A raw preview is a clip with no adapter. Write a .mkv, for instance.")
     suites = [*SUITES, "video-hard+vdcs", *OPERATORS] if suite == "all" else suite_names(suite)
-    task = find_task(task, env_options)
-    policy = load_policy(policy, task, "cpu", vecnormalize)  # its module may register a suite
+    task = find_task(task, env_options, preprocess)
+    # The policy's module may register a suite.
+    policy = load_policy(policy, task, "cpu", vecnormalize, trust=trust, stochastic=stochastic)
     clips = task_clips(task.name, suites, backgrounds, "test")
     env = EnvConfig(size=frame_size(size), render=render, clips=clips)
     protocol = plan_protocol(task, policy, adapter, env, suites=suites, scene=scene, seed=seed)
@@ -131,11 +140,12 @@ def resolve(
 
 
 def run(plan: Plan) -> Path:
-    plan.protocol.try_out(plan.suites)
-    if plan.out.suffix.lower() == ".md":
-        _write_gallery(plan)
-    else:
-        _write_one(plan, plan.suites[0])
+    with claimed(plan.out, plan.overwrite):
+        plan.protocol.try_out(plan.suites)
+        if plan.out.suffix.lower() == ".md":
+            _write_gallery(plan)
+        else:
+            _write_one(plan, plan.suites[0])
     log.info("Saved %s.", plan.out)
     return plan.out
 

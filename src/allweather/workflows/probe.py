@@ -21,7 +21,7 @@ from allweather.compute.weights import Weights, weights_file
 from allweather.core import files
 from allweather.core.bounds import Count, Natural, checked
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, locked_folder
 from allweather.core.machine import check_fits, cpu_name
 from allweather.core.progress import progress
 from allweather.core.provenance import provenance
@@ -283,6 +283,11 @@ def resolve(
 
 
 def run(plan: Plan) -> dict[str, dict[str, float]]:
+    with locked_folder(plan.out):
+        return _probe(plan)
+
+
+def _probe(plan: Plan) -> dict[str, dict[str, float]]:
     inner, folder, seed = bare_policy(plan.policy), plan.out, plan.seed
     net = inner.net if isinstance(inner, ControllerPolicy) else None
     episodes = plan.episodes()

@@ -11,6 +11,7 @@ import numpy as np
 
 from allweather.core.errors import AllweatherError, InputError, check_choice
 from allweather.core.imports import import_object, wrap_user_errors
+from allweather.envs.task import sample_action
 from allweather.wrappers.cameras import Camera
 from allweather.wrappers.transform import Info
 
@@ -65,7 +66,8 @@ def _trials(env: gym.Env) -> Iterator[tuple[Any, Info]]:
     for seed in range(_TRIALS):
         obs, info = env.reset(seed=seed)
         for _ in range(_TRIAL_STEPS):
-            obs, _, terminated, truncated, info = env.step(actions.sample())
+            action = sample_action(actions, info.get("action_masks"))
+            obs, _, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 break
         yield obs, info

@@ -1,0 +1,118 @@
+"""Which rows of an earlier evaluation still hold. The rest are set aside, and run again."""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from allweather.core import files
+from allweather.core.errors import InputError
+from allweather.evaluation.protocol import FORMAT, Condition, Protocol, Row, row_key
+from allweather.rollout.check import fingerprint
+
+log = logging.getLogger(__name__)
+
+SOURCES = "sources.json"
+# A run's config has these only where they are set, so it cannot tell that one came or went.
+_OPTIONAL = ("preprocess", "shared_weather")
+
+
+def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -> list[Row]:
+    """Leaves in the file, and returns, the rows that this protocol would give again."""
+    rows = files.read_rows(path)
+    _check_comparable(path, rows, protocol, conditions)
+    sources = {
+        "format": FORMAT,
+        "environment": None if unhashed(protocol) else fingerprint(protocol.task, protocol.config),
+        "policy": protocol.policy.code,
+    }
+    if rows and (reason := _why_stale(path, rows, protocol, conditions, sources)):
+        names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        log.info("%s, so the old results moved to %s.", reason, kept)
+        rows = []
+    if rows:
+        log.info("Keeping the %d finished episodes in %s.", len(rows), path)
+    files.write_json(path.with_name(SOURCES), sources)
+    files.write_rows(path, rows)  # without any half-written last row
+    return rows
+
+
+def unhashed(protocol: Protocol) -> str | None:
+    """Names a part that is the user's code, and so may differ from one run to the next."""
+    if protocol.policy.hash is None:
+        return "policy"
+    if protocol.adapter and protocol.adapter.hash is None:
+        return "adapter"
+    return None if protocol.task.is_named and not protocol.task.unseeded else "environment"
+
+
+def _check_comparable(
+    path: Path, rows: Sequence[Row], protocol: Protocol, conditions: Sequence[Condition]
+) -> None:
+    hashes = {c.suite: protocol.task.suite_hash(protocol.env_config(c)) for c in conditions}
+    output = protocol.adapter and protocol.adapter.output
+    for line, row in enumerate(rows, start=1):
+        if not {"suite", "suite_hash", "adapter", "scene", "episode", "return"} <= row.keys():
+            raise InputError(f"Line {line} of {path} is not an episode's row. Remove it.")
+        files.check_format(path, row.get("format"), FORMAT)
+        if row["suite_hash"] != hashes.get(row["suite"], row["suite_hash"]):
+            raise InputError(
+                f"{path} holds results under another definition of {row['suite']!r}, or on "
+                "other backgrounds, which do not compare with new ones. Choose another output "
+                "folder."
+            )
+        if row["adapter"] and row.get("adapter_output", output) != output:
+            raise InputError(
+                f"{path} holds results with the adapter's {row['adapter_output']} output, not "
+                f"its {output} one. Choose another output folder."
+            )
+
+
+def _why_stale(
+    path: Path,
+    rows: Sequence[Row],
+    protocol: Protocol,
+    conditions: Sequence[Condition],
+    sources: dict[str, Any],
+) -> str | None:
+    if part := unhashed(protocol):
+        return f"The {part}'s code may have changed"
+    stored = files.read_json(file) if (file := path.with_name(SOURCES)).exists() else sources
+    files.check_format(file, stored.get("format"), FORMAT)
+    for part in ("environment", "policy"):
+        if stored.get(part) != sources[part]:
+            return f"The {part} has changed"
+    for key in _OPTIONAL:
+        if any(row.get(key) != protocol.task.settings.get(key) for row in rows):
+            return f"`{key}` has changed"
+    if any(row["adapter"] and row.get("fallback") != protocol.fallback_settings for row in rows):
+        return "`fallback` has changed"
+    if protocol.metric == "success_once" and any(map(_lacks_success_once, rows)):
+        return "The episodes do not tell of success at any step"
+    if protocol.task.code or protocol.policy.code:
+        asked = [row for row in rows if row_key(row)[0] in conditions and not row.get("baseline")]
+        for row in asked[:1] + asked[1:][-1:]:
+            if not _replays(row, protocol):
+                return f"Episode {row['episode']} under {row['suite']} no longer plays as it did"
+    return None
+
+
+def _lacks_success_once(row: Row) -> bool:
+    return row.get("success") is not None and "success_once" not in row
+
+
+def _replays(row: Row, protocol: Protocol) -> bool:
+    """Plays a row's episode alone and, as a network may round otherwise there, in its batch."""
+    condition, number = row_key(row)
+    batch = protocol.findings.batch
+    first = number - number % batch
+    for numbers in dict.fromkeys([range(number, number + 1), range(first, first + batch)]):
+        episodes = {numbers[one.index]: one for one in protocol.run(condition, numbers)}
+        new = protocol.row(condition, number, episodes[number])
+        same_end = all(new.get(key) == row.get(key) for key in ("length", "success"))
+        if same_end and math.isclose(new["return"], row["return"], rel_tol=1e-6):
+            return True
+    return False

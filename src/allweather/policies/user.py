@@ -1,0 +1,198 @@
+"""The policy around a user's code: one episode at a time, reset, seeded, and left as it was."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from allweather.core.errors import InputError
+from allweather.core.fingerprint import source_hash
+from allweather.core.global_rngs import GlobalRngs
+from allweather.core.imports import wrap_user_errors
+from allweather.policies.memory import Snapshot, generators, reachable, reseed
+from allweather.rollout.policy import Policy, PolicySpec, Rngs
+from allweather.wrappers.transform import Info, unstack
+
+log = logging.getLogger(__name__)
+
+RESETS = ("reset", "start_episode")  # the second is robomimic's
+# Episodes of unlike lengths leave a queue or a counter in unlike states.
+TRIAL_LENGTHS = (3, 2, 5, 1, 7, 3, 11, 2)
+TRIAL_SECONDS = 1.0
+
+
+@dataclass
+class _Episode:
+    """A user's policy during a batch of episodes. `state` is that of a `Policy` subclass."""
+
+    rngs: GlobalRngs
+    training: list[torch.nn.Module]
+    state: Any = None
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        for module in self.training:
+            module.training = False
+        try:
+            with self.rngs, torch.no_grad():
+                yield
+        finally:
+            for module in self.training:
+                module.training = True
+
+
+class UserPolicy(Policy):
+    """Calls a user's code, checks what it returns, and reports its errors in one line."""
+
+    def __init__(self, target: Any, name: str) -> None:
+        self.name = name
+        self._target = target
+        # In a network, `act` is often an activation layer.
+        act = getattr(target, "act", None)
+        self._act = target if act is None or isinstance(act, torch.nn.Module) else act
+        if not callable(self._act):
+            raise InputError(
+                f"{name} is not a policy. Give a function from observation to action, or a class "
+                "or an object with `reset` and `act`."
+            )
+        self._reset = _reset_method(target)
+        self.code = source_hash(reachable(target, into_libraries=False))
+        self._forgets = False  # whether `_found` takes the place of a reset
+        self._found = Snapshot(())
+        self._before_episode = Snapshot(())
+        self.batched = getattr(target, "batched", False) is True
+        if isinstance(target, Policy):
+            self.hash, self.training_seed = target.hash, target.training_seed
+        spec = getattr(target, "spec", None)
+        if isinstance(spec, PolicySpec):
+            self.spec = spec
+        elif spec is not None:
+            log.warning("The `spec` of %s is not an allweather.PolicySpec, and is ignored.", name)
+
+    def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
+        if isinstance(self._target, Policy):
+            self._target.check_spaces(observations, actions)
+
+    def check_episodes(self, observe: Callable[[], Sequence[Any]], unseeded: bool) -> list[str]:
+        """Where the order of episodes changes its actions, puts its memory back before each."""
+        if self.batched:
+            return []
+        obs = observe()
+        self._found, self._forgets = Snapshot(reachable(self._target, into_libraries=False)), False
+        if not self._repeats(obs):
+            self._forgets = True
+            if self._repeats(obs):
+                log.info("%s remembers across episodes, so it starts each as it is now.", self.name)
+                return []
+            self.finish()
+            self._forgets = False
+            if not (self._reset or unseeded):
+                raise InputError(
+                    f"The policy {self.name} acts otherwise when it is shown the same episode "
+                    "again. If it keeps state, give it a `reset` method. If it samples, draw from "
+                    "the global generators, which are seeded, or pass --unseeded."
+                )
+            return [f"A seed does not fix the actions of {self.name}, so its scores do not repeat."]
+        self.finish(trial=True)
+        return []
+
+    def read(self, obs: Any, infos: Sequence[Info]) -> Any:
+        return self._target.read(obs, infos) if isinstance(self._target, Policy) else obs
+
+    def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
+        result: Any
+        with wrap_user_errors(f"The policy {self.name}"):
+            episode = state or self._start(rng[0])
+            with episode.acting():
+                if isinstance(self._target, Policy):
+                    result = self._target.step(obs, episode.state, rng)
+                else:
+                    result = [self._act(one) for one in unstack(obs)], None
+        try:
+            actions, episode.state = result if isinstance(result, tuple) else ()
+            batch = np.stack([_as_array(action) for action in actions])
+        except (TypeError, ValueError):
+            batch = np.empty(0)
+        if len(batch) != len(rng):
+            raise InputError(
+                f"The policy {self.name} did not return one array of numbers for each observation. "
+                "A function or `act` returns the action alone; `step` returns (actions, state)."
+            )
+        return batch, episode
+
+    def finish(self, trial: bool = False) -> None:
+        self._before_episode.restore()
+        self._before_episode = Snapshot(())
+        if self._forgets or (trial and not self._reset):
+            self._found.restore()
+
+    def _start(self, rng: np.random.Generator) -> _Episode:
+        self.finish()
+        held = reachable(self._target, into_libraries=True)
+        modules = [one for one in held if isinstance(one, torch.nn.Module)]
+        buffers = [one for m in modules for one in (m._buffers, *m.buffers(recurse=False))]
+        own_rngs = generators(held)
+        self._before_episode = Snapshot([*own_rngs, *buffers])
+        seed, *seeds = rng.spawn(1)[0].integers(2**31, size=1 + len(own_rngs)).tolist()
+        for own, own_seed in zip(own_rngs, seeds, strict=True):
+            reseed(own, own_seed)
+        episode = _Episode(GlobalRngs(seed), [module for module in modules if module.training])
+        if self._reset:
+            takes_seed = "seed" in inspect.signature(self._reset).parameters
+            with episode.acting():
+                self._reset(seed=seed) if takes_seed else self._reset()
+        return episode
+
+    def _repeats(self, obs: Sequence[Any]) -> bool:
+        """Plays made-up episodes, then the same in reverse order, and compares the actions."""
+        deadline, played = time.monotonic() + TRIAL_SECONDS / 2, []
+        for number, length in enumerate(TRIAL_LENGTHS):
+            first = number * len(obs) // len(TRIAL_LENGTHS)
+            shown = [obs[(first + t) % len(obs)] for t in range(length)]
+            played.append((shown, self._play(shown)))
+            if number and time.monotonic() > deadline:
+                break
+        again = ((actions, self._play(shown)) for shown, actions in reversed(played))
+        return all(np.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True) for a, b in again)
+
+    def _play(self, obs: Sequence[Any]) -> list[np.ndarray]:
+        self.reset(seed=0)
+        return [self.act(one) for one in obs]
+
+
+def _reset_method(target: Any) -> Callable[..., Any] | None:
+    """Finds what starts an episode, also on the object behind a method or a partial."""
+    if isinstance(target, Policy):
+        return None  # it is told by a state of None
+    methods = (getattr(target, name, None) for name in RESETS)
+    if method := next(filter(callable, methods), None):
+        return method
+    if isinstance(target, functools.partial):
+        return _reset_method(target.func)
+    return _reset_method(target.__self__) if inspect.ismethod(target) else None
+
+
+def _as_array(action: Any) -> np.ndarray:
+    is_tensor = isinstance(action, torch.Tensor)
+    return np.asarray(action.detach().float().cpu() if is_tensor else action, np.float32)
+
+
+def wrap_callable(target: Any, name: str | None = None) -> Policy:
+    """Returns a `Policy` for a function, a class or an object. Ours pass unchanged."""
+    name = name or getattr(target, "__name__", type(target).__name__)
+    if isinstance(target, type):
+        with wrap_user_errors(f"Creating the policy {name}"), GlobalRngs(0):
+            target = target()
+    if not isinstance(target, Policy):
+        return UserPolicy(target, name)
+    if type(target).__module__.startswith("allweather."):
+        return target
+    return UserPolicy(target, name if target.name == Policy.name else target.name)
