@@ -136,9 +136,9 @@ def test_an_environment_with_no_end_is_cut_off(mine, caplog):
     ("flags", "status", "said"),
     [
         ("--policy mine:look --suites clean", 0, ""),
-        ("--policy mine:look --suites clean low_light", 1, "Under low_light the share"),
-        ("--policy mine:look --suites clean --adapter mine:dark", 1, "Under clean the recovery"),
-        ("--policy random --suites clean", 1, "cannot be computed"),
+        ("--policy mine:look --suites clean low_light", 1, "Under low_light the policy keeps"),
+        ("--policy mine:look --suites clean --adapter mine:dark", 1, "behind the adapter keeps"),
+        ("--policy random --suites clean", 1, "no better than a random one"),
     ],
 )
 def test_fail_under(mine, capsys, flags, status, said):

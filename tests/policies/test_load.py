@@ -84,7 +84,7 @@ def test_a_subclass_is_named_and_what_it_returns_is_checked():
     policy = aw.load_policy(Mine)
     result = torch.ones(2, 1), "state"
     actions, state = policy.step(np.stack([FRAME] * 2), None, np.random.default_rng(0).spawn(2))
-    assert (policy.name, actions.tolist(), state) == ("Mine", [[1], [1]], "state")
+    assert (policy.name, actions.tolist(), state.state) == ("Mine", [[1], [1]], "state")
     for result in (np.ones((2, 1)), (np.ones((1, 1)), None)):  # noqa: B007
         with pytest.raises(aw.InputError, match=r"returns \(actions, state\)"):
             policy.step(np.stack([FRAME] * 2), None, np.random.default_rng(0).spawn(2))
