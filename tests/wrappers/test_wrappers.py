@@ -83,12 +83,6 @@ def test_a_camera_in_a_tuple(film):
     assert_equal(obs, (number, aw.Stream("rain", 1)(frame)))
 
 
-def test_an_image_that_is_passed_over_is_named(film, caplog):
-    env = aw.Corrupt(film(spaces.Dict(front=RGB, thermal=spaces.Box(0, 1, (16, 24)))))
-    assert list(env.transform.streams[0]) == ["front"]
-    assert "thermal" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("space", "options", "fix"),
     [

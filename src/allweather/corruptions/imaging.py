@@ -73,6 +73,18 @@ class SegmentDraws(StreamDraws):
             self._layouts[make, args] = make(StreamDraws([derive_seed(self._seed, "held")]), *args)
         return self._layouts[make, args]
 
+    def mark(self) -> None:
+        """Remembers how far the draws have come."""
+        self._mark = self._generators[0].get_state(), self.elapsed
+
+    def since_mark(self) -> "SegmentDraws":
+        """Returns other draws, which repeat these from their last `mark`."""
+        draws = SegmentDraws(self._seed)
+        state, draws.elapsed = self._mark
+        draws._generators[0].set_state(state)
+        draws._layouts = self._layouts
+        return draws
+
 
 def uniform(draw: Draws, count: int) -> Tensor:
     """A layout for `Draws.held`: `count` numbers from U[0, 1), as (count, B, 1, 1, 1)."""

@@ -160,6 +160,15 @@ class Stream:
             result, truth = stage(result, truth, mode, duration / self._frame_skip)
         return frame.copy() if result is frame else result, truth
 
+    def repeat_on(self, picture: np.ndarray) -> np.ndarray:
+        """Puts the last frame's operators, with the same draws, on a picture of any size.
+
+        It is for display, and changes none of the stream's frames.
+        """
+        for stage, mode in zip(self._stages, self.modes, strict=False):
+            picture = stage.repeat_on(picture, mode)
+        return picture
+
     def _leave_original(self) -> None:
         """Gives a copy of an unseeded stream its own chance. Weather that has begun goes on."""
         if not self._episodes.is_unseeded_copy:
@@ -181,6 +190,7 @@ class _Stage:
     mean_stay: float | None
     operator: Operator | None = None  # the one that its draws are for
     last: np.ndarray | None = None  # the last frame and its truth, for operators that move pixels
+    shown: np.ndarray | None = None  # the last result of `repeat_on`
 
     def pace(self, duration: float) -> float:
         """Converts a duration into steps of the chain."""
@@ -195,6 +205,7 @@ class _Stage:
         if self.walk.entered or operator != self.operator:
             self._draws = SegmentDraws(int(self.walk.rng.integers(2**63)))
             self.operator, self.walk.entered = operator, False
+        self._draws.mark()
         if severity and operator.moves:
             planes = _join(frame, truth)
             self._draws.previous = None
@@ -208,6 +219,18 @@ class _Stage:
         if any(other.operator.moves for other in self.walk.chain.modes):
             self.last = _join(frame, truth)
         return frame, truth
+
+    def repeat_on(self, picture: np.ndarray, mode: Mode) -> np.ndarray:
+        """Applies the last frame's mode and draws to another picture."""
+        if mode.severity:
+            draws = self._draws.since_mark()
+            if self.shown is not None and self.shown.shape == picture.shape:
+                draws.previous = to_tensor(self.shown[None])
+            picture = mode.operator.on_frames(
+                picture[None], mode.severity, draws, self.fixed_pixels
+            )[0]
+        self.shown = picture.copy()
+        return picture
 
 
 def _join(frame: np.ndarray, truth: Truth) -> np.ndarray:

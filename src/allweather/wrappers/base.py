@@ -1,23 +1,26 @@
 """The base of the wrappers that change frames, for every kind of environment."""
 
+import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import iterate
 
 from allweather.core.errors import InputError
 from allweather.media.frames import MIN_SIDE, Size, check_size, resize_frames
 from allweather.wrappers.api import check_env, check_reset, check_step
-from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, frame_space
-from allweather.wrappers.checks import FrameCheck
-from allweather.wrappers.transform import FrameTransform, Info, Sample, put_members, stack_size
+from allweather.wrappers.atari import show_screen
+from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, for_camera, frame_space
+from allweather.wrappers.checks import FrameCheck, is_padded
+from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size
+from allweather.wrappers.vector import VectorFrameWrapper
 from allweather.wrappers.viewers import isolate_viewers, temporary_viewer
+
+_TRIAL_STEPS = 3
 
 
 class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -74,15 +77,23 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if self._render_size:
             self.observation_space = frame_space(self._render_size)
             self._cameras = find_cameras(self.observation_space)
-        self._check = FrameCheck([] if self._render_size else self._cameras, value_range)
+        self._unproven = [
+            camera
+            for camera in self._cameras
+            if camera.layout.lengths[0] not in (1, stack) and not for_camera(layout, camera.entry)
+        ]
+        observed = [] if self._render_size else self._cameras
+        self._check = FrameCheck(observed, value_range, self._unproven)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._ended = False
         isolate_viewers()  # this may be a copy in a new process
+        show_screen(self.env, None)
         obs, info = check_reset(self.env.reset(seed=seed, options=options), "The environment")
         return self._observe(obs, info, True, seed)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        show_screen(self.env, None)
         obs, reward, terminated, truncated, info = check_step(
             self.env.step(action), "The environment"
         )
@@ -91,7 +102,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        """Where the environment renders its own observation, returns what the agent saw of it."""
+        """Returns the environment's picture as `FrameTransform.as_seen` shows it."""
         picture = (
             render_frame(self.env, self._render_size) if self._render_size else self.env.render()
         )
@@ -103,7 +114,28 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         sample = Sample(0, obs, info, is_first, seed)
         self._check([sample])
         self.transform([sample])
+        show_screen(self.env, sample.frames[self._cameras[0].name][-1])
         return sample.obs, info | sample.added
+
+    def _try_stacks(self) -> None:
+        """Refuses now what `_check` would on the first steps. A padded stack needs no step."""
+        if not self._unproven:
+            return
+        check = FrameCheck([], unproven=self._unproven)
+        actions = copy.deepcopy(self.action_space)
+        actions.seed(0)
+        with _trial(self.env):
+            obs, info = check_reset(self.env.reset(), "The environment")
+            if all(is_padded(camera, obs) for camera in self._unproven):
+                return
+            check([Sample(0, obs, info, is_first=True)])
+            for _ in range(_TRIAL_STEPS):
+                obs, _, *ended, info = check_step(
+                    self.env.step(actions.sample()), "The environment"
+                )
+                check([Sample(0, obs, info)])
+                if any(ended):
+                    return
 
 
 def _vector_wrapper(env: object) -> Any:
@@ -131,14 +163,21 @@ def rendered_size(env: gym.Env, size: int | Sequence[int] | None) -> Size:
             f'environment with render_mode="rgb_array"; it has {env.render_mode!r}.'
         )
     if size is None:
-        isolate_viewers()
-        base = env.unwrapped
-        rng = copy.deepcopy(base._np_random), base._np_random_seed
-        with temporary_viewer(env):
+        with _trial(env):
             env.reset()
             size = render_frame(env, None).shape[:2]
-        base._np_random, base._np_random_seed = rng
     return check_size(size)
+
+
+@contextlib.contextmanager
+def _trial(env: gym.Env) -> Iterator[None]:
+    """Lets the block try an environment, and leaves its generator and its viewer as they were."""
+    isolate_viewers()
+    base = env.unwrapped
+    rng, seed = copy.deepcopy(base._np_random), base._np_random_seed
+    with temporary_viewer(env):
+        yield
+    base._np_random, base._np_random_seed = rng, seed
 
 
 def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
@@ -148,106 +187,3 @@ def render_frame(env: gym.Env, size: Size | None) -> np.ndarray:
         got = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else repr(frame)
         raise InputError(f"render() must return an (H, W, 3) uint8 array; got {got}.")
     return frame if size is None else resize_frames(frame[None], size)[0]
-
-
-class VectorFrameWrapper(gym.vector.VectorWrapper):
-    """What `Corrupt` and `Adapt` return for a Gymnasium vector environment."""
-
-    def __init__(self, env: VectorEnv, transform: FrameTransform, check: FrameCheck) -> None:
-        super().__init__(env)
-        self.transform = transform
-        self._check = check
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._ended = np.zeros(env.num_envs, bool)
-        self._latest: dict[int, Sample] = {}
-
-    @staticmethod
-    def describe(env: VectorEnv) -> tuple[gym.Space, int]:
-        """Returns a member's observation space, and how many frames it is known to stack."""
-        call = getattr(env.unwrapped, "call", None)
-        if call is None:
-            return env.single_observation_space, 1
-        stack = stack_size(lambda name: all(call("has_wrapper_attr", name)), lambda n: call(n)[0])
-        return env.single_observation_space, stack
-
-    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
-        # Read first, because the inner environment pops it.
-        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        obs, info = self.env.reset(seed=seed, options=options)
-        if np.ndim(seed) == 0:
-            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
-        self._ended[chosen] = False
-        samples = [
-            Sample(i, one, _member_info(info, i), True, seed[i])
-            for i, one in enumerate(iterate(self.observation_space, obs))
-            if chosen[i]
-        ]
-        self._check(samples)
-        self.transform(samples)
-        return self._gather(obs, info, samples)
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
-        done = np.logical_or(terminated, truncated)
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        first = done if same_step else self._ended
-        self._ended = done & (self._mode is AutoresetMode.NEXT_STEP)
-        samples = [
-            Sample(i, one, _member_info(info, i), bool(first[i]))
-            for i, one in enumerate(iterate(self.observation_space, obs))
-        ]
-        finals = [
-            Sample(sample.member, sample.info["final_obs"], sample.info.get("final_info", {}))
-            for sample in samples
-            if same_step and sample.is_first and "final_obs" in sample.info
-        ]
-        self._check([*finals, *samples])
-        self.transform([*finals, *samples])
-        obs, info = self._gather(obs, info, samples)
-        if finals:
-            info["final_obs"] = np.full(self.num_envs, None, object)
-            for sample in finals:
-                info["final_obs"][sample.member] = sample.obs
-            info["final_info"] = self._with_added(info.get("final_info", {}), finals)
-        return obs, rewards, terminated, truncated, info
-
-    def render(self) -> Any:
-        """Where a member renders its own observation, returns what the agent saw of it."""
-        pictures = self.env.render()
-        if pictures is None or len(pictures) != self.num_envs:
-            return pictures
-        return tuple(self.transform.as_seen(i, picture) for i, picture in enumerate(pictures))
-
-    def _gather(self, obs: Any, info: Info, samples: list[Sample]) -> tuple[Any, Info]:
-        # A member that a partial reset leaves out shows what it showed before.
-        self._latest |= {sample.member: sample for sample in samples}
-        obs = put_members(self.transform.cameras, obs, list(self._latest.values()))
-        return obs, self._with_added(info, samples)
-
-    def _with_added(self, info: Info, samples: list[Sample]) -> Info:
-        added = {sample.member: sample.added for sample in samples}
-        keys = dict.fromkeys(key for sample in samples for key in sample.added)
-        batched: Info = {}
-        for i in range(self.num_envs if keys else 0):
-            entries = _member_info(info, i) | added.get(i, {})
-            batched = self._add_info(batched, {k: entries[k] for k in keys if k in entries}, i)
-        return info | batched
-
-
-def _member_info(info: Info, index: int) -> Info:
-    """Undoes Gymnasium's batching of `info`, in which `_key` says which members have `key`."""
-    if not isinstance(info, dict):
-        raise InputError(
-            f"A vector environment's info must be a dict; got {type(info).__name__}. "
-            "Apply this wrapper before DictInfoToList."
-        )
-    entries = {}
-    for key, value in info.items():
-        is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
-        if is_flag or (f"_{key}" in info and not info[f"_{key}"][index]):
-            continue
-        if isinstance(value, dict):
-            entries[key] = _member_info(value, index)
-        elif isinstance(value, np.ndarray) and value.ndim and index < len(value):
-            entries[key] = value[index]
-    return entries

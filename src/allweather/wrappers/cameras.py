@@ -1,27 +1,52 @@
 """Finding the cameras in an observation space, and reading and writing their frames."""
 
 import copy
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from allweather.core.errors import InputError, check_choice
 from allweather.media.frames import Size
-from allweather.wrappers.layout import Layout, Range, readings
+from allweather.wrappers.entries import choose_cameras, name_words
+from allweather.wrappers.layout import Layout, Range
 
-log = logging.getLogger(__name__)
-
-Keys = tuple[str | int, ...]
 Names = str | Sequence[str] | None
 Axes = str | Mapping[str, str] | None
 Ranges = Range | Mapping[str, Range] | None
 
-_NOT_A_PICTURE = re.compile(r"depth|mask|segment|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+
+class Part(NamedTuple):
+    """A view, or the colour channels, within an array.
+
+    Attributes:
+        axis: Counted from the last, so that it is the same in a batch.
+        start: The first index on it.
+        stop: Where the part ends, or None if it is one index and has no such axis.
+    """
+
+    axis: int
+    start: int
+    stop: int | None = None
+
+    @property
+    def where(self) -> tuple[Any, ...]:
+        """The index that picks it."""
+        along = self.start if self.stop is None else slice(self.start, self.stop)
+        return ..., along, *[slice(None)] * (-1 - self.axis)
+
+    def of(self, whole: Any) -> Any:
+        """Picks it from an array, or from a Box."""
+        if isinstance(whole, spaces.Box):
+            dtype: Any = whole.dtype
+            return spaces.Box(whole.low[self.where], whole.high[self.where], dtype=dtype)
+        return whole[self.where]
+
+
+Keys = tuple[str | int | Part, ...]
 
 
 @dataclass(frozen=True)
@@ -29,8 +54,9 @@ class Camera:
     """One image in an observation.
 
     Attributes:
-        name: Its keys joined by "/", or "" where it is the whole observation.
-        keys: The way to it through nested dicts and tuples.
+        name: Its keys joined by "/", or "" where it is the whole observation. The views in one
+            array are numbered, as in "stereo/0".
+        keys: The way to it through nested dicts and tuples, and then within an array.
 
     >>> space = spaces.Dict(top=spaces.Box(0, 1, (3, 48, 64)), joints=spaces.Box(-1, 1, (7,)))
     >>> (camera,), obs = find_cameras(space), space.sample()
@@ -41,6 +67,11 @@ class Camera:
     name: str
     keys: Keys
     layout: Layout
+
+    @property
+    def entry(self) -> str:
+        """The name of the entry that holds it, which may hold other views too."""
+        return "/".join(str(key) for key in self.keys if not isinstance(key, Part))
 
     @property
     def title(self) -> str:
@@ -66,7 +97,7 @@ class Camera:
     def get(self, obs: Any) -> np.ndarray:
         """Returns this camera's array as it is, from one observation or from a batch."""
         for key in self.keys:
-            obs = obs[key]
+            obs = key.of(obs) if isinstance(key, Part) else obs[key]
         return obs
 
     def put(self, array: np.ndarray, obs: Any, depth: int = 0) -> Any:
@@ -74,6 +105,10 @@ class Camera:
         if depth == len(self.keys):
             return array
         key = self.keys[depth]
+        if isinstance(key, Part):
+            whole = obs.copy()
+            whole[key.where] = self.put(array, key.of(obs), depth + 1)
+            return whole
         parts = dict(obs) if isinstance(obs, Mapping) else dict(enumerate(obs))
         parts[key] = self.put(array, obs[key], depth + 1)
         return with_parts(obs, list(parts.values()))
@@ -104,63 +139,85 @@ def find_cameras(
 
     Args:
         space: Of one observation, with no batch axis.
-        cameras: Their names. The default is every entry that is plainly an image.
-        layout: The axes, as in `Layout`: for all cameras, or by name.
+        cameras: Their names. The default is every entry that is plainly a camera.
+        layout: The axes, as in `Layout`, with V for views: for all cameras, or by name.
         value_range: (black, white): for all cameras, or by name.
         stack: How many frames a wrapper is known to have stacked.
     """
     entries = {"/".join(map(str, keys)): (keys, leaf) for keys, leaf in _leaves(space)}
     named = [name for by in (layout, value_range) if isinstance(by, Mapping) for name in by]
     chosen = [cameras] if isinstance(cameras, str) else list(cameras or ())
-    if "" in entries and any([*chosen, *named]):
+    # A view is chosen by its entry's name and its number.
+    wanted = {name: name if name in entries else _entry_of_view(name, layout) for name in chosen}
+    if "" in entries and any([*wanted.values(), *named]):
         raise InputError(f"Only a Dict observation has named cameras; this one is {space}.")
-    for name in (*chosen, *named):
+    for name in (*wanted.values(), *named):
         check_choice("camera", name, entries)
     if cameras is None:
         given = [""] if "" in entries and (layout or value_range is not None) else named
-        chosen = _plain_images({name: leaf for name, (_, leaf) in entries.items()}, given)
+        leaves = {name: leaf for name, (_, leaf) in entries.items()}
+        wanted = {name: name for name in choose_cameras(leaves, given)}
     elif not chosen:
         raise InputError(f"`cameras` is empty. Leave it out, or choose from: {', '.join(entries)}.")
 
-    found = []
-    for name in dict.fromkeys(chosen):
-        keys, leaf = entries[name]
-        axes = layout.get(name) if isinstance(layout, Mapping) else layout
-        values = value_range.get(name) if isinstance(value_range, Mapping) else value_range
+    found = {}
+    for name, entry in wanted.items():
+        axes, values = for_camera(layout, entry), for_camera(value_range, entry)
         try:
-            if not isinstance(leaf, spaces.Box):
-                raise InputError(f"A camera's space must be a Box; got {leaf}.")
-            found.append(Camera(name, keys, Layout.of(leaf, axes, values, stack)))
+            views = _cameras_in(entry, *entries[entry], axes, values, stack)
         except InputError as error:
-            if not name:
+            if not entry:
                 raise
             raise InputError(
-                f"Camera {name!r}: {error} If it is no camera, list the others in `cameras=`."
+                f"Camera {entry!r}: {error} If it is no camera, list the others in `cameras=`."
             ) from None
-    return found
+        check_choice("camera", name, dict.fromkeys([entry, *(view.name for view in views)]))
+        found |= {view.name: view for view in views if name in (entry, view.name)}
+    return list(found.values())
 
 
-def _plain_images(entries: dict[str, spaces.Space], given: list[str]) -> list[str]:
-    """Leaves out what may be a depth map or a segmentation, going by its name and its values."""
-    plain: list[str] = []
-    ambiguous: list[str] = []
-    for name, space in entries.items():
-        if name in given:
-            plain.append(name)
-        elif isinstance(space, spaces.Box) and (found := readings(space.shape)):
-            colour = any(lengths[3] == 3 for lengths in found.values())
-            levels = space.dtype == np.uint8 and space.high.max() == 255
-            is_picture = (colour or levels) and not _NOT_A_PICTURE.search(name.split("/")[-1])
-            (plain if is_picture or not name else ambiguous).append(name)
-    if ambiguous and not plain:
-        raise InputError(
-            f"No entry is plainly a camera: {', '.join(ambiguous)} may be depth or labels. "
-            f"Choose with cameras={ambiguous}."
-        )
-    if unexplained := [name for name in ambiguous if not _NOT_A_PICTURE.search(name)]:
-        message = "Left alone as depth or labels: %s. Pass `cameras=` to choose."
-        log.warning(message, ", ".join(unexplained))
-    return plain
+def for_camera(value: Any, name: str) -> Any:
+    """Picks from what is given either for all cameras, or as a dict by camera."""
+    return value.get(name) if isinstance(value, Mapping) else value
+
+
+def _entry_of_view(name: str, layout: Axes) -> str:
+    entry, _, number = str(name).rpartition("/")
+    return entry if number.isdigit() and "V" in str(for_camera(layout, entry)) else name
+
+
+def _cameras_in(
+    name: str, keys: Keys, space: Any, axes: str | None, values: Range | None, stack: int
+) -> list[Camera]:
+    """Cuts an entry into its views, and leaves out a fourth channel."""
+    if not isinstance(space, spaces.Box):
+        raise InputError(f"A camera's space must be a Box; got {space}.")
+    if axes is None and re.search(r"\brgb ?[ad]\b", name_words(name)):
+        axes = _with_four_channels(space.shape)
+    letters = re.findall(r"\([TV]C\)|.", axes) if isinstance(axes, str) else []
+    at = {letter: i - len(letters) for i, letter in enumerate(letters)}
+    if len(at) != len(space.shape) or len(at) != len(letters):
+        at = {}  # `Layout` infers the axes, or says what is wrong with them
+    if "C" in at and space.shape[at["C"]] == 4:
+        colour = Part(at["C"], 0, 3)
+        keys, space = (*keys, colour), colour.of(space)
+    if "V" in at:
+        views = [Part(at["V"], i) for i in range(space.shape[at["V"]])]
+    elif "(VC)" in at and space.shape[at["(VC)"]] % 3 == 0:
+        views = [Part(at["(VC)"], i, i + 3) for i in range(0, space.shape[at["(VC)"]], 3)]
+    else:
+        return [Camera(name, keys, Layout.of(space, axes, values, stack))]
+    axes = "".join(letters).replace("(VC)", "C").replace("V", "")
+    return [
+        Camera(f"{name}/{i}".lstrip("/"), (*keys, view), Layout.of(view.of(space), axes, values))
+        for i, view in enumerate(views)
+    ]
+
+
+def _with_four_channels(shape: tuple[int, ...]) -> str | None:
+    if len(shape) != 3 or 4 not in (shape[0], shape[-1]):
+        return None
+    return "HWC" if shape[-1] == 4 else "CHW"
 
 
 def _leaves(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Space]]:

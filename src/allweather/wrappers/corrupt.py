@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
@@ -12,8 +13,9 @@ from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.schedule import Mode
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite
+from allweather.media.frames import resize_frames
 from allweather.wrappers.base import FrameWrapper
-from allweather.wrappers.cameras import Axes, Camera, Names, Ranges
+from allweather.wrappers.cameras import Axes, Camera, Names, Ranges, for_camera
 from allweather.wrappers.transform import FrameTransform, Info, Sample
 
 Masks = np.ndarray | Mapping[str, np.ndarray]
@@ -32,9 +34,9 @@ class Corrupt(FrameWrapper):
             result is of the same kind.
         suite: "clean", "vdcs", or an operator such as "rain" or "rain@0.9".
         cameras: The keys of a Dict observation to corrupt, nested ones joined by "/". The default
-            is every entry that is plainly an image.
-        layout: The axes where the shape does not settle them, such as "CHW", "THW" or "(TC)HW".
-            One for all cameras, or a dict by camera.
+            is every entry that is plainly a camera.
+        layout: The axes where the shape does not settle them, such as "CHW", "THW", "(TC)HW" or,
+            for several views, "VHWC". One for all cameras, or a dict by camera.
         value_range: (black, white) where the space's bounds do not settle them. One for all
             cameras, or a dict by camera.
         size: A side or (H, W) to scale `render()` to, where that is the observation.
@@ -77,6 +79,8 @@ class Corrupt(FrameWrapper):
         settings: Info = {"fixed_pixels": fixed_pixels, "backgrounds": backgrounds, "split": split}
         new_stream = functools.partial(Stream, suite, frame_skip=frame_skip, **settings)
         self.transform = CorruptTransform(self._cameras, new_stream, mask, shared_weather)
+        if isinstance(env, gym.Env):
+            self._try_stacks()
 
 
 class CorruptTransform(FrameTransform):
@@ -108,6 +112,12 @@ class CorruptTransform(FrameTransform):
                     stream.reset(sample.seed)
                 self._corrupt(sample, camera, stream, masks.get(camera), modes)
                 self.report(sample, camera, _describe(stream, sample.info, camera))
+
+    def show(self, member: int, picture: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        stream = self.streams[member][self.cameras[0].name]
+        if stream.needs_mask:  # and the picture has none
+            return resize_frames(seen[None].copy(), (picture.shape[0], picture.shape[1]))[0]
+        return stream.repeat_on(picture)
 
     def _new_streams(self) -> dict[str, Stream]:
         return {c.name: self._new_stream(camera=c.name if self.keyed else "") for c in self.cameras}
@@ -149,7 +159,7 @@ class CorruptTransform(FrameTransform):
         for camera in self.cameras:
             name, places = camera.name, sample.places[camera.name]
             stack, size = camera.layout.lengths[0], camera.layout.size
-            mask = _for_camera(given, name)
+            mask = for_camera(given, name)
             if mask is None or (self.keyed and not isinstance(given, Mapping)):
                 wanted = "a dict of masks by camera" if self.keyed else "an (H, W) bool mask"
                 raise InputError(
@@ -175,16 +185,12 @@ class CorruptTransform(FrameTransform):
 def _describe(stream: Stream, info: Info, camera: str) -> Info:
     """The stream's entries for `info`, on top of what an inner environment reported."""
     corruption, severity = stream.corruption, float(stream.severity)
-    inner = _for_camera(info.get("corruption"), camera)
+    inner = for_camera(info.get("corruption"), camera)
     if isinstance(inner, str) and inner != "clean":
         corruption = inner if corruption == "clean" else f"{inner}+{corruption}"
-        severity = max(severity, float(_for_camera(info.get("severity"), camera) or 0))
+        severity = max(severity, float(for_camera(info.get("severity"), camera) or 0))
     entries = {"corruption": corruption, "severity": severity}
     return entries if stream.clip is None else entries | {"clip": stream.clip}
-
-
-def _for_camera(value: Any, camera: str) -> Any:
-    return value.get(camera) if isinstance(value, Mapping) else value
 
 
 def _truth(info: Info, shape: tuple[int, ...]) -> dict[str, np.ndarray]:

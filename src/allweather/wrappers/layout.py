@@ -17,7 +17,7 @@ RANGES = ((0, 255), (0, 1), (-1, 1))
 # Resizing leaves a few values out of range: on average, by less than this share of it.
 _OVERSHOOT = 0.01
 # What is inferred. `layout=` takes any order of the axes.
-_USUAL = ("HW", "HWC", "CHW", "THWC", "TCHW", "THW", "HWT", "(TC)HW", "HW(TC)")
+_USUAL = ("HW", "HWC", "CHW", "THWC", "TCHW", "HWCT", "THW", "HWT", "(TC)HW", "HW(TC)")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Layout:
         if lengths is None:
             raise InputError(
                 f"layout={axes!r} does not describe the shape {space.shape}. Give one letter for "
-                "each axis: H, W, C (1 or 3 channels), T (stacked frames), or (TC) for RGB frames "
-                "joined on one axis."
+                "each axis: H, W, C (1, 3 or 4 channels), T (stacked frames), V (views or worlds), "
+                "or (TC) or (VC) for RGB frames joined on one axis."
             )
         check_size(lengths[1:3])
         bounds = float(space.low.min()), float(space.high.max())
@@ -177,17 +177,30 @@ def _infer_axes(shape: tuple[int, ...], stack: int) -> str:
     if not found:
         raise InputError(
             f"The shape {shape} is not that of a usual image with sides of at least {MIN_SIDE}. "
-            'Name its axes with `layout=`, such as "CHW", "THW" or "(TC)HW".'
+            'Name its axes with `layout=`, such as "CHW", "THWC" or, with V for views, "TVHWC".'
         )
+    # (4, H, W) is Atari's usual stack. The wrappers check that its frames slide.
+    if len(found) == 1 and not (len(shape) == 3 and shape[-1] == 4):
+        return next(iter(found))
+    raise InputError(f"The shape {shape} is ambiguous. Pass {layout_choices(shape)}.")
+
+
+def layout_choices(shape: tuple[int, ...]) -> str:
+    """Words the layouts that a shape with several frames could have.
+
+    >>> layout_choices((2, 48, 64, 3))
+    'layout="THWC" for 2 RGB frames, or layout="VHWC" if those are views or worlds'
+    """
+    found = readings(shape)
     options = [
         f'layout="{axes}" for {lengths[0]} {"RGB" if lengths[3] == 3 else "grey"} frames'
         for axes, lengths in found.items()
     ]
-    if len(shape) == 3 and min(shape) == 4:
-        options.append("drop the fourth channel first if it is alpha or depth")
-    if len(options) > 1:
-        raise InputError(f"The shape {shape} is ambiguous. Pass {', or '.join(options)}.")
-    return next(iter(found))
+    last = list(found)[-1]
+    options.append(f'layout="{last.replace("T", "V")}" if those are views or worlds')
+    if found[last][0] == 4 and "C" not in last:
+        options.append(f'layout="{last.replace("T", "C")}" for RGB with alpha or depth')
+    return ", or ".join(options)
 
 
 def _check_range(value_range: Range | None, bounds: Range) -> Range:

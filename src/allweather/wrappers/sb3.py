@@ -71,7 +71,7 @@ class VecFrameWrapper(VecEnvWrapper):
         return put_members(self.transform.cameras, obs, samples), rewards, dones, infos
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """Where a member renders its own observation, returns what the agent saw of it."""
+        """Returns each member's picture as `FrameTransform.as_seen` shows it."""
         return [self.transform.as_seen(i, image) for i, image in enumerate(self.venv.get_images())]
 
     def render(self, mode: str | None = None) -> np.ndarray | None:

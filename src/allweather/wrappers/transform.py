@@ -1,19 +1,19 @@
 """What `Corrupt`, `Adapt` and the runner share: a step that changes an observation's frames."""
 
 import abc
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from allweather.media.frames import MIN_SIDE
 from allweather.wrappers.cameras import Camera, with_parts
-from allweather.wrappers.layout import Layout, readings
+from allweather.wrappers.layout import readings
+from allweather.wrappers.stacks import Slot, StackMemory
 
 Info = dict[str, Any]
-# A stack that skips frames reaches back this many times its own length.
-_REACH = 8
 
 
 @dataclass(slots=True)
@@ -42,66 +42,6 @@ class Sample:
 
 
 Transform = Callable[[Sequence[Sample]], None]
-
-
-@dataclass
-class Slot:
-    """One frame: its bytes as they came, and what it became, (H, W, C), once that is known."""
-
-    content: bytes
-    seen: np.ndarray | None = None
-
-
-class StackMemory:
-    """Recognises the frames of one camera's stack by their content, within one episode."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._black = layout.value_range[0]
-        self._slots: list[Slot] = []
-        self._history: deque[Slot] = deque(maxlen=_REACH * layout.lengths[0])
-
-    def match(self, parts: np.ndarray, is_first: bool) -> tuple[list[Slot], list[int]]:
-        """Takes the next stack, (T, H, W, C), which may be the first of an episode.
-
-        Returns:
-            A slot for each frame, and the places of the new ones, whose `seen` the caller fills.
-        """
-        fresh = [Slot(part.tobytes()) for part in parts]
-        if is_first or not self._slots:
-            self._history.clear()
-            blank = [not part.any() or (part == self._black).all() for part in parts]
-            for slot, part, padding in zip(fresh, parts, blank, strict=True):
-                if padding and not all(blank):
-                    slot.seen = part.copy()
-                    self._history.append(slot)
-            slots = self._recall(fresh)
-        else:
-            slots = self._slide(fresh) or self._recall(fresh)
-        new = [t for t, slot in enumerate(slots) if slot is fresh[t] and slot.seen is None]
-        if not new:  # a still scene goes on in time
-            slots[-1], new = fresh[-1], [len(slots) - 1]
-            self._history.append(slots[-1])
-        self._slots = slots
-        return slots, new
-
-    def _slide(self, fresh: list[Slot]) -> list[Slot] | None:
-        """Finds the least shift at which the stack overlaps the last one."""
-        for shift in range(1, len(fresh)):
-            kept = self._slots[shift:]
-            if all(old.content == new.content for old, new in zip(kept, fresh, strict=False)):
-                self._history.extend(fresh[-shift:])
-                return kept + fresh[-shift:]
-        return None
-
-    def _recall(self, fresh: list[Slot]) -> list[Slot]:
-        """Looks each frame up among the recent ones, and among those before it in the stack."""
-        slots = []
-        for slot in fresh:
-            known = (old for old in reversed(self._history) if old.content == slot.content)
-            slots.append(next(known, slot))
-            if slots[-1] is slot:
-                self._history.append(slot)
-        return slots
 
 
 class FrameTransform(abc.ABC):
@@ -133,10 +73,26 @@ class FrameTransform(abc.ABC):
             sample.obs = camera.put(camera.layout.join(parts), sample.obs)
 
     def as_seen(self, member: int, picture: Any) -> Any:
-        """Returns what became of a rendered picture if it is a camera's newest frame, else it."""
-        for frame, seen in self._newest[member].values():
-            if isinstance(picture, np.ndarray) and np.array_equal(picture, frame):
+        """Returns what became of a rendered picture if it is a camera's newest frame.
+
+        Any other (H, W, 3) uint8 picture is left to `show`.
+        """
+        newest = list(self._newest[member].values())
+        if not newest or not isinstance(picture, np.ndarray):
+            return picture
+        for frame, seen in newest:
+            if np.array_equal(picture, frame):
                 return seen.copy()
+        if (
+            picture.shape[2:] != (3,)
+            or picture.dtype != np.uint8
+            or min(picture.shape[:2]) < MIN_SIDE
+        ):
+            return picture
+        return self.show(member, picture, newest[0][1])
+
+    def show(self, member: int, picture: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """Changes a rendered picture as the first camera's newest frame was changed into `seen`."""
         return picture
 
     def report(self, sample: Sample, camera: str, entries: Info) -> None:
