@@ -209,4 +209,4 @@ def test_an_update_gives_scalar_metrics_and_writes_its_latents_back(build):
     replay.add(learner.stored(episode))
     metrics = train_step(learner, replay, np.random.default_rng(0), 1, 0)
     assert {value.ndim for value in metrics.values()} == {0}
-    assert replay.state(["h"])["h"].any(1).tolist() == [False] + [True] * 6
+    assert torch.cat(replay.state(["h"])["h"]).any(1).tolist() == [False] + [True] * 6

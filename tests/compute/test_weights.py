@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 
@@ -121,3 +122,48 @@ def test_muon_on_a_kernel_equals_muon_on_its_matrix(monkeypatch, bfloat16, toler
 def test_warmup_decay():
     factors = [warmup_decay(progress, warmup=0.1) for progress in (0.049, 0.1, 0.55, 1)]
     assert factors == pytest.approx([0.5, 1, 0.5, 0])
+
+
+def test_the_file_and_the_hash_are_the_librarys_whatever_the_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr("allweather.compute.tensor_file._BLOCK_ELEMENTS", 7)
+    values = torch.arange(120).reshape(2, 3, 4, 5)
+    kinds = ("int64", "float64", "complex64", "float32", "int32", "float16", "int16", "int8")
+    tensors = {name: values.to(getattr(torch, name)) for name in (*kinds, "uint8", "bool")}
+    tensors |= {"scalar": torch.tensor(2.0), "empty": torch.zeros(0, 3), "é": values[:1, 1, 1, 1]}
+    tensors["last"] = values.float().to(memory_format=torch.channels_last)
+    path = tmp_path / "w.safetensors"
+    Weights("policy", tensors, {"note": 'a "b"\né'}).save(path)
+    plain = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    with safetensors.safe_open(path, "pt") as file:
+        assert path.read_bytes() == safetensors.torch.save(plain, file.metadata())
+    joined = b"".join(name.encode() + plain[name].numpy().tobytes() for name in sorted(plain))
+    assert Weights.load(path, "policy").hash == hashlib.sha256(joined).hexdigest()[:12]
+
+
+def test_a_checkpoint_takes_tied_weights_and_pieces(tmp_path):
+    def build():
+        net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        net[1].weight = net[0].weight
+        return net
+
+    net, again, ring = build(), build(), torch.arange(5)
+    save_checkpoint(tmp_path / "c", net, [], {"h": (ring[3:], ring[:2])})
+    saved = Weights.load(tmp_path / "c", "checkpoint")
+    restore_checkpoint(saved, again, [])
+    assert again[1].weight is again[0].weight
+    assert torch.equal(again[1].weight, net[0].weight)
+    assert saved.tensors["extra.h"].tolist() == [3, 4, 0, 1]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_saved_without_a_copy(python):
+    result = python(
+        "import pathlib, torch\n"
+        "from allweather.compute.optim import save_checkpoint\n"
+        "from allweather.core.machine import peak_memory\n"
+        "net = torch.nn.Linear(8192, 8192)\n"
+        "before = peak_memory()\n"
+        "save_checkpoint(pathlib.Path('c'), net, [])\n"
+        "print((peak_memory() - before) / net.weight.nbytes)\n"
+    )
+    assert float(result.stdout) < 0.2

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from allweather import InputError
-from allweather.core.files import walk
+from allweather.core.files import read_rows, read_toml, walk, write_text
 from allweather.corruptions.clip_folder import cached_array
 
 
@@ -45,3 +45,16 @@ def test_writers_of_one_array_do_not_collide(tmp_path, monkeypatch, caplog):
     assert np.array_equal(cached_array("key", None), array)
     assert len(list(tmp_path.rglob("*.npy"))) == 1
     assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_toml_and_rows_are_read_as_any_editor_writes_them(encoding, tmp_path):
+    (tmp_path / "a").write_text('name = "é\u2028"\r\n', encoding)
+    (tmp_path / "b").write_text('{"name": "é\u2028"}\r\n{}\r\n', encoding)
+    assert read_toml(tmp_path / "a") == {"name": "é\u2028"}
+    assert read_rows(tmp_path / "b") == [{"name": "é\u2028"}, {}]
+
+
+def test_a_name_that_the_locale_could_not_decode_is_written_as_utf_8(tmp_path):
+    write_text(tmp_path / "a", b"caf\xc3\xa9 \xff".decode("ascii", "surrogateescape"))
+    assert (tmp_path / "a").read_text("utf-8") == "café \ufffd"

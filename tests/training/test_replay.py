@@ -60,6 +60,7 @@ def test_renewed_columns_and_freshness_survive_a_restart(device):
     batch = replay.sequences(RNG(0), 2, 3)
     replay.write_back({"h": -batch["rewards"][:, 1:]})
     state = replay.state(["h"])
+    state["h"] = torch.cat(state["h"])
     assert state["h"].tolist() == [0, -11, -12, -13, -20, 0, 0, 0]
     again = filled(8, (10, 4), (20, 4), device=device)
     again.restore(state)

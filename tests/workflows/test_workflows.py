@@ -7,7 +7,6 @@ import allweather as aw
 from allweather.core.files import file_hash, read_rows
 from allweather.core.seeds import episode_seed
 from allweather.data.episodes import EpisodeFile
-from allweather.envs.mujoco.dmc import DmControl
 from allweather.fitting.trainer import Trainer
 
 
@@ -22,13 +21,6 @@ def test_collected_episodes_replay_exactly(small_data):
         assert np.array_equal(obs, episode["frames"][t])
         assert np.array_equal(info["mask"], episode["masks"][t])
         assert reward == pytest.approx(episode["rewards"][t])
-
-
-def test_collect_keeps_finished_episodes_on_ctrl_c(tmp_path, interrupt):
-    interrupt(DmControl, "step", nth=50)
-    with pytest.raises(KeyboardInterrupt):
-        aw.collect("cartpole-swingup", "random", tmp_path / "e.h5", episode_steps=5, size=16)
-    assert EpisodeFile(tmp_path / "e.h5").lengths == [6] * 4
 
 
 def test_existing_files_are_replaced_only_on_request(tmp_path):

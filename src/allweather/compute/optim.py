@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from allweather.compute.devices import has_bfloat16
-from allweather.compute.weights import Weights
+from allweather.compute.tensor_file import Pieces, blocks
+from allweather.compute.weights import Weights, save_weights
 from allweather.core.errors import AllweatherError
 
 
@@ -83,12 +84,12 @@ def save_checkpoint(
     path: Path,
     net: nn.Module,
     optimizers: Sequence[torch.optim.Optimizer],
-    extra: Mapping[str, Tensor] | None = None,
+    extra: Mapping[str, Pieces] | None = None,
     **counters: Any,
 ) -> None:
     """Stores all that training needs to carry on, unless the weights are no longer finite."""
-    tensors = {f"net.{name}": tensor for name, tensor in net.state_dict().items()}
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+    tensors: dict[str, Pieces] = {f"net.{name}": t for name, t in net.state_dict().items()}
+    if not all(block.isfinite().all() for t in tensors.values() for block in blocks(t)):
         raise AllweatherError(
             f"Training diverged: the weights are no longer finite. {path} keeps the last good "
             "ones, if any. Start again with a lower learning rate."
@@ -97,7 +98,7 @@ def save_checkpoint(
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{number}.{index}.{key}": t for key, t in state.items()}
     tensors |= {f"extra.{name}": tensor for name, tensor in (extra or {}).items()}
-    Weights("checkpoint", tensors, counters).save(path)
+    save_weights(path, "checkpoint", tensors, counters, {})
 
 
 def restore_checkpoint(

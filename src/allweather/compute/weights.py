@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from allweather.compute.tensor_file import Pieces, stored_bytes, write_tensors
 from allweather.core.errors import InputError
 from allweather.core.files import check_format, replacing, to_json
 from allweather.core.formats import (
@@ -44,19 +44,8 @@ class Weights:
 
     def save(self, path: Path, *, half: bool = False) -> None:
         """Replaces `path` atomically. `half` stores floats as float16, where that has the range."""
-        header = {
-            "format": FORMAT,
-            "kind": self.kind,
-            "config": self.config,
-            "provenance": self.provenance,
-        }
-        tensors = {
-            name: (t.half() if half and _fits_half(t) else t).detach().cpu().contiguous()
-            for name, t in self.tensors.items()
-        }
-        header["hash"] = dataclasses.replace(self, tensors=tensors).hash
-        with replacing(path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, {"allweather": to_json(header)}))
+        tensors = {n: t.half() if half and _fits_half(t) else t for n, t in self.tensors.items()}
+        save_weights(path, self.kind, tensors, self.config, self.provenance)
 
     @classmethod
     def load(cls, path: Path, kind: str, agent: str | None = None) -> "Weights":
@@ -104,15 +93,8 @@ class Weights:
 
     @functools.cached_property
     def hash(self) -> str:
-        """12 hex digits of the SHA-256 of the tensors and their names, not of the header.
-
-        A policy's names count as format 1 had them, so that results pair up across the formats.
-        """
-        agent, digest = self.config.get("agent"), hashlib.sha256()
-        named = {original_tensor_name(name, agent): t for name, t in self.tensors.items()}
-        for name, tensor in sorted(named.items()):
-            digest.update(name.encode() + tensor.numpy().tobytes())
-        return digest.hexdigest()[:12]
+        """12 hex digits of the SHA-256 of the tensors and their names, not of the header."""
+        return _hash(self.tensors, self.config.get("agent"))
 
     @contextlib.contextmanager
     def trusting_config(self) -> Iterator[None]:
@@ -140,6 +122,31 @@ class Weights:
                 f"This {self.kind} file is damaged: its tensors do not match the network that "
                 "its header describes. Copy the file again."
             ) from None
+
+
+def save_weights(
+    path: Path,
+    kind: str,
+    tensors: Mapping[str, Pieces],
+    config: Mapping[str, Any],
+    provenance: Mapping[str, Any],
+) -> None:
+    """Replaces `path` atomically, without a copy of the tensors. They may share memory."""
+    header = {"format": FORMAT, "kind": kind, "config": config, "provenance": provenance}
+    header["hash"] = _hash(tensors, config.get("agent"))
+    with replacing(path) as scratch:
+        write_tensors(scratch, tensors, {"allweather": to_json(header)})
+
+
+def _hash(tensors: Mapping[str, Pieces], agent: str | None) -> str:
+    """A policy's names count as format 1 had them, so that results pair up across the formats."""
+    digest = hashlib.sha256()
+    named = {original_tensor_name(name, agent): tensor for name, tensor in tensors.items()}
+    for name, tensor in sorted(named.items()):
+        digest.update(name.encode())
+        for block in stored_bytes(tensor):
+            digest.update(block.data)
+    return digest.hexdigest()[:12]
 
 
 def _fits_half(tensor: Tensor) -> bool:

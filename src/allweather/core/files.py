@@ -1,6 +1,7 @@
 """Atomic writes, locks, JSON and TOML, hashes, and the format version of stored files."""
 
 import contextlib
+import errno
 import fnmatch
 import glob
 import hashlib
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from allweather.core import interrupts
 from allweather.core.errors import InputError
 from allweather.core.locks import LOCK, BusyError, holding
 
@@ -84,9 +86,19 @@ def replacing(path: Path) -> Iterator[Path]:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            interrupts.check()  # code that has swallowed one may have given a wrong result
             scratch.replace(path)
+        except OSError as error:
+            if is_full_disk(error) and error.filename in (None, str(scratch)):
+                error.filename = str(path)
+            raise
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Whether a write failed for want of room: on the disk, in a quota or under a size limit."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _scratch_name(path: Path, token: str) -> str:
@@ -124,7 +136,9 @@ def check_replaceable(path: Path, overwrite: bool) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replaces `path` atomically."""
+    """Replaces `path` atomically, in UTF-8."""
+    # A name that the locale could not decode holds its bytes as surrogates.
+    text = text.encode(errors="surrogateescape").decode(errors="replace")
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
@@ -146,7 +160,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Reads a TOML file of at most 1 MiB, in UTF-8 with or without a byte-order mark."""
+    """Reads a TOML file of at most 1 MiB, in UTF-8 or, as PowerShell writes it, UTF-16."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TOML_BYTES + 1)
@@ -155,7 +169,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_TOML_BYTES:
         raise InputError(f"{path} is over 1 MiB, the limit for a TOML file.")
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
@@ -164,6 +178,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     """Adds one line to a JSON lines file, in place of any half-written last row."""
+    interrupts.check()
     if path.exists() and path.stat().st_size:
         with path.open("rb") as ending:
             ending.seek(-1, os.SEEK_END)
@@ -181,7 +196,8 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Reads a JSON lines file. A missing one is empty; a half-written last row is skipped."""
-    lines = path.read_bytes().rstrip().splitlines() if path.exists() else []
+    data = path.read_bytes() if path.exists() else b""
+    lines = data.decode(json.detect_encoding(data), "replace").rstrip().split("\n")
     rows = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():

@@ -5,15 +5,28 @@ import gc
 import math
 import os
 import platform
+import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from allweather.core.errors import InputError
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+# A process of its own waits for the parent's end, since a child that hangs in C runs no thread.
+_GUARD = """
+import os, signal, sys, time
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.stdin.buffer.read()
+time.sleep(float(sys.argv[2]))
+(os.kill if sys.platform == "win32" else os.killpg)(int(sys.argv[1]), 9)
+"""
 
 
 def cpu_cores() -> int:
@@ -26,20 +39,34 @@ def cpu_cores() -> int:
 def cpu_name() -> str:
     """Names the processor."""
     with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
 
 
 def memory_limit() -> float:
-    """Returns the bytes of memory of this machine or container, or infinity if unknown."""
+    """Returns the bytes of memory of this machine, container or job, or infinity if unknown."""
     limits = [math.inf]
     with contextlib.suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for path in _limit_files():
+        with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
+            limits.append(int(path.read_text()))
     return min(limits)
+
+
+def _limit_files() -> Iterator[Path]:
+    """Yields the files that may hold a memory limit: of this process's cgroup, and those above."""
+    with contextlib.suppress(OSError):
+        for line in OWN_CGROUPS.read_text(errors="replace").splitlines():
+            _, controllers, group = line.split(":", 2)
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                if not controllers:
+                    yield CGROUPS / folder / "memory.max"
+                elif "memory" in controllers.split(","):  # version 1
+                    yield CGROUPS / controllers / folder / "memory.limit_in_bytes"
 
 
 def check_fits(what: str, size: int, fix: str) -> None:
@@ -86,16 +113,43 @@ def seconds_per_call(function: Callable[[], object], budget: float) -> float:
     return statistics.median(times)
 
 
-def start_python(main: Callable[[], None], variables: Mapping[str, str], **streams: Any) -> Any:
+def start_python(
+    main: Callable[[], None], variables: Mapping[str, str], grace: float = 0, **streams: Any
+) -> Any:
     """Runs a module's function in a fresh interpreter, which reads a pipe. Returns its `Popen`.
 
-    The child inherits no GL or CUDA state, and does not run the user's script again.
+    The child inherits no GL or CUDA state, and does not run the user's script again. If this
+    process ends first, the child and all that it has started are killed `grace` seconds later.
     """
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {main.__module__} import {main.__name__}"
-    return subprocess.Popen(
+    child = subprocess.Popen(
         [sys.executable, "-u", "-c", f"{code}; {main.__name__}()", *map(str, sys.path), ""],
         stdin=subprocess.PIPE,
         env={**os.environ, **variables},
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
         **streams,
     )
+    guard = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _GUARD, str(child.pid), str(grace)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+    def dismiss_guard() -> None:
+        with guard:
+            child.wait()
+            guard.kill()
+
+    threading.Thread(target=dismiss_guard, daemon=True).start()
+    return child
+
+
+def kill_group(leader: int) -> None:
+    """Ends a child of `start_python`, with the processes that it has started."""
+    if sys.platform == "win32":
+        os.kill(leader, signal.SIGTERM)
+    else:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader, signal.SIGKILL)

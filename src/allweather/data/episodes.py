@@ -1,43 +1,93 @@
 """The episode file: HDF5, with a group for each episode and a dataset for each column."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import h5py
+import numpy as np
 
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, check_format, file_hash, replacing, to_json
+from allweather.data.hdf5 import Hdf5Writer, read_hdf5, write_hdf5
 from allweather.media.frames import Size, resize_frames, resize_masks
 from allweather.rollout.runner import Columns
 
 FORMAT = 1
 _ROWS_PER_CHUNK = 32
+_BYTES_PER_CHUNK = 2**22
 _NEEDED = ("frames", "actions", "rewards", "terminated")
 _OPTIONAL = ("masks", "states", "distractors", "backgrounds", "audit_mode")
 
 
+class Column(Protocol):
+    """An array whose first axis is time, or what reads slices of one from a disk."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
 @contextlib.contextmanager
-def write_episodes(path: Path, header: Mapping[str, Any]) -> Iterator[Callable[[Columns], None]]:
+def write_episodes(
+    path: Path, header: Mapping[str, Any]
+) -> Iterator[Callable[[Mapping[str, Column]], None]]:
     """Yields a function that adds an episode. The file appears, whole, when the block ends.
 
     The header is written last, so that the caller may add to it on the way.
     """
-    with replacing(path) as scratch, h5py.File(scratch, "w") as file:
-        episodes = file.create_group("episodes")
+    with _new_file(path, header) as writer:
+        yield functools.partial(_add_episode, writer)
 
-        def add(columns: Columns) -> None:
-            # Named last, so that an interrupted episode is not part of the file.
-            group = file.create_group(None)
-            for name, array in columns.items():
-                chunks = (min(len(array), _ROWS_PER_CHUNK), *array.shape[1:])
-                group.create_dataset(name, data=array, chunks=chunks, compression=1)
-            episodes[f"{len(episodes):06d}"] = group
 
-        yield add
-        file.attrs["allweather"] = to_json({"format": FORMAT, **header})
+def join_episodes(path: Path, header: Mapping[str, Any], parts: Iterable[Path]) -> None:
+    """Writes the episodes of several files as one, without decoding them."""
+    with _new_file(path, header) as writer:
+        for part in parts:
+            with read_hdf5(part) as source:
+                for name in source["episodes"]:
+                    with writer.editing() as file:
+                        source.copy(f"episodes/{name}", file, _next_name(file))
+
+
+@contextlib.contextmanager
+def _new_file(path: Path, header: Mapping[str, Any]) -> Iterator[Hdf5Writer]:
+    with replacing(path) as scratch, write_hdf5(scratch) as writer:
+        with writer.editing() as file:
+            file.create_group("episodes")
+        yield writer
+        with writer.editing() as file:
+            file.attrs["allweather"] = to_json({"format": FORMAT, **header})
+
+
+def _add_episode(writer: Hdf5Writer, columns: Mapping[str, Column]) -> None:
+    with writer.editing() as file:
+        group = file.create_group(_next_name(file))
+    for name, column in columns.items():
+        length, *row = column.shape
+        most = max(_BYTES_PER_CHUNK // max(math.prod(row) * column.dtype.itemsize, 1), 1)
+        step = min(length, _ROWS_PER_CHUNK, most)
+        options = {"chunks": (step, *row), "compression": 1}
+        with writer.editing():
+            if length <= most:
+                group.create_dataset(name, data=column[:], **options)
+                continue
+            dataset = group.create_dataset(name, column.shape, column.dtype, **options)
+        for start in range(0, length, step):
+            with writer.editing():
+                dataset[start : start + step] = column[start : start + step]
+
+
+def _next_name(file: h5py.File) -> str:
+    return f"episodes/{len(file['episodes']):06d}"
 
 
 class EpisodeFile:
@@ -71,8 +121,10 @@ class EpisodeFile:
     @contextlib.contextmanager
     def _open(self) -> Iterator[h5py.File]:
         try:
-            with h5py.File(self.path, "r") as file:
+            with read_hdf5(self.path) as file:
                 yield file
+        except PermissionError:
+            raise
         except (OSError, KeyError, RuntimeError):
             raise InputError(
                 f"{self.path} is truncated or damaged, or is not an allweather episode file. "

@@ -155,10 +155,10 @@ def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:
 
 
 def noisy_episodes(
-    envs: Sequence[gym.Env], policy: Policy, seed: int, purpose: str, **options: Any
+    envs: Sequence[gym.Env], policy: Policy, seed: int, purpose: str, start: int = 0, **options: Any
 ) -> Iterator[Episode]:
     """Yields episodes without end, under each strength of noise. `options` are `run_episodes`'s."""
-    for first in itertools.count(step=len(envs)):
+    for first in itertools.count(start, len(envs)):
         numbers = range(first, first + len(envs))
         strengths = [NOISE_STRENGTHS[number % len(NOISE_STRENGTHS)] for number in numbers]
         seeds = [episode_seed(seed, purpose, number) for number in numbers]

@@ -14,17 +14,20 @@ import cloudpickle
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.machine import start_python
+from allweather.core.machine import kill_group, start_python
 from allweather.envs.registry import SIMULATORS
 
 _SECONDS_TO_EXIT = 3
+_SECONDS_TO_OUTLIVE = 1  # in which a worker whose parent was killed may close its environments
 
 
 class _Worker:
     """A process that answers requests in the order in which they were made."""
 
     def __init__(self) -> None:
-        self._process = start_python(serve, {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE)
+        self._process = start_python(
+            serve, {"OMP_NUM_THREADS": "1"}, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE
+        )
 
     def ask(self, *request: Any) -> Callable[[], Any]:
         """Sends a request, and returns what waits for its answer."""
@@ -52,7 +55,7 @@ class _Worker:
         try:
             self._process.wait(_SECONDS_TO_EXIT)
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            kill_group(self._process.pid)
             self._process.wait()
 
 

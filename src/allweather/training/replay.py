@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from allweather.agents.samplers import Sampler
+from allweather.compute.tensor_file import Pieces
 from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.data.episodes import EpisodeFile, write_episodes
@@ -84,10 +85,12 @@ class Replay:
         flat = {name: column.flatten(0, 1).to(self.device) for name, column in columns.items()}
         self._write(rows, {name: column[chosen] for name, column in flat.items()})
 
-    def state(self, latents: Sequence[str]) -> Columns:
-        """Returns what the stored episodes lack: the `latents` columns, and what is fresh."""
-        slots = self._send(np.arange(self._end - len(self), self._end) % self.capacity)
-        columns = {name: self._columns[name][slots] for name in latents}
+    def state(self, latents: Sequence[str]) -> dict[str, Pieces]:
+        """Returns what the stored episodes lack: views of the `latents`, and what is fresh."""
+        start = (self._end - len(self)) % self.capacity
+        end = start + len(self)
+        wrapped = max(end - self.capacity, 0)
+        columns = {n: (self._columns[n][start:end], self._columns[n][:wrapped]) for n in latents}
         return columns | {"unserved": torch.tensor(min(self._end - self._served, len(self)))}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ import numpy as np
 
 from allweather.core.bounds import Count, Natural, NonNegative, checked
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath, check_replaceable
+from allweather.core.files import StrPath, check_replaceable, claimed
+from allweather.core.fingerprint import partial_hash
 from allweather.core.machine import cpu_name
 from allweather.core.progress import progress
-from allweather.core.provenance import provenance
+from allweather.core.provenance import __version__, provenance
 from allweather.corruptions.suites import get_suite
-from allweather.data.episodes import write_episodes
+from allweather.data.parts import Parts, Views, open_parts
+from allweather.data.spool import Spool, open_spool
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import RenderMode
@@ -37,6 +39,12 @@ log = logging.getLogger(__name__)
 BATCH = 4
 EPISODE_STEPS = 124
 MIN_LONG_EPISODES = 8
+MAX_PARTS = 200
+SAMPLE_STEPS = 8
+IMAGES = ("frames", "foreground", "masks", "degraded")
+
+Put = Callable[[str, np.ndarray], Any]
+"""Takes the image of a column, and returns what an episode's row holds in its place."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Plan:
     seed: int
     max_minutes: float
     tuples: str | None
+    overwrite: bool
 
     @property
     def data(self) -> DataSpec:
@@ -79,6 +88,8 @@ def resolve(
     **env_options: Any,
 ) -> Plan:
     """Records clean frames and masks for `fit`, from a policy under action noise of many strengths.
+
+    The file appears only when it is whole. After a stop, the same command carries on.
 
     Args:
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
@@ -121,11 +132,11 @@ def resolve(
     long_episode = max(frames // len(task.cameras) // MIN_LONG_EPISODES, 1)
     steps = episode_steps or (EPISODE_STEPS if task.has_state else long_episode)
     minutes = math.inf if max_minutes is None else max_minutes
-    return Plan(task, config, policy, Path(out), frames, steps, seed, minutes, tuples)
+    return Plan(task, config, policy, Path(out), frames, steps, seed, minutes, tuples, overwrite)
 
 
 def run(plan: Plan) -> Path:
-    task, deadline = plan.task, time.monotonic() + 60 * plan.max_minutes
+    task = plan.task
     for warning in policy_warnings(plan.policy, task.name):
         log.warning("%s", warning)
     if not plan.data.has_masks:
@@ -134,32 +145,18 @@ def run(plan: Plan) -> Path:
             "foreground. To supply them, pass --masks module:function.",
             task.name,
         )
-    episodes = rows = 0
-    interrupt = None
-    with contextlib.ExitStack() as closing:
-        count = BATCH if task.lightweight and plan.policy.batched else 1
+    count = BATCH if task.lightweight and plan.policy.batched else 1
+    with claimed(plan.out, plan.overwrite), contextlib.ExitStack() as closing:
         envs = [closing.enter_context(task.make(plan.config)) for _ in range(count)]
         header = _header(plan, envs[0])
-        add = closing.enter_context(write_episodes(plan.out, header))
-        bar = closing.enter_context(progress("Collecting frames", plan.frames))
-        try:
-            for episode in _episodes(plan, envs):
-                for columns in _by_camera(episode.columns()):
-                    add(columns)
-                    header.get("groups", []).append(episodes)
-                    rows += len(episode.rows)
-                episodes += 1
-                bar.update(rows)
-                late = time.monotonic() > deadline and episodes % count == 0
-                if episodes >= 2 and (rows >= plan.frames or late):
-                    break
-        except KeyboardInterrupt as error:
-            if episodes < 2:
-                raise
-            interrupt = error
-    log.info("Saved %s: %d frames in %d episodes.", plan.out, rows, episodes)
-    if interrupt:
-        raise interrupt
+        with open_parts(plan.out, _key(plan, envs)) as parts:
+            counters = parts.counters
+            if counters.rows:
+                log.info("Carrying on from %d frames.", counters.rows)
+            _gather(plan, envs, parts)
+            groups = {} if task.has_state else {"groups": counters.groups}
+            parts.join(plan.out, header | groups)
+    log.info("Saved %s: %d frames in %d episodes.", plan.out, counters.rows, counters.episodes)
     return plan.out
 
 
@@ -171,7 +168,7 @@ def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
     header = {"task": task.name, "policy": plan.policy.name, **task.settings}
     header["provenance"] = provenance(cpu_name(), seed=plan.seed, **describe_rendering(env))
     if not task.has_state:
-        return header | {"groups": []}  # the episode of each camera's view
+        return header
     return header | {
         "action_repeat": config.action_repeat,
         "render": config.render,
@@ -180,7 +177,47 @@ def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
     }
 
 
-def _episodes(plan: Plan, envs: Sequence[gym.Env]) -> Iterator[Episode]:
+def _key(plan: Plan, envs: Sequence[gym.Env]) -> str:
+    """Hashes all that the episodes depend on. A few steps stand for the files that code reads."""
+    task, config, policy = plan.task, plan.config, plan.policy
+    code = __version__, partial_hash(task.make), policy.hash or partial_hash(policy)
+    look = config.suite.hash, config.clips and config.clips.hash, config.size, config.render
+    amounts = plan.seed, plan.frames, plan.episode_steps, config.action_repeat, len(envs)
+    steps = min(plan.episode_steps, SAMPLE_STEPS)
+    sample = next(_episodes(plan, envs[:1], 0, steps, lambda _, image: partial_hash(image)))
+    settings = task.name, task.settings, plan.tuples
+    return partial_hash(code, settings, look, amounts, sample.columns())
+
+
+def _gather(plan: Plan, envs: Sequence[gym.Env], parts: Parts) -> None:
+    """Adds parts until there are enough frames. Each ends with a batch, where a run can go on."""
+    counters = parts.counters
+
+    def is_enough() -> bool:
+        late = counters.seconds > 60 * plan.max_minutes and counters.episodes % len(envs) == 0
+        return counters.episodes >= 2 and (counters.rows >= plan.frames or late)
+
+    def batch() -> Iterator[Views]:
+        with open_spool(parts.folder) as spool:
+            episodes = _episodes(plan, envs, counters.episodes, plan.episode_steps, spool.put)
+            for episode in itertools.islice(episodes, len(envs)):
+                yield _views(episode.columns(), spool)
+                if is_enough():
+                    break
+
+    with progress("Collecting frames", plan.frames, counters.rows) as bar:
+        while not is_enough():
+            full = counters.rows + plan.frames / MAX_PARTS
+            with parts.adding() as add:
+                while counters.rows < full and not is_enough():
+                    for views in batch():
+                        add(views)
+                        bar.update(counters.rows)
+
+
+def _episodes(
+    plan: Plan, envs: Sequence[gym.Env], start: int, steps: int, put: Put
+) -> Iterator[Episode]:
     """Where the task knows its frames without the suite, the policy acts on those."""
     task, policy = plan.task, plan.policy
     key = "foreground" if policy.spec.scene == "foreground" else "clean"
@@ -194,37 +231,39 @@ def _episodes(plan: Plan, envs: Sequence[gym.Env]) -> Iterator[Episode]:
         policy,
         plan.seed,
         "collect",
+        start,
         preprocess=truth if task.has_state else None,
-        record=functools.partial(_record_truth if task.has_state else _record_cameras, plan),
-        max_steps=plan.episode_steps,
+        record=functools.partial(_record_truth if task.has_state else _record_cameras, plan, put),
+        max_steps=steps,
     )
 
 
-def _record_truth(plan: Plan, obs: np.ndarray, info: Info) -> dict[str, Any]:
-    row = {"frames": info["clean"], "foreground": info["foreground"]}
-    row |= {"masks": info["mask"], "states": info["state"]}
+def _record_truth(plan: Plan, put: Put, obs: np.ndarray, info: Info) -> dict[str, Any]:
+    images = {"frames": info["clean"], "foreground": info["foreground"], "masks": info["mask"]}
+    row = {"states": info["state"]}
     if plan.tuples:
+        images["degraded"] = obs
         # The mode is for audit: `fit` never reads it.
         row["audit_mode"] = np.bytes_(info["corruption"].encode())
-        row |= {"audit_severity": info["severity"], "degraded": obs}
+        row["audit_severity"] = info["severity"]
         row |= {f"{key}s": info[key] for key in ("distractor", "background") if key in info}
-    return row
+    return row | {name: [put(name, image)] for name, image in images.items()}
 
 
-def _record_cameras(plan: Plan, obs: Any, info: Info) -> dict[str, Any]:
+def _record_cameras(plan: Plan, put: Put, obs: Any, info: Info) -> dict[str, Any]:
     """Keeps each camera's newest frame and its mask, all at the size of the largest."""
     cameras, size = plan.task.cameras, plan.task.size
-    row = {"frames": np.concatenate([resize_frames(c.read(obs)[-1:], size) for c in cameras])}
+    row = {"frames": [put("frames", resize_frames(c.read(obs)[-1:], size)[0]) for c in cameras]}
     if plan.data.has_masks:
-        masks = [resize_masks(info["mask"][camera.name][None], size) for camera in cameras]
-        row["masks"] = np.concatenate(masks)
+        masks = [resize_masks(info["mask"][camera.name][None], size)[0] for camera in cameras]
+        row["masks"] = [put("masks", mask) for mask in masks]
     return row
 
 
-def _by_camera(columns: Columns) -> list[Columns]:
-    """Makes an episode of each camera, where the images have the camera as axis 1."""
-    if columns["frames"].ndim == 4:
-        return [columns]
-    images = [name for name in ("frames", "masks") if name in columns]
-    cameras = range(columns["frames"].shape[1])
-    return [columns | {name: columns[name][:, i] for name in images} for i in cameras]
+def _views(columns: Columns, spool: Spool) -> Views:
+    """Makes an episode of each camera. A column of images is (T, cameras) offsets in the spool."""
+    images = [name for name in IMAGES if name in columns]
+    return [
+        {**columns, **{name: spool.column(name, columns[name][:, camera]) for name in images}}
+        for camera in range(columns["frames"].shape[1])
+    ]

@@ -9,7 +9,7 @@ from allweather.adapter.backends.network import Network
 from allweather.adapter.export import Export, write_onnx
 from allweather.adapter.runtime import Adapter, load_weights
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath, check_replaceable
+from allweather.core.files import StrPath, check_replaceable, claimed
 from allweather.core.imports import require
 from allweather.workflows.command import command
 
@@ -22,6 +22,7 @@ class Plan:
     output: Output
     task: str | None
     out: Path
+    overwrite: bool
 
 
 def resolve(
@@ -52,11 +53,12 @@ def resolve(
     require("onnx", "Exporting")
     require("onnxruntime", "Checking an export")
     network = Network(load_weights(adapter), "cpu", task)
-    return Plan(network, Adapter(network, str(adapter), output).output, task, path)
+    return Plan(network, Adapter(network, str(adapter), output).output, task, path, overwrite)
 
 
 def run(plan: Plan) -> Export:
-    result = write_onnx(plan.network, plan.output, plan.task, plan.out)
+    with claimed(plan.out, plan.overwrite):
+        result = write_onnx(plan.network, plan.output, plan.task, plan.out)
     message = "Saved %s. It is within %d levels of PyTorch, and %.3f%% of pixels are off by over 1."
     log.info(message, plan.out, result.largest_error, 100 * result.stray_share)
     return result

@@ -176,7 +176,7 @@ class Plan:
             driver = RandomPolicy(setup.actions.space)
         make_env = setup.env_factory(state=True, masks=setup.config.swaps_background)
         count = len(NOISE_STRENGTHS) if setup.task.lightweight else 1
-        options = {"transforms": setup.transforms(trace=True), "record": record}
+        options: dict[str, Any] = {"transforms": setup.transforms(trace=True), "record": record}
         options["max_steps"] = self.episode_steps
         with open_envs(make_env, count, workers=0) as envs:
             for episode in noisy_episodes(envs, driver, self.seed, "probe", **options):
