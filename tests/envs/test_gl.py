@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import allweather as aw
-from allweather.envs.mujoco import gl
+from allweather.compute import opengl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="headless GL is for Linux")
 
@@ -90,11 +90,11 @@ for choice in ("vulkan", "glfw"):
 
 
 def test_with_no_library_the_error_names_the_packages(monkeypatch):
-    monkeypatch.setattr(gl, "_library", lambda name: None)
+    monkeypatch.setattr(opengl, "_library", lambda name: None)
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "PYOPENGL_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(aw.AllweatherError, match="apt-get install libegl1"):
-        gl.find_backend()
+        opengl.find_backend()
 
 
 def test_workers_give_the_parents_frames_and_a_dead_one_raises(python):

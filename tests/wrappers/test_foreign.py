@@ -149,6 +149,25 @@ other.close()
 assert before.any() and (renderer.render() == before).all()
 renderer.close()
 """
-    env = {k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    assert run_headless(script) == (0, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere Gymnasium's own choice works")
+def test_gymnasiums_viewer_gets_a_headless_backend():
+    pytest.importorskip("imageio")
+    script = """
+import gymnasium as gym
+from allweather.wrappers.viewers import isolate_viewers
+with gym.make("InvertedPendulum-v5", render_mode="rgb_array", width=16, height=16) as env:
+    isolate_viewers()
+    env.reset()
+    assert env.render().any()
+"""
+    assert run_headless(script) == (0, "")
+
+
+def run_headless(script):
+    unset = ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
     result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    return result.returncode, result.stderr

@@ -144,7 +144,12 @@ def test_inside_atari_preprocessing(grey):
         env = gym.wrappers.AtariPreprocessing(env, grayscale_obs=grey)
         return np.array([env.reset(seed=0)[0], *(env.step(2)[0] for _ in range(20))])
 
+    def used_before(env):
+        aw.Corrupt(env, "low_light").reset(seed=1)
+        return env
+
     plain = frames(lambda env: env)
     assert_equal(frames(lambda env: aw.Corrupt(env, "clean")), plain)
+    assert_equal(frames(used_before), plain)
     dark = frames(lambda env: aw.Corrupt(env, "low_light", frame_skip=4))
     assert all(a.mean() < 0.7 * b.mean() for a, b in zip(dark, plain, strict=True))

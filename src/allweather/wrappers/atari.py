@@ -12,7 +12,7 @@ class Emulator:
     """Stands in for an environment's `ale`, and fills a caller's buffer from `screen`.
 
     Attributes:
-        screen: (H, W, 3) uint8, or None for the emulator's own.
+        screen: (H, W, 3) uint8, or None for the emulator's own. It lasts until the game moves.
     """
 
     def __init__(self, ale: Any) -> None:
@@ -21,6 +21,16 @@ class Emulator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_ale"), name)
+
+    def act(self, *args: Any) -> Any:
+        """Plays a frame."""
+        self.screen = None
+        return self._ale.act(*args)
+
+    def reset_game(self) -> None:
+        """Starts a game."""
+        self.screen = None
+        self._ale.reset_game()
 
     def getScreenRGB(self, *out: np.ndarray) -> Any:
         """With no buffer to fill, as the environment calls it, returns the true screen."""
@@ -38,13 +48,12 @@ class Emulator:
         return result
 
 
-def show_screen(env: gym.Env, frame: np.ndarray | None) -> None:
-    """Makes a frame of the screen's size what an Atari emulator shows. None shows its own."""
+def show_screen(env: gym.Env, frame: np.ndarray) -> None:
+    """Makes `frame` the screen of the environment's Atari emulator, if it has one of that size."""
     base: Any = env.unwrapped
-    ale = vars(base).get("ale")
-    if not hasattr(ale, "getScreenDims"):
+    ale: Any = vars(base).get("ale")
+    if not hasattr(ale, "getScreenDims") or frame.shape[:2] != tuple(ale.getScreenDims()):
         return
     if not isinstance(ale, Emulator):
         base.ale = Emulator(ale)
-    if frame is None or frame.shape[:2] == tuple(base.ale.getScreenDims()):
-        base.ale.screen = frame
+    base.ale.screen = frame

@@ -88,12 +88,10 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._ended = False
         isolate_viewers()  # this may be a copy in a new process
-        show_screen(self.env, None)
         obs, info = check_reset(self.env.reset(seed=seed, options=options), "The environment")
         return self._observe(obs, info, True, seed)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
-        show_screen(self.env, None)
         obs, reward, terminated, truncated, info = check_step(
             self.env.step(action), "The environment"
         )

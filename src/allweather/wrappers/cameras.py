@@ -160,7 +160,7 @@ def find_cameras(
     elif not chosen:
         raise InputError(f"`cameras` is empty. Leave it out, or choose from: {', '.join(entries)}.")
 
-    found = {}
+    found: dict[str, Camera] = {}
     for name, entry in wanted.items():
         axes, values = for_camera(layout, entry), for_camera(value_range, entry)
         try:

@@ -7,13 +7,14 @@ neighbour. The garbage collector frees them too, so the classes are mended, and 
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 
-from allweather.compute.opengl import restoring_context
+from allweather.compute.opengl import find_backend, has_display, restoring_context
 
 
 def isolate_viewers() -> None:
@@ -37,8 +38,14 @@ def temporary_viewer(env: gym.Env) -> Iterator[None]:
 
 @functools.cache
 def _isolate_viewer(viewer: Any) -> None:
-    draw = viewer.render
+    start, draw = viewer.__init__, viewer.render
     is_exiting = sys.is_finalizing  # by then the display and this module's names are gone
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        # Left to itself, it tries to open a window.
+        if not os.environ.get("MUJOCO_GL") and not has_display():
+            os.environ["MUJOCO_GL"] = find_backend()
+        start(self, *args, **kwargs)
 
     def render(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _current(self.opengl_context):
@@ -47,10 +54,12 @@ def _isolate_viewer(viewer: Any) -> None:
     def free(self: Any) -> None:
         if hasattr(self, "con") and not is_exiting():
             _free_buffers(self.con, self.opengl_context)
+        if hasattr(self, "opengl_context"):
             self.opengl_context.free()
 
     # Its own `close` also shuts GLFW down, and with that every other context.
-    viewer.render, viewer.free, viewer.close = render, free, free
+    viewer.free = viewer.close = free
+    viewer.__init__, viewer.render = init, render
 
 
 @functools.cache

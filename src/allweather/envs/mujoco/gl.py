@@ -1,7 +1,6 @@
 """Choosing an OpenGL backend, and the one context that a process draws in."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import os
@@ -10,16 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from allweather.compute.opengl import restoring_context
+from allweather.compute.opengl import INSTALL, find_backend, restoring_context
 from allweather.core.errors import AllweatherError
 from allweather.core.machine import gc_paused
 
 T = TypeVar("T")
 
-INSTALL = (
-    "On Debian or Ubuntu: sudo apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri "
-    "(or libosmesa6). On Fedora: sudo dnf install mesa-libEGL mesa-libGL mesa-dri-drivers."
-)
 BACKENDS = ("egl", "osmesa", "glfw")
 
 
@@ -49,7 +44,7 @@ def backend() -> str:
 def prepare() -> None:
     """Chooses a backend, if one works, for a user's code that may or may not render with MuJoCo.
 
-    Call it before that code is imported. It imports nothing itself.
+    Call it before that code is imported. It does not import MuJoCo.
     """
     _set_defaults()
     if "mujoco" in sys.modules:
@@ -72,43 +67,6 @@ def _redirect_mujoco(context: type) -> None:
     for name in ("mujoco", "mujoco.gl_context", "mujoco.rendering.classic.gl_context"):
         if module := sys.modules.get(name):
             vars(module)["GLContext"] = context
-
-
-def find_backend() -> str:
-    """Picks EGL, else OSMesa, else a hidden window, without importing any of them."""
-    if sys.platform != "linux":
-        return "glfw"
-    wanted = os.environ.get("PYOPENGL_PLATFORM")
-    if wanted in ("egl", "osmesa"):
-        return wanted
-    if _egl_has_device():
-        return "egl"
-    if _library("libOSMesa.so.8") or _library("libOSMesa.so.6"):
-        return "osmesa"
-    if os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-        return "glfw"
-    raise AllweatherError(f"Rendering needs a headless OpenGL library, and none is here. {INSTALL}")
-
-
-def _library(name: str) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(name)
-    except OSError:
-        return None
-
-
-def _egl_has_device() -> bool:
-    """libEGL alone is only a loader: it renders nothing without a driver behind it."""
-    egl = _library("libEGL.so.1")
-    if egl is None:
-        return False
-    egl.eglGetProcAddress.restype = ctypes.c_void_p
-    address = egl.eglGetProcAddress(b"eglQueryDevicesEXT")
-    if not address:
-        return False
-    query = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(address)
-    count = ctypes.c_int()
-    return bool(query(0, None, ctypes.byref(count))) and count.value > 0
 
 
 def _failed(name: str, error: Exception) -> AllweatherError:
