@@ -15,6 +15,7 @@ Decision = Literal["deploy", "do not deploy", "undecided"]
 
 MARGIN = 0.03  # a change under this share of the clean score is neither harm nor help
 MIN_EPISODES = 5  # to deploy
+_DOUBT_MARGIN = 0.05
 _DOUBT_LEVEL = 0.1
 _LARGE_LOSS = 0.2
 
@@ -57,7 +58,7 @@ class Change:
 
     def may_harm(self) -> bool:
         """Whether a loss is fairly sure, large, or offset by no episode that went better."""
-        if self.loss <= MARGIN * self.scale:
+        if self.loss <= _DOUBT_MARGIN * self.scale:
             return False
         is_large = self.loss >= _LARGE_LOSS * self.scale
         return self.harms(_DOUBT_LEVEL) or is_large or self.gains.max() <= 0
@@ -70,7 +71,7 @@ class Change:
         side, count = "better", np.sum(self.gains > 0)
         if self.loss > 0:
             side, count = "worse", np.sum(self.gains < 0)
-        return f"{self.figures}, and is {side} in {count} of {len(self.gains)} paired episodes"
+        return f"{self.figures}, and {side} in {count} of {len(self.gains)} paired episodes"
 
 
 def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
@@ -82,9 +83,8 @@ def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
     if scores[0].metric == "return" and scores[0].success is not None:
         watched += [_success_change(bare, adapted, scores[0]) for bare, adapted in paired]
     # Clean input has half of the 5% of false alarms, and the suites share the other half.
-    on_clean = sum(change.suite == "clean" for change in watched)
-    tests = {True: on_clean, False: len(watched) - on_clean}
-    if harms := [c for c in watched if c.harms(TAIL / tests[c.suite == "clean"])]:
+    suites = len(changes) - 1
+    if harms := [c for c in watched if c.harms(TAIL if c.suite == "clean" else TAIL / suites)]:
         return "do not deploy", f"The adapter does harm {_where(harms)} {harms[0]}."
     if doubts := [change for change in watched if change.may_harm()]:
         return "undecided", (
@@ -104,14 +104,14 @@ def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
             f"The adapter may help {_where(changes[:1])} {changes[0]}, which could be chance, so "
             "run more episodes."
         )
-    return "undecided", f"The adapter changes no score by more than {MARGIN:.0%} of the clean one."
+    return "undecided", f"The adapter raises no score by more than {MARGIN:.0%} of the clean one."
 
 
 def _score_change(bare: Score, adapted: Score, scores: Sequence[Score]) -> Change:
     clean, style = scores[0], number_style(scores)
     figures = (
-        f"the {measure(clean)} goes from {format_estimate(bare.mean, style)} to "
-        f"{format_estimate(adapted.mean, style)}"
+        f"the {measure(clean)} is {format_estimate(adapted.mean, style)} with it and "
+        f"{format_estimate(bare.mean, style)} without"
     )
     scale = abs(clean.mean.value - (clean.baseline or 0))
     return Change(bare.suite, np.subtract(adapted.returns, bare.returns), scale, figures)
@@ -121,7 +121,7 @@ def _success_change(bare: Score, adapted: Score, clean: Score) -> Change:
     """A shaped return can stay as it was while the task is no longer done."""
     before, after = (format_estimate(s.rate("success"), ".0%") for s in (bare, adapted))
     gains = np.subtract(column(adapted.rows, "success"), column(bare.rows, "success"))
-    figures = f"the success rate goes from {before} to {after}"
+    figures = f"the success rate is {after} with it and {before} without"
     return Change(bare.suite, gains, clean.success or 0, figures)
 
 

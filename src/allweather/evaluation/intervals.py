@@ -58,14 +58,16 @@ class Sample:
         (0.0, 1000.0)
         """
         values, random = np.asarray(values, float), np.asarray(random, float)
-        floor = np.quantile(random, 0.25, method="lower") if random.size else 0.0
         played = np.concatenate([values, np.asarray(clean, float)])
+        seen = np.unique(np.concatenate([played, random]))
+        floor = np.quantile(random, 0.25, method="lower") if random.size else 0.0
+        if len(seen) <= 2 and (random.size or seen[0] < 0):  # all or nothing, and nothing is not 0
+            floor = seen[0]
         worst = min(floor, -_furthest(-values, -played))
         best = max(floor, _furthest(values, played))
-        seen = np.concatenate([played, random])
-        if seen.min() >= 0:
+        if seen[0] >= 0:
             worst = max(worst, 0)
-        if seen.max() <= 0:
+        if seen[-1] <= 0:
             best = min(best, 0)
         return cls(values, (float(worst), float(best)))
 
@@ -119,8 +121,8 @@ def _furthest(values: np.ndarray, played: np.ndarray) -> float:
     top = values.max()
     spread = np.sqrt(np.mean(np.maximum(values - values.mean(), 0) ** 2))
     # A tail that is long beside the usual size goes on further, and a top that repeats is a cap.
-    stretch = max(top / np.abs(played).mean(), 1) if top > 0 else 1
-    reach = (1 + 30 / len(values)) * stretch / np.sum(played == top)  # set by simulation
+    stretch = np.clip(top / np.abs(played).mean(), 1, 5) if top > 0 else 1
+    reach = (1 + 35 / len(values)) * stretch / np.sum(played == top)  # set by simulation
     return float(max(played.max(), top + reach * spread))
 
 

@@ -36,6 +36,7 @@ class _Task(NamedTuple):
 
     Attributes:
         runs: Each run's score, which is infinite if it has nothing to lose.
+        t_margin: The distance that a t interval of its episodes has.
         seed_error: The score's standard error from the spread of its runs.
     """
 
@@ -43,6 +44,7 @@ class _Task(NamedTuple):
     below: float
     above: float
     runs: np.ndarray
+    t_margin: float
     seed_error: float
 
 
@@ -86,6 +88,8 @@ def interquartile_mean(tasks: Tasks) -> Estimate | None:
 def _margins(tasks: Sequence[_Task]) -> np.ndarray:
     """Returns (2, tasks): the distances to each end, with Welch's t for the spread of the seeds."""
     margins = np.array([[task.below, task.above] for task in tasks]).T
+    if len(tasks) > 1:  # a limit cuts a task's margin short, but cuts that of a sum less
+        margins = np.maximum(margins, [task.t_margin for task in tasks])
     errors = np.array([task.seed_error for task in tasks])
     if not errors.any():
         return margins
@@ -96,32 +100,46 @@ def _margins(tasks: Sequence[_Task]) -> np.ndarray:
 
 def _score(runs: Sequence[RunScores]) -> _Task:
     floors = [np.array(run.floor or [0.0] * len(run.sample.values)) for run in runs]
-    zeros = np.array([floor.mean() for floor in floors])
-    tops = np.array([run.sample.mean for run in runs]) - zeros
+    tops = [run.sample.values - floor for run, floor in zip(runs, floors, strict=True)]
     sample = _average([run.sample for run in runs], runs)
     if cleans := [run.clean for run in runs if run.clean]:
-        bottoms = np.array([clean.mean for clean in cleans]) - zeros
+        bottoms = [clean.values - floor for clean, floor in zip(cleans, floors, strict=True)]
         low, high = share_ends(sample, _average(cleans, runs), _by_episode(floors, runs))
     else:
-        bottoms = np.ones(len(runs))
+        bottoms = [np.ones_like(top) for top in tops]
         low, high = mean_ends(sample)
-    scores = np.divide(tops, bottoms, out=np.full(len(runs), np.inf), where=bottoms > 0)
-    if bottoms.mean() <= 0:
-        return _Task(np.inf, np.inf, np.inf, scores, 0)
-    value = tops.mean() / bottoms.mean()
-    residuals = (tops - value * bottoms) / bottoms.mean()
-    error = residuals.std(ddof=1) / len(runs) ** 0.5 if len(runs) > 1 else 0.0
-    return _Task(value, max(value - low, 0), max(high - value, 0), scores, error)
+    top, bottom = (np.array([column.mean() for column in side]) for side in (tops, bottoms))
+    scores = np.divide(top, bottom, out=np.full(len(runs), np.inf), where=bottom > 0)
+    if bottom.mean() <= 0:
+        return _Task(np.inf, np.inf, np.inf, scores, 0, 0)
+    value = top.mean() / bottom.mean()
+    residuals = [(t - value * b) / bottom.mean() for t, b in zip(tops, bottoms, strict=True)]
+    by_episode = _by_episode(residuals, runs)
+    t_margin = stdtrit(max(len(by_episode) - 1, 1), 1 - TAIL) * _error(by_episode)
+    seed_error = _error(np.array([column.mean() for column in residuals]))
+    return _Task(value, max(value - low, 0), max(high - value, 0), scores, t_margin, seed_error)
+
+
+def _error(values: np.ndarray) -> float:
+    """Returns the standard error of the mean, or 0 for one value."""
+    return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
 
 
 def _average(samples: Sequence[Sample], runs: Sequence[RunScores]) -> Sample:
-    """Averages the runs episode by episode. An unseen extreme befalls only one of them."""
+    """Averages the runs episode by episode.
+
+    An unseen extreme befalls all of them if they rise and fall together, or have not been seen to
+    vary. It befalls only one if they are independent, which divides their variance by their count.
+    """
     if len(samples) == 1:
         return samples[0]
     values = _by_episode([sample.values for sample in samples], runs)
-    sharing = sum(len(sample.values) for sample in samples) / len(values)
+    independent = 1.0
+    if any(np.ptp(sample.values) for sample in samples):
+        variance = np.mean([sample.values.var() for sample in samples])
+        independent = max(variance / max(values.var(), variance / len(samples)), 1)
     seen = np.array([values.min(), values.max()])
-    worst, best = seen + (np.array(_limits(samples)) - seen) / sharing
+    worst, best = seen + (np.array(_limits(samples)) - seen) / independent
     return Sample(values, (worst, best))
 
 

@@ -57,7 +57,7 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> li
             f"Colour and video suites start from the full scene, on which the bare policy keeps "
             f"{_share(full_scene)} even when it is clean."
         )
-    lines += _weakest(sweeps)
+    lines += _weakest(sweeps, measure(clean))
     if "clean" in adapted:
         lines.append(f"On clean input it keeps {_share(adapted['clean'])} behind the adapter.")
     lines += _successes(scores)
@@ -77,7 +77,13 @@ def number_style(scores: Sequence[Score]) -> str:
     largest = max(abs(score.mean.value) for score in scores)
     if 0 < largest < 0.1:
         return ".3g"
-    return ".2f" if scores[0].baseline is not None and largest < 50 else ".0f"
+    return ".2f" if largest < (10 if scores[0].baseline is None else 50) else ".0f"
+
+
+def subject(score: Score) -> str:
+    """Starts a sentence about a condition."""
+    where = "On clean input" if score.suite == "clean" else f"Under {score.suite}"
+    return f"{where} the policy" + ("" if score.adapter is None else " behind the adapter")
 
 
 def _earns(clean: Score, style: str) -> str:
@@ -97,26 +103,24 @@ def _successes(scores: Sequence[Score]) -> list[str]:
     for score in scores:
         if score.success_once is not None and score.success_once != score.success:
             once, at_end = score.rate("success_once"), score.rate("success")
-            where = "On clean input" if score.suite == "clean" else f"Under {score.suite}"
-            who = "the policy" if score.adapter is None else "the policy behind the adapter"
             return [
-                f"{where} {who} succeeds at any step in {format_estimate(once, '.0%')} of "
+                f"{subject(score)} succeeds at any step in {format_estimate(once, '.0%')} of "
                 f"episodes, and at the end in {format_estimate(at_end, '.0%')}. The metric "
                 "`success_once` scores the first, and `success` the second."
             ]
     return []
 
 
-def _weakest(sweeps: Sequence[SeveritySweep]) -> list[str]:
-    """Names the operator that halves the return soonest, without the adapter and with it."""
+def _weakest(sweeps: Sequence[SeveritySweep], score: str) -> list[str]:
+    """Names the operator that halves the score soonest, without the adapter and with it."""
     lines = []
     for adapted, who in ((False, "The policy"), (True, "Behind the adapter, it")):
         side = [sweep for sweep in sweeps if sweep.adapted == adapted]
         if halved := [(sweep.half, sweep.operator) for sweep in side if sweep.half is not None]:
             severity, operator = min(halved)
-            lines.append(f"{who} loses half its return soonest to {operator}, at {severity:.2f}.")
+            lines.append(f"{who} loses half its {score} soonest to {operator}, at {severity:.2f}.")
         elif side:
-            lines.append(f"{who} keeps over half its return at every severity that was tried.")
+            lines.append(f"{who} keeps over half its {score} at every severity that was tried.")
     return lines
 
 
