@@ -236,9 +236,10 @@ def page(results):
         f"\\\n    --episodes N --seed {seeds}\n```",
         prose(
             "Recovery is the return with the adapter over the bare policy's clean return, on the "
-            "same episodes. Brackets hold [95% intervals](reports.md#statistics); under 10 "
-            "episodes they tend to be too narrow. A star marks a mean that lacks some of its "
-            "tasks, and so does not compare with the published one. Published figures are from "
+            "same episodes. Brackets hold [95% intervals](statistics.md), which allow for "
+            "a rare failure that these episodes did not meet. A star marks a mean that lacks some "
+            "of its tasks, and so does not compare with the published one. Published figures are "
+            "from "
             f"*{PAPER.title}* ({PAPER.authors}), under "
             "[another protocol](#differences-from-the-paper)."
         ),

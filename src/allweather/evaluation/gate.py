@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from allweather.evaluation.decision import chance
-from allweather.evaluation.intervals import TAIL, Estimate, Sample, share, share_ends
+from allweather.evaluation.intervals import TAIL, Sample, share, share_ends
 from allweather.evaluation.statistics import Score, sample
 from allweather.evaluation.verdict import format_estimate, measure, number_style, subject
 

@@ -142,7 +142,7 @@ def _ends(top: np.ndarray, bottom: np.ndarray, unseen: Sequence[Sequence[float]]
     if count < 2:
         return -math.inf, math.inf
     # The unseen episode's weight is Beta(1, N). Its quantiles stand in for draws, and add no noise.
-    weight = 1 - ((np.arange(DRAWS) + 0.5) / DRAWS) ** (1 / count)
+    weight = 1 - (np.arange(1, DRAWS + 1) / DRAWS) ** (1 / count)
     seen = _reweighted(np.stack([top, bottom]))
     tops, bottoms = seen[:, None] * (1 - weight) + np.transpose(unseen)[..., None] * weight
     positive = bottoms > 0

@@ -12,7 +12,7 @@ import numpy as np
 from allweather.core import files, runs
 from allweather.core.errors import InputError
 from allweather.core.formats import upgrade_settings
-from allweather.reporting.comparison.episodes import one_line, read_labels
+from allweather.reporting.comparison.episodes import find_files, one_line, read_labels
 from allweather.reporting.pages import to_uri
 from allweather.reporting.tables import Entry, Table, grouped
 
@@ -70,7 +70,7 @@ def find_curves(folders: Sequence[Path]) -> list[Curve]:
     """Reads the training runs in and under the folders, finished or not."""
     found: dict[Path, Curve] = {}
     for folder in folders:
-        for path in sorted(folder.rglob("metrics.jsonl")):
+        for path in find_files(folder, "metrics.jsonl"):
             if curve := _read(path.parent):
                 found.setdefault(path.resolve(), curve)
     return list(found.values())

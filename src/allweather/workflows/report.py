@@ -14,6 +14,7 @@ from allweather.core.runs import REPORT
 from allweather.reporting.comparison import formats
 from allweather.reporting.comparison.episodes import find_episodes, one_line
 from allweather.reporting.comparison.lines import gather
+from allweather.reporting.comparison.names import split_environments
 from allweather.reporting.comparison.published import published_sections
 from allweather.reporting.comparison.tables import our_sections
 from allweather.reporting.curves import curve_panels, find_curves, group_curves
@@ -67,31 +68,32 @@ def run(plan: Plan) -> Path:
             "there is no finished episode or probe. Give what `allweather evaluate`, `train`, "
             "`probe` or `sweep` wrote."
         )
-    for name in formats.FIRST_LINES if lines or probes else ():
-        _check_ours(folder / name)
-    sections = [*our_sections(lines), *published_sections(lines), *probe_sections(probes)]
-    texts = {
-        "tables.csv": lines and formats.our_csv(lines),
-        "published.csv": formats.published_csv(lines),
-        "tables.md": sections and formats.markdown(sections),
-        "tables.tex": sections and formats.latex(sections),
-    }
-    beside = {name: text for name, text in texts.items() if text}
-    for name in texts:
-        if name in beside:
-            files.write_text(folder / name, beside[name])
-        elif _is_ours(folder / name):  # it would pass for a table of this page
-            (folder / name).unlink()
-    page = write_page(
-        folder,
-        "comparison/page.html.jinja",
-        mark=formats.MARK,
-        legend=formats.LEGEND if lines else "",
-        beside=beside,
-        notices=notices,
-        sections=sections,
-        panels=list(curve_panels(groups)),
-    )
+    with files.locked_folder(folder):
+        for name in formats.FIRST_LINES if lines or probes else ():
+            _check_ours(folder / name)
+        sections = [*our_sections(lines), *published_sections(lines), *probe_sections(probes)]
+        texts = {
+            "tables.csv": lines and formats.our_csv(lines),
+            "published.csv": formats.published_csv(lines),
+            "tables.md": sections and formats.markdown(sections),
+            "tables.tex": sections and formats.latex(sections),
+        }
+        beside = {name: text for name, text in texts.items() if text}
+        for name in texts:
+            if name in beside:
+                files.write_text(folder / name, beside[name])
+            elif _is_ours(folder / name):  # it would pass for a table of this page
+                (folder / name).unlink()
+        page = write_page(
+            folder,
+            "comparison/page.html.jinja",
+            mark=formats.MARK,
+            legend=formats.LEGEND if lines else "",
+            beside=beside,
+            notices=notices,
+            sections=sections,
+            panels=list(curve_panels(groups)),
+        )
     log.info("Saved %s%s.", page, f", with {', '.join(beside)} beside it" if beside else "")
     return page
 
@@ -125,7 +127,7 @@ def _notices() -> Iterator[list[str]]:
             seen.append(message)
         return fresh
 
-    readers = (files.read_rows, find_episodes, gather, find_curves)
+    readers = (files.read_rows, find_episodes, split_environments, gather, find_curves)
     with contextlib.ExitStack() as stack:
         for logger in (logging.getLogger(reader.__module__) for reader in readers):
             logger.addFilter(note)

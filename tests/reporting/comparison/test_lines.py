@@ -97,10 +97,81 @@ def test_adapters_that_share_a_label_and_a_policy_are_pooled_with_a_notice(
 
 def test_a_users_code_may_have_changed_between_files(rows, save, lines):
     code = {"policy": "mine:act", "policy_hash": None, "training_seed": None}
-    save("a/episodes-1.jsonl", rows([1], **code))
+    save("before", rows([1], **code))
     save("a", rows([3], **code))
     save("copy", rows([3], **code))
     assert sorted(map(value, lines())) == [1, 3]
+
+
+def test_superseded_rows_never_count(rows, save, lines, caplog):
+    old = save("a/episodes-1.jsonl", rows([5, 5, 5]))
+    save("a/.superseded/1", rows([7], "rain"))
+    new = save("a", rows([45]))
+    assert list(map(value, lines())) == [45]
+    assert [e.value for e in find_episodes([old, new])] == [45]
+    assert "episodes-1.jsonl was superseded" in caplog.text
+    new.rename(new.with_name("config.json"))  # stopped before any new row was written
+    assert lines() == []
+
+
+def test_a_users_own_numbered_files_count(rows, save, lines):
+    save("shards/episodes-1.jsonl", rows([10]))
+    second = save("shards/episodes-2.jsonl", rows([30], seed=1))
+    second.with_name("E.JSONL").write_text("\n\n\n\n" + second.read_text())
+    second.unlink()
+    assert list(map(value, lines())) == [20]
+
+
+def test_an_edited_environment_is_kept_apart_from_its_earlier_self(rows, save, lines):
+    save("before", rows([5, 5], task="robot:make"))
+    save("edited", rows([45, 45], task="robot:make"))
+    save("more", rows([45, 45, 60], task="robot:make"))
+    found = lines()
+    assert list(map(value, found)) == [5, 50]
+    assert "edited" in setting_text(found[1], found)
+
+
+def test_a_run_counts_from_the_random_policy_of_its_own_file(rows, save, lines):
+    for name, floor in (("a", 0), ("b", 60)):
+        mine = {"task": "robot:make", "policy": name, "policy_hash": name}
+        random = rows([floor], task="robot:make", baseline=True)
+        save(name, rows([100], **mine), rows([80], "rain", **mine), random)
+    assert [value(line, "recovery") for line in lines("rain")] == [0.8, 0.5]
+
+
+@pytest.mark.parametrize("task", ["walker-walk", "robot:make"])
+def test_a_baseline_that_ran_only_for_the_gate_changes_no_share(rows, save, lines, task):
+    conditions = (
+        rows([100], task=task),
+        rows([80], "rain", task=task),
+        rows([60], task=task, baseline=True),
+    )
+    path = save("a", *conditions)
+    if task != "walker-walk":
+        design = '{"design": {"fail_under": 0.9, "from_baseline": false}}'
+        path.with_name("report.json").write_text(design)
+    assert value(*lines("rain"), "recovery") == 0.8
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"preprocess": "mine:wrap"}, {"shared_weather": True}, {"fallback": {"fallback": "hold"}}],
+)
+def test_preprocessing_weather_and_fallbacks_are_kept_apart(rows, save, lines, change):
+    save("a", rows([10], "rain", "dmc"))
+    save("b", rows([30], "rain", "dmc", **change))
+    found = lines()
+    assert list(map(value, found)) == [10, 30]
+    assert next(iter(change)) in setting_text(found[1], found)
+
+
+def test_success_at_any_step_has_a_column_where_it_differs(rows, save, lines):
+    save("a", rows([1], success=False, success_once=False))
+    assert our_sections(lines())[0].tables[0].heads[-2:] == ["Return", "Success"]
+    save("a", rows([1], success=False, success_once=True))
+    table = our_sections(lines())[0].tables[0]
+    assert table.heads[-2:] == ["Success at the end", "Success at any step"]
+    assert [cell.text for cell in table.rows[0][-2:]] == ["0%", "100%"]
 
 
 def test_recovery_pairs_with_the_same_weights_on_their_own_scene(rows, save, lines):

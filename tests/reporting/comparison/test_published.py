@@ -100,8 +100,8 @@ def test_the_benchmark_page_owns_up(page, rows, save, tmp_path):
     save("dmc/one", rows([700], "vdcs", "fit/one"), method="reference", adapter="single expert")
     save("robosuite/a.jsonl", rows([150], task="robosuite-lift", success=True))
     text = page(tmp_path / "runs")
-    assert "| hopper-hop | 3 | 300 (300 to 300) | 359 | 83.6%, under 85% |" in text
-    assert "| walker-walk | 2 | 900 (900 to 900) | 974 | 92.4% |" in text
+    assert "| hopper-hop | 3 | 300 (88 to 300) | 359 | 83.6%, under 85% |" in text
+    assert "| walker-walk | 2 | 900 (142 to 900) | 974 | 92.4% |" in text
     assert "| walker-stand | – | not measured | 975 | – |" in text
     assert "| reference + single expert | 1 | 700 |" in text
     assert "| 150 | 100% |" in text

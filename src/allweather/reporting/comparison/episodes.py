@@ -1,5 +1,6 @@
 """Finding and reading the per-episode rows of evaluations, and the `labels.json` beside them."""
 
+import fnmatch
 import itertools
 import json
 import logging
@@ -21,6 +22,8 @@ LABELS_FORMAT = 1
 MAX_MIB = 512  # about a million episodes
 CODE = "code "  # starts the stand-in for the weights of a user's function, which has no hash
 _LARGEST = 1e100
+_BESIDE_EPISODES = EPISODES, SUMMARY, "config.json"
+_ENV_KEYS = "env_kwargs", "max_steps", "cameras", "preprocess", "shared_weather"
 _KINDS: dict[str, Any] = {
     "task": str,
     "suite": str,
@@ -110,12 +113,17 @@ class Episode(NamedTuple):
     success_once: float | None
 
 
+def find_files(folder: Path, pattern: str) -> list[Path]:
+    """Lists those in and under a folder. Hidden ones are scratch, or were set aside."""
+    paths = (path for _, _, inside in files.walk(folder) for path in inside)
+    return sorted(path for path in paths if fnmatch.fnmatch(path.name.lower(), pattern))
+
+
 def find_episodes(sources: Sequence[Path]) -> list[Episode]:
     """Reads the episodes in the named .jsonl files, and in and under the named folders."""
     found: dict[Path, Path] = {}
     for source in sources:
-        # Hidden files are the scratch copies of writes that did not finish.
-        inside = sorted(source.rglob("[!.]*.[jJ][sS][oO][nN][lL]")) if source.is_dir() else [source]
+        inside = find_files(source, "*.jsonl") if source.is_dir() else [source]
         for path in inside:
             if _is_superseded(path):
                 log.warning("%s was superseded by a later run, and is left out.", path)
@@ -136,7 +144,7 @@ def _is_superseded(path: Path) -> bool:
     """Whether an evaluation set these rows aside, and ran its episodes again."""
     path = path.resolve()
     is_numbered = re.fullmatch(r"episodes-\d+\.jsonl", path.name) is not None
-    return is_numbered and any(path.with_name(name).exists() for name in (EPISODES, SUMMARY))
+    return is_numbered and any(path.with_name(name).exists() for name in _BESIDE_EPISODES)
 
 
 def _holds_episodes(path: Path) -> bool:
@@ -209,7 +217,8 @@ def _setting(row: Mapping[str, Any]) -> Setting:
             value = "×".join(map(str, value))
         return "" if value is None else words.format(one_line(value))
 
-    env = {key: row[key] for key in ("env_kwargs", "max_steps", "cameras") if key in row}
+    env = {key: row[key] for key in _ENV_KEYS if key in row}
+    fallback = row.get("fallback") and f", {json.dumps(row['fallback'], sort_keys=True)}"
     split = "" if row.get("split") == "test" else describe("split", ", {} clips")
     return Setting(
         describe("scene", "{} scene"),
@@ -219,5 +228,5 @@ def _setting(row: Mapping[str, Any]) -> Setting:
         json.dumps(env, sort_keys=True) if env else "",
         describe("backgrounds", "{} backgrounds") + split,
         describe("suite_hash", "definition {}"),
-        describe("adapter_output", "{} output"),
+        describe("adapter_output", "{} output") + (fallback or ""),
     )

@@ -11,7 +11,8 @@ from allweather.corruptions.suites import SUITES
 from allweather.envs.registry import NORMALISED_FAMILIES, task_family
 from allweather.evaluation.intervals import Estimate, Sample
 from allweather.evaluation.pooling import RunScores, interquartile_mean, mean
-from allweather.reporting.comparison.episodes import CODE, Episode, Setting
+from allweather.reporting.comparison.episodes import Episode, Setting
+from allweather.reporting.comparison.names import differ, policy_key, rename, split_environments
 from allweather.reporting.tables import grouped
 
 log = logging.getLogger(__name__)
@@ -92,8 +93,8 @@ def suite_order(suite: str) -> tuple[int, str]:
 
 def gather(episodes: Sequence[Episode]) -> list[Line]:
     """Sorts episodes into lines. One that is found twice counts once."""
+    episodes = split_environments(episodes)
     random = grouped((e for e in episodes if e.baseline), _dynamics)
-    floors = {key: _numbered(group) for key, group in random.items()}
     scored = rename([e for e in episodes if not e.baseline])
     clean = grouped((e for e in scored if e.suite == "clean" and not e.adapter), policy_key)
     references = {policy: _on_native_scene(group) for policy, group in clean.items()}
@@ -113,7 +114,9 @@ def gather(episodes: Sequence[Episode]) -> list[Line]:
         by_weights = grouped(members, lambda e: (e.task, e.policy_weights, e.adapter_weights))
         for (task, *_), group in sorted(by_weights.items()):
             reference = _pick(references.get(policy_key(group[0]), []), group)
-            run = _run(_numbered(group), reference, floors.get(_dynamics(group[0])))
+            run = _run(
+                _numbered(group), reference, _floor(random.get(_dynamics(group[0]), []), group)
+            )
             runs.setdefault(task, []).append(run)
         if len({weights[:2] for weights in by_weights}) < len(by_weights):
             log.warning(
@@ -136,11 +139,18 @@ def _dynamics(episode: Episode) -> tuple[str, ...]:
     return episode.task, episode.setting.repeat, episode.setting.env
 
 
+def _floor(random: Sequence[Episode], group: Sequence[Episode]) -> Numbered:
+    """Picks the random policy's episodes for a run, from its own files where they have any."""
+    paths = {e.path for e in group}
+    own = [e for e in random if e.path in paths]
+    return {e.number: e for e in reversed([*own, *random])}
+
+
 def _numbered(episodes: Sequence[Episode]) -> Numbered:
     kept: dict[tuple[int, int], Episode] = {}
     for episode in episodes:
         first = kept.setdefault(episode.number, episode)
-        if abs(first.value - episode.value) > 1e-6 * max(abs(first.value), 1):
+        if differ(first.value, episode.value):
             log.warning(
                 "%s repeats episodes of %s with other returns. The earlier ones count.",
                 episode.path,
@@ -177,12 +187,12 @@ def _pick(references: Sequence[Numbered], group: Sequence[Episode]) -> Numbered:
     return max((clean for clean in references if fit(clean)[0]), key=fit, default={})
 
 
-def _run(group: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
+def _run(group: Numbered, clean: Numbered, floor: Numbered) -> Run:
     def returns(side: Numbered, numbers: Collection[tuple[int, int]]) -> list[float]:
         return [side[number].value for number in numbers if number in side]
 
     def sample(side: Numbered, numbers: Collection[tuple[int, int]]) -> Sample:
-        return Sample.of_returns(*(returns(s, numbers) for s in (side, clean, floor or {})))
+        return Sample.of_returns(*(returns(s, numbers) for s in (side, clean, floor)))
 
     numbers, episodes = list(group), list(group.values())
     samples: dict[Measure, RunScores] = {
@@ -197,85 +207,8 @@ def _run(group: Numbered, clean: Numbered, floor: Numbered | None) -> Run:
     first = episodes[0]
     is_bare = first.suite == "clean" and not first.adapter
     reference = is_bare and any(e.setting == first.setting for e in clean.values())
-    shared = [number for number in group if number in clean and (floor is None or number in floor)]
+    shared = [number for number in group if number in clean and (not floor or number in floor)]
     if shared and not reference:
-        zeros = returns(floor or {}, shared)
+        zeros = returns(floor, shared)
         samples["recovery"] = RunScores(sample(group, shared), sample(clean, shared), zeros, shared)
-    return Run(samples, reference, floor is not None)
-
-
-def policy_key(episode: Episode) -> tuple[str, ...]:
-    """One policy in one environment, whatever its suite, scene and adapter."""
-    setting = episode.setting
-    place = setting.size, setting.render, setting.repeat, setting.env
-    return episode.task, *place, episode.policy_weights
-
-
-def rename(episodes: Sequence[Episode]) -> list[Episode]:
-    """Gives the same weights one name, and extends a name that unlike weights share.
-
-    Without labels, `runs/a` and `runs/a/policy.safetensors` are one policy.
-    """
-    policies: dict[tuple[str, str], str] = {}
-    adapters: dict[str, str] = {}
-    renamed = []
-    for e in episodes:
-        if not e.labels.method and not e.policy_weights.startswith(CODE):
-            e = e._replace(method=policies.setdefault((e.task, e.policy_weights), e.method))
-        if not e.labels.adapter and not e.adapter_weights.startswith(CODE):
-            e = e._replace(adapter=adapters.setdefault(e.adapter_weights, e.adapter))
-        renamed.append(e)
-    return _split_adapters(_split_methods(renamed))
-
-
-def _split_methods(episodes: Sequence[Episode]) -> list[Episode]:
-    """Policies share a name only as the training seeds of a method.
-
-    A sweep may train a seed anew for each suite. Those policies are named by their suites, which
-    keeps the rows whole across tasks and seeds.
-    """
-    renamed = []
-    for group in grouped(episodes, lambda e: (e.method, policy_key(e)[:-1])).values():
-        policies = grouped(group, lambda e: e.policy_weights)
-        seeds = [_seed(members[0]) for members in policies.values()]
-        tags = {}
-        if len(set(seeds)) < len(seeds):
-            tags = {weights: f"for {_suites(members)}" for weights, members in policies.items()}
-            if len(set(zip(seeds, tags.values(), strict=True))) < len(seeds):
-                tags = {weights: weights for weights in policies}
-        renamed += [
-            e._replace(method=f"{e.method} ({tags[e.policy_weights]})") if tags else e
-            for e in group
-        ]
-    return renamed
-
-
-def _seed(episode: Episode) -> object:
-    """A label vouches for weights that do not record their seed, such as an SB3 zip."""
-    vouched = episode.labels.method and not episode.policy_weights.startswith(CODE)
-    if episode.training_seed is None and vouched:
-        return episode.policy_weights
-    return episode.training_seed
-
-
-def _suites(episodes: Sequence[Episode]) -> str:
-    suites = sorted({episode.suite for episode in episodes} - {"clean"}) or ["clean"]
-    return ", ".join(suites) if len(suites) <= 2 else f"{len(suites)} suites"
-
-
-def _split_adapters(episodes: Sequence[Episode]) -> list[Episode]:
-    """A label may cover an adapter for each task or seed. A mere name covers one file."""
-
-    def scope(e: Episode) -> tuple[str, ...]:
-        return (e.adapter, e.method, e.task) if e.adapter_weights.startswith(CODE) else (e.adapter,)
-
-    unlabelled = grouped((e for e in episodes if not e.labels.adapter), scope)
-    mixed = {
-        key for key, members in unlabelled.items() if len({e.adapter_weights for e in members}) > 1
-    }
-    return [
-        e._replace(adapter=f"{e.adapter} ({e.adapter_weights})")
-        if not e.labels.adapter and scope(e) in mixed
-        else e
-        for e in episodes
-    ]
+    return Run(samples, reference, bool(floor))
