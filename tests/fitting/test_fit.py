@@ -53,6 +53,14 @@ def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
         aw.fit(small_data, tmp_path / "broken", steps=65, **options)
 
 
+def test_a_fit_that_is_told_to_save_and_stop_loses_no_update(small_data, tmp_path, monkeypatch):
+    answers = iter([False] * 3 + [True])
+    monkeypatch.setattr("allweather.fitting.loop.SAVE_AND_STOP.is_set", lambda: next(answers))
+    with pytest.raises(KeyboardInterrupt):
+        aw.fit(small_data, tmp_path, steps=64, suites=["haze"], **TINY)
+    assert Weights.load(tmp_path / "checkpoint.safetensors", "checkpoint").config["updates"] == 3
+
+
 def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
     clock, update = [0.0], Trainer.update
 

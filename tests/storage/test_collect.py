@@ -36,6 +36,16 @@ class Cameras(gym.Env):
         return {name: draw(high, size=(32, 32, 3), dtype=np.uint8) for name in ("left", "right")}
 
 
+class Counting(Cameras):
+    """Its start follows how often it has been reset, whatever the seed."""
+
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        return super().reset(seed=self.resets)
+
+
 def content(path):
     file = EpisodeFile(path)
     return file.header.get("groups"), list(file.read())
@@ -48,7 +58,12 @@ def stopped(interrupt, *args, **options):
 
 
 @pytest.mark.parametrize(
-    ("task", "options"), [("toy-dot", OPTIONS | {"tuples": "vdcs"}), (Cameras, {"frames": 120})]
+    ("task", "options"),
+    [
+        ("toy-dot", OPTIONS | {"tuples": "vdcs"}),
+        (Cameras, {"frames": 120}),
+        (Counting, {"frames": 120}),
+    ],
 )
 def test_a_stopped_collection_keeps_the_old_file_and_carries_on(
     task, options, tmp_path, interrupt, caplog
@@ -97,6 +112,19 @@ def test_a_full_disk_keeps_parts_that_took_long(worth, left, tmp_path, monkeypat
     with pytest.raises(OSError, match="No space"):
         aw.collect("toy-dot", "random", tmp_path / "a.h5", **OPTIONS)
     assert [path.name for path in tmp_path.iterdir()] == left
+
+
+def test_behind_wrappers_the_cameras_own_frames_are_stored(tmp_path):
+    def one_camera(env):
+        return gym.wrappers.FilterObservation(env, ["left"])
+
+    def policy(obs):
+        assert list(obs) == ["left"]
+        return np.float32([0])
+
+    path = aw.collect(Cameras, policy, tmp_path / "a.h5", frames=16, preprocess=one_camera)
+    plain = aw.collect(Cameras, lambda obs: np.float32([0]), tmp_path / "b.h5", frames=16)
+    np.testing.assert_equal(content(path), content(plain))
 
 
 def test_memory_does_not_grow_with_the_episodes(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from allweather.agents.registry import SHIPPED
 from allweather.cli import main
 from allweather.compute.weights import Weights
 from allweather.core.files import read_json, read_rows
+from allweather.core.interrupts import SAVE_AND_STOP
 from allweather.core.runs import open_run
 from allweather.data.episodes import EpisodeFile
 from allweather.envs.toy import ToyDot
@@ -117,6 +118,18 @@ def test_a_broken_run_ends_as_an_unbroken_one(agent, runs, tmp_path, interrupt, 
         with pytest.raises(KeyboardInterrupt):
             train(agent, tmp_path)
     assert everything(train(agent, tmp_path)) == everything(runs[agent])
+
+
+def test_a_run_that_is_told_to_save_and_stop_loses_no_round(runs, tmp_path):
+    SAVE_AND_STOP.set()
+    try:
+        for rounds in (1, 2, 3):
+            with pytest.raises(KeyboardInterrupt):
+                train("drqv2", tmp_path)
+            assert checkpoint(tmp_path).config["rounds"] == rounds
+    finally:
+        SAVE_AND_STOP.clear()
+    assert checkpoint(train("drqv2", tmp_path)).hash == checkpoint(runs["drqv2"]).hash
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,9 @@ _RAISING = [
 ]
 _SECONDS_BETWEEN_TRIES = 0.1
 
+SAVE_AND_STOP = threading.Event()
+"""Set when the machine is about to be taken away. A loop then saves, and is interrupted."""
+
 _stopping = threading.Event()
 
 

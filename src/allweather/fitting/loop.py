@@ -12,6 +12,7 @@ from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.models.monitor import Monitor, evidence, goodness
 from allweather.compute.optim import restore_checkpoint, save_checkpoint
 from allweather.compute.weights import Weights
+from allweather.core.interrupts import SAVE_AND_STOP
 from allweather.core.progress import progress
 from allweather.core.progress import progress as progress_bar
 from allweather.core.runs import RunFolder
@@ -94,9 +95,12 @@ def train(
             counters.finished = progress >= 1
             due = progress >= min(counters.validations / VALIDATIONS, 1.0)
             bar.update(progress, validate() if due else None)
-            if due or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:
+            stopping = SAVE_AND_STOP.is_set()
+            if due or stopping or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:
                 save_checkpoint(checkpoint, trainer, trainer.optimizer.parts, **vars(counters))
                 last_checkpoint = time.monotonic()
+            if stopping:
+                raise KeyboardInterrupt
             if not counters.finished:
                 losses.append(trainer.update(frames, counters.updates, progress))
                 counters.updates += 1

@@ -20,6 +20,7 @@ import torch
 from allweather.agents.base import Counters, Learner, Metrics, Stage
 from allweather.compute.optim import restore_checkpoint, save_checkpoint
 from allweather.compute.weights import Weights
+from allweather.core.interrupts import SAVE_AND_STOP
 from allweather.core.machine import cpu_cores
 from allweather.core.progress import Progress
 from allweather.core.progress import progress as progress_bar
@@ -161,6 +162,11 @@ class Trainer:
             evaluates = self._is_due(self.cfg.eval_every, before)
             if evaluates or self.plan.data or self._is_due(self.cfg.log_every, before):
                 self._log(self._evaluate(envs) if evaluates else [])
+            if SAVE_AND_STOP.is_set() and self.progress() < 1:
+                if self._unsaved:
+                    self._log([])
+                self._save()
+                raise KeyboardInterrupt
 
     def _round(self, envs: Sequence[gym.Env]) -> None:
         numbers = range(self.counters.rounds * len(envs), (self.counters.rounds + 1) * len(envs))

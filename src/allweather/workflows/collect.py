@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from allweather.core.provenance import __version__, provenance
 from allweather.corruptions.suites import get_suite
 from allweather.data.parts import Parts, Views, open_parts
 from allweather.data.spool import Spool, open_spool
+from allweather.envs.external.task import Preprocess
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import RenderMode
@@ -30,6 +31,7 @@ from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
 from allweather.fitting.data import DataSpec
 from allweather.media.frames import resize_frames, resize_masks
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
+from allweather.rollout.check import Findings, check_run, fingerprint, open_episode
 from allweather.rollout.policy import Policy, ScriptPolicy
 from allweather.rollout.runner import Columns, Episode, Info, noisy_episodes
 from allweather.workflows.command import command
@@ -40,11 +42,7 @@ BATCH = 4
 EPISODE_STEPS = 124
 MIN_LONG_EPISODES = 8
 MAX_PARTS = 200
-SAMPLE_STEPS = 8
 IMAGES = ("frames", "foreground", "masks", "degraded")
-
-Put = Callable[[str, np.ndarray], Any]
-"""Takes the image of a column, and returns what an episode's row holds in its place."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,9 @@ def resolve(
     backgrounds: StrPath | None = None,
     split: str = "train",
     vecnormalize: StrPath | None = None,
+    preprocess: Preprocess | None = None,
+    trust: bool = False,
+    stochastic: bool = False,
     **env_options: Any,
 ) -> Plan:
     """Records clean frames and masks for `fit`, from a policy under action noise of many strengths.
@@ -109,16 +110,20 @@ def resolve(
             registered tasks.
         backgrounds: A folder of clips, if that suite or RoboDesk's TV shows any.
         split: The share of the backgrounds to use: train, test or all.
-        vecnormalize: The VecNormalize file of an SB3 zip. Both are unpickled, so trust them.
+        vecnormalize: The VecNormalize file of an SB3 zip.
+        preprocess: Your own wrappers, as module:function from environment to environment. The
+            policy sees what they give, and the camera's own frames are stored.
+        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        stochastic: Samples an SB3 policy's actions.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
-    task = find_task(task, env_options)
+    task = find_task(task, env_options, preprocess)
     check_replaceable(Path(out), overwrite)
     if tuples is not None and not task.has_state:
         raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
     if policy == "script" and not Path("script").exists():
         policy = ScriptPolicy(task.require_script())
-    policy = load_policy(policy, task, "cpu", vecnormalize)
+    policy = load_policy(policy, task, "cpu", vecnormalize, trust=trust, stochastic=stochastic)
     config = EnvConfig(
         suite=get_suite(tuples or "clean"),
         size=frame_size(size),
@@ -126,6 +131,7 @@ def resolve(
         clips=task_clips(task.name, [tuples or "clean"], backgrounds, split),
         masks=True,
         state=True,
+        monitored=True,
     )
     task, config = suit_policy(policy, task, config)
     # A late phase of an unknown task may look like no other, so its episodes run long.
@@ -136,8 +142,34 @@ def resolve(
 
 
 def run(plan: Plan) -> Path:
+    with claimed(plan.out, plan.overwrite):
+        key, findings = _key(plan), _check(plan)
+        with (
+            open_parts(plan.out, f"{key}-{findings.batch}") as parts,
+            contextlib.ExitStack() as closing,
+        ):
+            task, counters = plan.task, parts.counters
+            if counters.rows:
+                log.info("Carrying on from %d frames.", counters.rows)
+            resets = counters.episodes // findings.batch if findings.counts_resets else 0
+            envs = [
+                closing.enter_context(open_episode(task, plan.config, plan.seed, resets))
+                for _ in range(findings.batch)
+            ]
+            header = _header(plan, envs[0])
+            _gather(plan, envs, parts)
+            parts.join(plan.out, header if task.has_state else header | {"groups": counters.groups})
+    log.info("Saved %s: %d frames in %d episodes.", plan.out, counters.rows, counters.episodes)
+    return plan.out
+
+
+collect = command(resolve, run)
+
+
+def _check(plan: Plan) -> Findings:
     task = plan.task
-    for warning in policy_warnings(plan.policy, task.name):
+    findings = check_run(task, plan.config, plan.policy, BATCH if task.lightweight else 1)
+    for warning in (*policy_warnings(plan.policy, task.name), *findings.warnings):
         log.warning("%s", warning)
     if not plan.data.has_masks:
         log.warning(
@@ -145,22 +177,7 @@ def run(plan: Plan) -> Path:
             "foreground. To supply them, pass --masks module:function.",
             task.name,
         )
-    count = BATCH if task.lightweight and plan.policy.batched else 1
-    with claimed(plan.out, plan.overwrite), contextlib.ExitStack() as closing:
-        envs = [closing.enter_context(task.make(plan.config)) for _ in range(count)]
-        header = _header(plan, envs[0])
-        with open_parts(plan.out, _key(plan, envs)) as parts:
-            counters = parts.counters
-            if counters.rows:
-                log.info("Carrying on from %d frames.", counters.rows)
-            _gather(plan, envs, parts)
-            groups = {} if task.has_state else {"groups": counters.groups}
-            parts.join(plan.out, header | groups)
-    log.info("Saved %s: %d frames in %d episodes.", plan.out, counters.rows, counters.episodes)
-    return plan.out
-
-
-collect = command(resolve, run)
+    return findings
 
 
 def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
@@ -177,16 +194,15 @@ def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
     }
 
 
-def _key(plan: Plan, envs: Sequence[gym.Env]) -> str:
-    """Hashes all that the episodes depend on. A few steps stand for the files that code reads."""
+def _key(plan: Plan) -> str:
+    """Hashes all that the episodes depend on. Call it before the policy has run."""
     task, config, policy = plan.task, plan.config, plan.policy
-    code = __version__, partial_hash(task.make), policy.hash or partial_hash(policy)
-    look = config.suite.hash, config.clips and config.clips.hash, config.size, config.render
-    amounts = plan.seed, plan.frames, plan.episode_steps, config.action_repeat, len(envs)
-    steps = min(plan.episode_steps, SAMPLE_STEPS)
-    sample = next(_episodes(plan, envs[:1], 0, steps, lambda _, image: partial_hash(image)))
-    settings = task.name, task.settings, plan.tuples
-    return partial_hash(code, settings, look, amounts, sample.columns())
+    return partial_hash(
+        (__version__, policy.hash or partial_hash(policy), fingerprint(task, config, policy)),
+        (task.name, task.settings, config.size, config.render, config.action_repeat),
+        (plan.tuples, config.suite.hash, config.clips and config.clips.hash),
+        (plan.seed, plan.frames, plan.episode_steps),
+    )
 
 
 def _gather(plan: Plan, envs: Sequence[gym.Env], parts: Parts) -> None:
@@ -199,7 +215,7 @@ def _gather(plan: Plan, envs: Sequence[gym.Env], parts: Parts) -> None:
 
     def batch() -> Iterator[Views]:
         with open_spool(parts.folder) as spool:
-            episodes = _episodes(plan, envs, counters.episodes, plan.episode_steps, spool.put)
+            episodes = _episodes(plan, envs, counters.episodes, spool)
             for episode in itertools.islice(episodes, len(envs)):
                 yield _views(episode.columns(), spool)
                 if is_enough():
@@ -215,9 +231,7 @@ def _gather(plan: Plan, envs: Sequence[gym.Env], parts: Parts) -> None:
                         bar.update(counters.rows)
 
 
-def _episodes(
-    plan: Plan, envs: Sequence[gym.Env], start: int, steps: int, put: Put
-) -> Iterator[Episode]:
+def _episodes(plan: Plan, envs: Sequence[gym.Env], start: int, spool: Spool) -> Iterator[Episode]:
     """Where the task knows its frames without the suite, the policy acts on those."""
     task, policy = plan.task, plan.policy
     key = "foreground" if policy.spec.scene == "foreground" else "clean"
@@ -233,12 +247,12 @@ def _episodes(
         "collect",
         start,
         preprocess=truth if task.has_state else None,
-        record=functools.partial(_record_truth if task.has_state else _record_cameras, plan, put),
-        max_steps=steps,
+        record=functools.partial(_record_truth if task.has_state else _record_cameras, plan, spool),
+        max_steps=plan.episode_steps,
     )
 
 
-def _record_truth(plan: Plan, put: Put, obs: np.ndarray, info: Info) -> dict[str, Any]:
+def _record_truth(plan: Plan, spool: Spool, obs: np.ndarray, info: Info) -> dict[str, Any]:
     images = {"frames": info["clean"], "foreground": info["foreground"], "masks": info["mask"]}
     row = {"states": info["state"]}
     if plan.tuples:
@@ -247,16 +261,17 @@ def _record_truth(plan: Plan, put: Put, obs: np.ndarray, info: Info) -> dict[str
         row["audit_mode"] = np.bytes_(info["corruption"].encode())
         row["audit_severity"] = info["severity"]
         row |= {f"{key}s": info[key] for key in ("distractor", "background") if key in info}
-    return row | {name: [put(name, image)] for name, image in images.items()}
+    return row | {name: [spool.put(name, image)] for name, image in images.items()}
 
 
-def _record_cameras(plan: Plan, put: Put, obs: Any, info: Info) -> dict[str, Any]:
+def _record_cameras(plan: Plan, spool: Spool, obs: Any, info: Info) -> dict[str, Any]:
     """Keeps each camera's newest frame and its mask, all at the size of the largest."""
     cameras, size = plan.task.cameras, plan.task.size
-    row = {"frames": [put("frames", resize_frames(c.read(obs)[-1:], size)[0]) for c in cameras]}
+    frames = [resize_frames(c.read(info.get("camera_obs", obs))[-1:], size)[0] for c in cameras]
+    row = {"frames": [spool.put("frames", frame) for frame in frames]}
     if plan.data.has_masks:
         masks = [resize_masks(info["mask"][camera.name][None], size)[0] for camera in cameras]
-        row["masks"] = [put("masks", mask) for mask in masks]
+        row["masks"] = [spool.put("masks", mask) for mask in masks]
     return row
 
 
