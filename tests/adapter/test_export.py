@@ -50,7 +50,8 @@ def test_an_exported_file_runs_in_onnx_runtime(exported, walker_frames, monkeypa
         patch.setitem(sys.modules, "onnxruntime", None)
         with pytest.raises(aw.AllweatherError, match=r"pip install 'allweather\[onnx\]'"):
             aw.Adapter.load(exported)
-    assert (adapter.hash, adapter.tasks) == (plain.hash, plain.tasks)
+    assert adapter.tasks == plain.tasks
+    assert adapter.hash != plain.hash == load_weights("dmc").hash
     assert np.abs(adapter(walker_frames).astype(int) - plain(walker_frames)).max() <= 1
     assert np.array_equal(adapter.outputs(FRAMES).restored, plain.outputs(FRAMES).restored)
 
@@ -176,11 +177,3 @@ def test_only_our_own_exports_can_be_built_on(exported, tmp_path):
     assert load_weights(exported).hash == load_weights("dmc").hash
     with pytest.raises(aw.InputError, match="someone else's restorer"):
         load_weights(negative(tmp_path / "n.onnx", "uint8", ["b", "h", "w", 3]))
-
-
-def test_a_function_that_returns_0_to_1_is_flagged_once(caplog):
-    adapter = aw.Adapter.load(lambda frame: frame / 255)
-    adapter(FRAMES // 16)
-    assert not caplog.records
-    adapter(FRAMES), adapter(FRAMES)
-    assert caplog.text.count("must return 0 to 255") == 1

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from allweather.adapter.backends.base import Output
-from allweather.adapter.backends.foreign import INPUT, WEIGHTS_KEY, Session
 from allweather.adapter.backends.network import Network, load_net, read_off
+from allweather.adapter.backends.onnx import INPUT, WEIGHTS_KEY, Session
 from allweather.adapter.models.aco_moe import to_unit
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter

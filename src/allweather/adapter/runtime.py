@@ -1,7 +1,9 @@
 """`Adapter`: a trained adapter, frozen, from NumPy frames to NumPy frames."""
 
 import copy
+import os
 import re
+import reprlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +14,15 @@ import torch
 from annotated_types import Interval
 
 from allweather.adapter.backends.base import Output, Restorer, State, Traits
-from allweather.adapter.backends.foreign import CallableRestorer, Exported, OnnxRestorer, Session
+from allweather.adapter.backends.foreign import CallableRestorer
 from allweather.adapter.backends.network import Network
+from allweather.adapter.backends.onnx import Exported, OnnxRestorer, Session
 from allweather.adapter.scaling import BLEND, TILE, Rescaled
 from allweather.compute.weights import Weights, shipped_files, weights_file
 from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
+from allweather.core.fingerprint import code_hash
 from allweather.core.imports import import_object, is_import, require
 from allweather.media.frames import MAX_SIDE, check_frames, to_frames, to_tensor
 
@@ -61,7 +65,7 @@ class Adapter(Traits):
         tasks: The tasks that it was fitted on, where they are known.
         scenes: The scenes that it was fitted on.
         name: What results call it.
-        hash: Identifies its weights. A callable has none.
+        hash: Identifies its weights, or its ONNX file. A callable has none, but see `code`.
         provenance: The command, seed, budget and hardware that made it.
         has_mask: Whether it can tell the foreground from the rest.
         has_monitor: Whether it gives a confidence.
@@ -75,7 +79,7 @@ class Adapter(Traits):
         super().__init__(**vars(restorer.traits))
         self.restorer = Rescaled(restorer)
         self.name = name
-        self.output = output or self.output
+        self.output = self.output if output is None else output
         self.output_was_chosen = output is not None
         check_choice("output", self.output, get_args(Output))
         if self.output != "restored" and not self.has_mask:
@@ -105,6 +109,12 @@ class Adapter(Traits):
             task: Picks the mask head of an adapter that has one for each task.
         """
         return cls(open_restorer(source, device, task), source_name(source), output)
+
+    @property
+    def code(self) -> str | None:
+        """Identifies a callable by its code and its state as they are now, if those can be read."""
+        inner = self.restorer.inner
+        return code_hash(inner.target) if isinstance(inner, CallableRestorer) else None
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """Repairs (..., H, W, 3) uint8 frames into new ones of the same shape."""
@@ -242,6 +252,10 @@ def source_name(source: Source) -> str:
 
 def find_file(source: StrPath) -> Path:
     """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"An adapter is a name such as 'dmc', a path or a callable; got {reprlib.repr(source)}."
+        )
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
         return _download(source)
     shipped = shipped_files("adapters")

@@ -1,11 +1,6 @@
-"""Restorers that run outside our PyTorch network: an ONNX file, or a user's callable."""
+"""Other people's restorers: what they all need around them, and a user's callable."""
 
-import base64
-import logging
-import os
-import tempfile
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,88 +8,93 @@ import torch
 from torch import Tensor
 
 from allweather.adapter.backends.base import Results, State, Traits
-from allweather.adapter.backends.network import Network
-from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
-from allweather.core.files import file_hash
-from allweather.core.imports import require, wrap_user_errors
-from allweather.media.frames import to_frames, to_tensor
+from allweather.core.imports import wrap_user_errors
+from allweather.media.frames import Size, to_frames, to_tensor
 
-log = logging.getLogger(__name__)
-
-_DARK = 32  # a restorer may rightly make a frame black if none of it is brighter than this
-_DTYPES = {"tensor(uint8)": "uint8", "tensor(float)": "float32", "tensor(float16)": "float16"}
-INPUT = "frames"
-WEIGHTS_KEY = "allweather.weights"
+# A U-Net halves the sides several times, and needs them to come out whole.
+_MULTIPLES = (1, 8, 16, 32, 64, 128, 256)
+_UNIT = 2  # the most that values meant for 0 to 1 reach, with their overshoot
 
 
-class Session:
-    """A file in ONNX Runtime on the CPU, with as many threads as PyTorch has. It can be pickled."""
+class ForeignRestorer:
+    """Pads frames to a size that a restorer takes, and checks what it returns.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._resolved = path.resolve()
-        runtime = require("onnxruntime", f"Running {path.name}")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4
-        # Threads that spin between frames would take the simulator's core.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            self.graph = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        except Exception as error:  # noqa: BLE001 (its error types share no base)
-            reason = str(error).strip().splitlines()[0].rpartition("failed:")[2]
-            raise InputError(
-                f"{path} is truncated, or is not an ONNX file that runs here ({reason})."
-            ) from None
-        self.pid = os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self._resolved,)
-
-    def weights(self) -> Weights | None:
-        """Returns the weight file inside it, or None if `export` did not write it."""
-        metadata = self.graph.get_modelmeta().custom_metadata_map
-        if WEIGHTS_KEY not in metadata:
-            return None
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, self.path.name)
-            try:
-                copy.write_bytes(base64.b64decode(metadata[WEIGHTS_KEY]))
-                return Weights.load(copy, "adapter")
-            except ValueError as error:
-                reason = str(error).replace(str(copy), "its weight file")
-                raise InputError(f"{self.path}: {reason}") from None
-
-
-class Exported:
-    """One of our adapters as an ONNX file, which runs in ONNX Runtime.
-
-    The graph gives one output at one size. PyTorch serves whatever else is asked for.
+    Subclasses give `traits` and `infer`.
     """
 
-    def __init__(self, session: Session, network: Network) -> None:
-        self.traits = network.traits
-        self._session = session
-        self._network = network
-        self._names = {output.name for output in session.graph.get_outputs()}
+    traits: Traits
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._padded_sizes: dict[Size, Size] = {}
+        self._was_bright = False
+
+    def infer(self, frames: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns the repair of (B, H, W, 3) uint8 frames, and the value that should be white."""
+        raise NotImplementedError
 
     def step(
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
-        # A session's threads do not survive a fork.
-        fits = frames.shape[2:] == self.traits.size and os.getpid() == self._session.pid
-        in_graph = [name for name in names if fits and name in self._names]
-        results: Results = {}
-        if others := [name for name in names if name not in in_graph]:
-            results, state = self._network.step(frames, state, is_first, others)
-        arrays = self._session.graph.run(in_graph, {INPUT: to_frames(frames)}) if in_graph else []
-        for name, array in zip(in_graph, arrays, strict=True):
-            results[name] = torch.from_numpy(array) if name == "confidence" else to_tensor(array)
-        return results, state
+        given = to_frames(frames)
+        result, white = self._infer_padded(given)
+        if result.dtype != np.uint8:
+            values = result.astype(np.result_type(result, np.float32))
+            self._check_range(values, white, float(given.mean()) / 255)
+            result = (values * (255 // white)).round().clip(0, 255).astype(np.uint8)
+        return {"restored": to_tensor(result)}, state
+
+    def _infer_padded(self, frames: np.ndarray) -> tuple[np.ndarray, int]:
+        """Finds the least padding that works for a size, once. That is usually none."""
+        size = height, width = frames.shape[1], frames.shape[2]
+        if size in self._padded_sizes or self.traits.size:
+            return self._infer_at(frames, self._padded_sizes.get(size, size))
+        errors = []
+        for padded in dict.fromkeys((height + -height % n, width + -width % n) for n in _MULTIPLES):
+            try:
+                result = self._infer_at(frames, padded)
+            except InputError as error:
+                errors.append(error)
+            else:
+                self._padded_sizes[size] = padded
+                return result
+        raise errors[0]
+
+    def _infer_at(self, frames: np.ndarray, size: Size) -> tuple[np.ndarray, int]:
+        _, height, width, _ = frames.shape
+        margins = (0, 0), (0, size[0] - height), (0, size[1] - width), (0, 0)
+        padded = np.pad(frames, margins, "reflect")
+        with wrap_user_errors(f"The restorer {self._name}"):
+            result, white = self.infer(padded)
+        if result.shape != padded.shape or result.dtype.kind not in "uif":
+            raise InputError(
+                f"The restorer {self._name} must return frames of the shape that it is given, "
+                f"{padded.shape[1:]}; got {result.shape[1:]} of {result.dtype}."
+            )
+        return result[:, :height, :width], white
+
+    def _check_range(self, values: np.ndarray, white: int, brightness: float) -> None:
+        """Refuses values on another scale, as the restorer may well expect its input on it too.
+
+        `brightness` is the mean of that input, 0 to 1.
+        """
+        if not np.isfinite(values).all():
+            raise InputError(f"The restorer {self._name} returned NaN or infinity.")
+        low, high, mean = values.min() / white, values.max() / white, values.mean() / white
+        self._was_bright |= bool(values.max() > _UNIT)
+        is_black = white == 255 and not self._was_bright and values.any() and mean < brightness / 8
+        is_white = high > _UNIT and mean > 100 * brightness
+        is_centred = white == 1 and low > -1.05 and (values < -0.5).mean() > 0.01
+        if is_black or is_white or is_centred:
+            raise InputError(
+                f"The restorer {self._name} must return 0 to {white}, the range that it is given; "
+                f"got {values.min():.3g} to {values.max():.3g}. Wrap it in a function that takes "
+                "and returns 0 to 255."
+            )
 
 
-class CallableRestorer:
+class CallableRestorer(ForeignRestorer):
     """Calls a function on each (H, W, 3) uint8 frame, or a PyTorch module on a batch.
 
     A module takes and returns (B, 3, H, W) floats in [0, 1], as restoration networks do.
@@ -103,85 +103,18 @@ class CallableRestorer:
     traits = Traits()
 
     def __init__(self, target: Callable[..., Any], name: str) -> None:
+        super().__init__(name)
         if isinstance(target, type):
             with wrap_user_errors(f"Creating the restorer {name}"):
                 target = target()
         if not callable(target):
             raise InputError(f"{name} is not callable. Give a function from a frame to a frame.")
-        self._target = target.eval() if isinstance(target, torch.nn.Module) else target
-        self._name, self._told_of_range = name, False
+        self.target = target.eval() if isinstance(target, torch.nn.Module) else target
 
-    def step(
-        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
-    ) -> tuple[Results, State]:
-        given = to_frames(frames)
-        with wrap_user_errors(f"The restorer {self._name}"), torch.no_grad():
-            if isinstance(self._target, torch.nn.Module):
-                device = next((p.device for p in self._target.parameters()), None)
-                y = self._target(frames.to(device) / 255)
-                result = 255 * y.float().movedim(1, -1).cpu().numpy()
-            else:
-                result = np.stack([np.asarray(self._target(frame)) for frame in given])
-        restored = _checked(result, given, self._name)
-        unscaled = result.dtype.kind == "f" and 0 < result.max() <= 1 and frames.max() > _DARK
-        if unscaled and not self._told_of_range:
-            self._told_of_range = True
-            log.warning(
-                "The restorer %s turns frames black: its values are at most 1 of 255. A function "
-                "must return 0 to 255, and a PyTorch module 0 to 1.",
-                self._name,
-            )
-        return {"restored": to_tensor(restored)}, state
-
-
-class OnnxRestorer:
-    """Runs an ONNX file whose one input is RGB images, and whose first output is their repair.
-
-    They are uint8, or floats in [0, 1], with the channels first or last. A fixed batch size is
-    kept to.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        inputs = session.graph.get_inputs()
-        shape = [side if isinstance(side, int) else None for side in inputs[0].shape]
-        is_image = len(shape) == 4 and 3 in (shape[1], shape[3]) and inputs[0].type in _DTYPES
-        if len(inputs) > 1 or not is_image:
-            found = "; ".join(f"{one.name} {one.type} {one.shape}" for one in inputs)
-            raise InputError(
-                f"{session.path} is not a restorer. It needs one input, uint8 or float, of shape "
-                f"(B, 3, H, W) or (B, H, W, 3); it has {found}."
-            )
-        self._input, self._dtype, self._batch = inputs[0].name, _DTYPES[inputs[0].type], shape[0]
-        self._channels_first = shape[1] == 3
-        height, width = shape[2:] if self._channels_first else shape[1:3]
-        size = (height, width) if height and width else None
-        self.traits = Traits(size=size, fixed_size=True, hash=file_hash(session.path))
-
-    def step(
-        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
-    ) -> tuple[Results, State]:
-        given, batch = to_frames(frames), self._batch or 1
-        padded = np.concatenate([given, given[:1].repeat(-len(given) % batch, 0)])
-        parts = [self._infer(part) for part in np.split(padded, len(padded) // batch)]
-        result = _checked(np.concatenate(parts)[: len(frames)], given, str(self._session.path))
-        return {"restored": to_tensor(result)}, state
-
-    def _infer(self, frames: np.ndarray) -> np.ndarray:
-        x = frames if self._dtype == "uint8" else (frames / 255).astype(self._dtype)
-        x = np.ascontiguousarray(np.moveaxis(x, -1, 1)) if self._channels_first else x
-        with wrap_user_errors(f"The restorer {self._session.path}"):
-            y = self._session.graph.run(None, {self._input: x})[0]
-            y = np.moveaxis(y, 1, -1) if y.shape[1] == 3 else y
-        return y if y.dtype == np.uint8 else 255 * y.astype(np.float32)
-
-
-def _checked(result: np.ndarray, frames: np.ndarray, name: str) -> np.ndarray:
-    if result.shape != frames.shape or result.dtype.kind not in "uif":
-        raise InputError(
-            f"The restorer {name} must return frames of the shape that it is given, "
-            f"{frames.shape[1:]}; got {result.shape[1:]} of {result.dtype}."
-        )
-    if not np.isfinite(result).all():
-        raise InputError(f"The restorer {name} returned NaN or infinity.")
-    return result if result.dtype == np.uint8 else result.round().clip(0, 255).astype(np.uint8)
+    @torch.no_grad()
+    def infer(self, frames: np.ndarray) -> tuple[np.ndarray, int]:
+        if not isinstance(self.target, torch.nn.Module):
+            return np.stack([np.asarray(self.target(frame)) for frame in frames]), 255
+        device = next((parameter.device for parameter in self.target.parameters()), None)
+        repair = self.target(to_tensor(frames, device) / 255)
+        return repair.float().movedim(1, -1).cpu().numpy(), 1
