@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -92,6 +93,18 @@ def test_the_hash_follows_the_clips_not_the_place(davis, tmp_path):
     assert open_clips(copy, "all").hash == open_clips(davis, "all").hash
     Image.new("RGB", (300, 10)).save(copy / "JPEGImages" / "480p" / "clip3" / "0.png")
     assert open_clips(copy, "all").hash != open_clips(davis, "all").hash
+
+
+def test_new_pixels_of_the_same_size_and_time_are_seen(tmp_path):
+    def look(red):
+        for t in range(3):
+            Image.new("RGB", (8, 8), (red * (t == 1), 0, 0)).save(tmp_path / f"{t}.bmp")
+            os.utime(tmp_path / f"{t}.bmp", (0, 0))
+        clips = open_clips(tmp_path, "all")
+        assert clips.open(0, (8, 8))(1)[0, 0, 0] == red
+        return clips.hash
+
+    assert look(50) != look(90) != look(50) == look(50)
 
 
 def test_the_cache_is_bounded_and_survives_damage(tmp_path, monkeypatch, caplog):

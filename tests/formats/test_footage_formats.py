@@ -8,7 +8,7 @@ from PIL import Image
 import allweather as aw
 from allweather.core.files import write_rows
 from allweather.reporting.footage_page import FootageScores
-from allweather.workflows.map_files import first_row
+from allweather.workflows.records import first_row
 
 V1 = Path(__file__).parent / "v1/footage"
 

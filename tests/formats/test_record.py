@@ -9,7 +9,7 @@ import allweather as aw
 from allweather.core.files import read_rows, write_rows
 from allweather.media.panels import write_clip
 from allweather.workflows.file_plan import record_path
-from allweather.workflows.map_files import first_row
+from allweather.workflows.records import first_row
 
 V1 = Path(__file__).parent / "v1/record/wet.mkv"
 

@@ -8,6 +8,7 @@ from PIL import Image
 from allweather import InputError
 from allweather.media.images import is_animation, read_animation, read_image, read_still
 
+REDUCED = "its values were reduced to 8 bits, with "
 NOISE = np.random.default_rng(0).integers(1, 256, (32, 48, 3), np.uint8)
 
 
@@ -36,9 +37,9 @@ def test_exif_orientation(name, orientation, upright):
         ("a.gif", "P", (200, 90, 40), (200, 90, 40), ""),
         ("a.tif", "CMYK", (0, 255, 255, 0), (255, 0, 0), ""),
         ("a.png", "RGBA", (200, 90, 40, 128), (200, 90, 40), "the alpha channel was dropped"),
-        ("a.png", "I;16", 100 * 257, (100, 100, 100), "its values were reduced to 8 bits"),
-        ("a.pgm", "I", 100 * 257, (100, 100, 100), "its values were reduced to 8 bits"),
-        ("a.tif", "F", 0.2, (51, 51, 51), "its values were reduced to 8 bits"),
+        ("a.png", "I;16", 100 * 257, (100, 100, 100), REDUCED + "65535 as white"),
+        ("a.pgm", "I", 100 * 257, (100, 100, 100), REDUCED + "65535 as white"),
+        ("a.tif", "F", 0.2, (51, 51, 51), REDUCED + "1 as white"),
     ],
 )
 def test_modes(name, mode, value, colour, warning):

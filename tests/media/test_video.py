@@ -333,3 +333,10 @@ def test_report_clips_play_in_browsers():
     assert decode("clip.mp4")[0].format.name == "yuv420p"
     assert np.abs(rgb("clip.mp4") - ORANGE[:, :, :46]).max() <= 4
     assert times("clip.mp4") == [0, Fraction(1, 20), Fraction(1, 10)]
+
+
+def test_a_dropped_interlace_flag_is_told():
+    source = make("in.ts", codec="libx264", pixels="yuv420p", flags="+ildct+ilme")
+    assert decode(source)[0].interlaced_frame
+    (warning,) = copy(source, "out.mp4")
+    assert "interlaced" in warning

@@ -119,6 +119,12 @@ def test_imported_masks_follow_their_frames_at_any_shape(caplog):
     assert "Skipped a recording: in/junk.mp4" in caplog.text
 
 
+def test_masks_that_cover_everything_are_refused():
+    write_folder("masks", 1 + square()[1].astype(np.uint16))
+    with pytest.raises(aw.InputError, match="cover every pixel"):
+        aw.fit(videos="in", masks="masks", out="run", **TINY)
+
+
 def test_masks_from_motion_find_what_moves():
     aw.fit(videos="in/a.mkv", masks="motion", out="run", **TINY)
     found, true = episodes()[1][0]["masks"], square()[1][:15]

@@ -10,7 +10,7 @@ import logging
 import os
 import secrets
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -234,3 +234,23 @@ def file_hash(path: Path) -> str:
     """Returns 12 hex digits of the file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def check_free(paths: Iterable[Path]) -> None:
+    """Refuses files that another writer holds, or that lie in a folder that one holds."""
+    folders = set()
+    for path in paths:
+        folders.add(path.parent)
+        if os.path.lexists(path.with_name(f".{path.name}{LOCK}")):
+            with locked(path):
+                pass
+    for folder in {above for one in folders for above in Path(os.path.realpath(one), LOCK).parents}:
+        if os.path.lexists(folder / LOCK):
+            with locked_folder(folder):
+                pass
+
+
+def sync(path: Path) -> None:
+    """Waits until a file is on the disk. A full disk may show only then."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """Backgrounds from a folder of videos and of frame folders, decoded once into a bounded cache."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -13,10 +14,11 @@ import platformdirs
 
 from allweather.core.errors import InputError
 from allweather.core.files import locked_folder, replacing, short_hash
+from allweather.media.clips import clip_files, find_clips
 from allweather.media.frames import Size
-from allweather.media.images import read_image
-from allweather.media.recordings import clip_files, find_clips, scale_frame
-from allweather.media.video import VIDEO_SUFFIXES, read_frames
+from allweather.media.images import find_white, is_image, read_image
+from allweather.media.recordings import files_hash, open_clip, scale_frame
+from allweather.media.video import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +49,13 @@ class ClipFolder:
             )
         self.source = f"{self._folder.name}/"
         self.split = split
-        # Names and sizes, so that a copy of the folder has the same hash.
-        listing = [
-            (self.name(number), [len(files), files[0].stat().st_size, files[-1].stat().st_size])
-            for number, files in enumerate(map(_files, self._clips))
-        ]
-        self.hash = short_hash(ascii(listing))
+        self._contents: dict[Path, tuple[list[Path], str]] = {}
+
+    @functools.cached_property
+    def hash(self) -> str:
+        """Follows the clips' names and bytes, so that a copy of the folder has the same."""
+        listing = [(self.name(n), self._content(clip)[1]) for n, clip in enumerate(self._clips)]
+        return short_hash(ascii(listing))
 
     def name(self, number: int) -> str:
         clip = self._clips[number % len(self._clips)]
@@ -62,9 +65,18 @@ class ClipFolder:
         clip = self._clips[number % len(self._clips)]
         shrink = min(math.sqrt(MAX_PIXELS / (size[0] * size[1])), 1)
         stored = max(int(size[0] * shrink), 1), max(int(size[1] * shrink), 1)
-        files = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in _files(clip)]
-        frames = cached_array(ascii([files, stored]), lambda: _decode(clip, stored))
+        files, content = self._content(clip)
+        # With the times, a file that changes after it was hashed is not stored as the old one.
+        key = ascii([content, [file.stat().st_mtime_ns for file in files], stored])
+        frames = cached_array(key, lambda: _decode(clip, files, stored))
         return lambda step: scale_frame(np.asarray(frames[step % len(frames)]), size)
+
+    def _content(self, clip: Path) -> tuple[list[Path], str]:
+        """Returns the files of a clip that are played, and their hash. Each is read once."""
+        if clip not in self._contents:
+            files = clip_files(clip)[:MAX_FRAMES]
+            self._contents[clip] = files, files_hash(files)
+        return self._contents[clip]
 
 
 def _split(clips: list[Path], split: str) -> list[Path]:
@@ -81,18 +93,17 @@ def _split(clips: list[Path], split: str) -> list[Path]:
 
 def _rank(clip: Path) -> float:
     """Hashes a name into [0, 1). Copies of a clip in other folders or formats share its side."""
-    name = clip.stem if clip.suffix.lower() in VIDEO_SUFFIXES else clip.name
+    name = clip.stem if clip.suffix.lower() in VIDEO_SUFFIXES or is_image(clip) else clip.name
     return int(short_hash(os.fsencode(name)), 16) / 16**12
 
 
-def _files(clip: Path) -> list[Path]:
-    return clip_files(clip)[:MAX_FRAMES]
-
-
-def _decode(clip: Path, size: Size) -> np.ndarray:
-    if clip.is_dir():
-        return np.stack([scale_frame(read_image(file), size) for file in _files(clip)])
-    return np.stack(list(itertools.islice(read_frames(clip, size), MAX_FRAMES)))
+def _decode(clip: Path, files: list[Path], size: Size) -> np.ndarray:
+    if clip.is_dir():  # its pictures may differ in size
+        white = find_white(files)
+        return np.stack([scale_frame(read_image(file, white), size) for file in files])
+    with open_clip(clip, size) as footage:
+        frames = itertools.islice(footage.frames, MAX_FRAMES)
+        return np.stack([scale_frame(frame.pixels, size) for frame in frames])
 
 
 def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
@@ -114,7 +125,7 @@ def cached_array(key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         with locked_folder(folder, wait=True), replacing(path) as scratch:
             _trim(folder, MAX_CACHE_BYTES - array.nbytes)
             np.save(scratch, array, allow_pickle=False)
-    except OSError as error:
+    except (OSError, InputError) as error:
         log.warning("The cache cannot be written (%s). Set ALLWEATHER_CACHE to a folder.", error)
     return array
 

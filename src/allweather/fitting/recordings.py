@@ -15,7 +15,10 @@ from allweather.core.progress import progress
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import write_episodes
 from allweather.media import recordings as media
+from allweather.media.clips import clip_files, named_clips
 from allweather.media.frames import Size
+from allweather.media.images import IMAGE_SUFFIXES
+from allweather.media.masks import read_masks
 from allweather.media.recordings import Recording, Span
 from allweather.media.video import VIDEO_SUFFIXES
 
@@ -23,10 +26,9 @@ HELD_OUT_SHARE = 0.2
 GAP_SECONDS = 2.0
 LARGEST_GAP_SHARE = 0.05
 LARGEST_MOVING_SHARE = 0.5
+LARGEST_MASK_SHARE = 0.999
 FEWEST_FRAMES = 10
 VALIDATION_FRAMES = 64
-_LOSSLESS_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
-_LOSSY_THRESHOLD = 63  # over a codec's ringing, and under the darkest colour of DAVIS's palette
 MOTION_THRESHOLD = 25
 MEDIAN_FRAMES = 31
 MEDIAN_SIDE = 288
@@ -57,9 +59,10 @@ class FootageSplit:
         self._count = sum(map(len, self._samples.values()))
         needed = 7 * self._count * self.size[0] * self.size[1]
         check_fits(f"{self._count} frames", needed, "Lower --max-frames or --size.")
+        hashes = (media.files_hash(clip_files(clip)) for clip in self._masks.values())
         self.config = {
             "footage": media.digest(recording.hash for recording in recordings),
-            "masks": media.digest(clip.hash for clip in self._masks.values()) if folder else masks,
+            "masks": media.digest(hashes) if folder else masks,
             "size": self.size,
             "max_frames": max_frames,
             "seed": seed,
@@ -88,10 +91,11 @@ class FootageSplit:
                     columns["masks"] = np.stack([mask[middle] for mask in masks])
                     share += columns["masks"].mean() * len(frames) / count
                 add(columns)
-            if self._masks and not share:
+            if self._masks and not 0 < share <= LARGEST_MASK_SHARE:
+                fault = "cover every pixel" if share else "are all empty"
                 raise InputError(
-                    f"The masks in {self._mask_source} are all empty. Draw the foreground in white "
-                    "on black."
+                    f"The masks in {self._mask_source} {fault}. Draw the foreground in white on "
+                    "black."
                 )
             if self._mask_source == "motion" and not 0 < share <= LARGEST_MOVING_SHARE:
                 raise InputError(
@@ -101,10 +105,8 @@ class FootageSplit:
 
     def _masks_of(self, span: Span, frames: Sequence[np.ndarray], size: Size) -> list[np.ndarray]:
         if self._masks:
-            masks = self._masks[span.recording]
-            exact = media.clip_files(masks.path)[0].suffix.lower() in _LOSSLESS_SUFFIXES
-            black, pictures = 0 if exact else _LOSSY_THRESHOLD, masks.read(self._samples[span])
-            return [media.scale_mask(picture.max(-1) > black, size) for picture in pictures]
+            masks, chosen = read_masks(self._masks[span.recording]), set(self._samples[span])
+            return [media.scale_mask(mask, size) for i, mask in enumerate(masks) if i in chosen]
         background = Background(span, self._side)
         return [ndimage.median_filter(background.moving(f), 3) for f in frames]  # drops specks
 
@@ -149,9 +151,9 @@ def _sample(spans: Sequence[Span], count: int) -> dict[Span, list[int]]:
     return {span: [span.start + i for i in offsets] for span, offsets in places if offsets}
 
 
-def _find_masks(source: Path, recordings: Sequence[Recording]) -> dict[Recording, Recording]:
+def _find_masks(source: Path, recordings: Sequence[Recording]) -> dict[Recording, Path]:
     """Returns each recording's masks, which match it in length and in size."""
-    clips = {_key(name): clip for name, clip in media.named_clips(source).items()}
+    clips = {_key(name): clip for name, clip in named_clips(source).items()}
     if len(clips) == len(recordings) == 1:
         clips = {_key(recordings[0].name): clips.popitem()[1]}
     matches = {}
@@ -163,26 +165,33 @@ def _find_masks(source: Path, recordings: Sequence[Recording]) -> dict[Recording
             )
         if clips[key].samefile(recording.path):
             raise InputError(f"{clips[key]} is the footage itself. Give its masks instead.")
-        masks = media.survey(clips[key], key)
-        if masks.length != recording.length:
-            raise InputError(
-                f"{masks.path} holds {masks.length} masks for the {recording.length} frames of "
-                f"{recording.path}. Give one mask for each frame."
-            )
-        if masks.size != recording.size:
-            found, wanted = (f"{clip.size[1]} × {clip.size[0]}" for clip in (masks, recording))
-            raise InputError(
-                f"The masks in {masks.path} are {found} pixels, and the frames of {recording.path} "
-                f"are {wanted}. Export the masks at the frames' size."
-            )
-        matches[recording] = masks
+        _check_masks(clips[key], recording)
+        matches[recording] = clips[key]
     return matches
 
 
+def _check_masks(masks: Path, recording: Recording) -> None:
+    sizes = [mask.shape for mask in read_masks(masks)]
+    if len(sizes) != recording.length:
+        raise InputError(
+            f"{masks} holds {len(sizes)} masks for the {recording.length} frames of "
+            f"{recording.path}. Give one mask for each frame."
+        )
+    if others := set(sizes) - {recording.size}:
+        found, wanted = (f"{size[1]} × {size[0]}" for size in (min(others), recording.size))
+        raise InputError(
+            f"The masks in {masks} are {found} pixels, and the frames of {recording.path} "
+            f"are {wanted}. Export the masks at the frames' size."
+        )
+
+
 def _key(name: str) -> str:
-    """Returns a clip's name without a video's suffix."""
+    """Returns a clip's name without a file's suffix, or "." for the searched folder's own."""
+    if name.endswith("/"):
+        return "."
     path = PurePosixPath(name)
-    return str(path.with_suffix("")) if path.suffix.lower() in VIDEO_SUFFIXES else name
+    is_file = path.suffix.lower() in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES)
+    return str(path.with_suffix("")) if is_file else name
 
 
 class Background:

@@ -82,10 +82,11 @@ def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
             if audio:
                 audio.finish()
     except av.FFmpegError as error:
-        fix = "Check the disk" if isinstance(error, OSError) else "Try another ending, such as .mkv"
+        if isinstance(error, OSError):  # such as a full disk
+            raise OSError(error.errno, error.strerror, str(path.parent)) from None
         raise AllweatherError(
             f"Writing {footage.original or 'the frames'} as {suffix} in {path.parent} failed "
-            f"({error.strerror}). {fix}."
+            f"({error.strerror}). Try another ending, such as .mkv."
         ) from None
     if video.display_shape:
         matroska.set_display_shape(path, video.display_shape)

@@ -1,35 +1,43 @@
 """Reading and writing images through Pillow. Animations and sequences are read as footage."""
 
 import contextlib
+import io
 import itertools
 import math
-import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from warnings import catch_warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from allweather.core.errors import InputError
+from allweather.media import depth
 from allweather.media.footage import Footage, Frame, at_rate, check_sides, too_large
 
+T = TypeVar("T")
+
+TIFF = (".tif", ".tiff")
+IMAGE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", *TIFF, ".ppm")
 # Not all that Pillow knows: results depend on which files count as frames, and some of its
-# decoders run other programs.
-IMAGE_OUTPUTS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".ppm")
-IMAGE_SUFFIXES = (*IMAGE_OUTPUTS, ".gif", ".pgm")
+# decoders run other programs. The last three need a plugin, and are refused by name without it.
+IMAGE_SUFFIXES = (
+    *IMAGE_OUTPUTS,
+    *(".gif", ".apng", ".avif", ".jfif", ".jpe", ".jp2", ".pgm", ".pbm", ".pnm", ".pfm", ".tga"),
+    *(".qoi", ".heic", ".heif", ".jxl"),
+)
 
 _FORMATS = {s: name for s, name in Image.registered_extensions().items() if s in IMAGE_SUFFIXES}
-_ANIMATED = ("GIF", "WEBP", "PNG")
+_ANIMATED = (".gif", ".webp", ".png", ".apng", ".avif", *TIFF)
 # Options that keep noise as it is.
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 98, "subsampling": 0},
     "WEBP": {"lossless": True},
 }
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -41,42 +49,44 @@ class Still(NamedTuple):
     warnings: list[str]
 
 
-def natural_key(path: Path) -> tuple[list[str | int], str]:
-    """Sorts names as people do, by the values of the numbers in them.
+def read_image(path: Path, white: float | None = None) -> np.ndarray:
+    """Returns an image, or an animation's first frame, upright, as (H, W, 3) uint8 RGB.
 
-    >>> [path.name for path in sorted(map(Path, ["f10.png", "F2.png"]), key=natural_key)]
-    ['F2.png', 'f10.png']
+    `white` is for an image of more than 8 bits. The default is that of `find_white`.
     """
-    parts = re.split(r"(\d+)", path.as_posix().casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.as_posix()
+    return read_still(path, white).pixels
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Returns an image, or an animation's first frame, upright, as (H, W, 3) uint8 RGB."""
-    return read_still(path).pixels
-
-
-def read_still(path: Path) -> Still:
+def read_still(path: Path, white: float | None = None) -> Still:
     """Reads as `read_image` does. Of a truncated image, the part that is there is kept."""
     with _open(path) as image:
-        warnings = _losses(image)
-        if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a phone's JPEG
-            warnings.append("all frames but the first were dropped")
+        white = (white or find_white([path])) if depth.is_deep(image) else None
+        warnings = _losses(image, white)
         try:
             image.load()
         except OSError:
             image.tile = []  # stops Pillow from trying again
-            if image.format == "WEBP" or not image.getbbox(alpha_only=False):
+            if white or image.format == "WEBP" or not image.getbbox(alpha_only=False):
                 raise
             warnings.append("it is damaged or cut short, and the missing part is blank")
         profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
-        return Still(_pixels(image), profile, warnings)
+        return Still(_pixels(image, white), profile, warnings)
 
 
 def write_image(path: Path, pixels: np.ndarray, profile: bytes | None = None) -> None:
     """Writes (H, W, 3) uint8 pixels in place, in the format that the suffix names."""
-    options = _SAVE_OPTIONS.get(_FORMATS[path.suffix.lower()], {})
-    Image.fromarray(pixels).save(path, icc_profile=profile, **options)
+    name = _FORMATS[path.suffix.lower()]
+    encoded = io.BytesIO()  # given a file, Pillow misses a write that a full disk cuts short
+    Image.fromarray(pixels).save(encoded, name, icc_profile=profile, **_SAVE_OPTIONS.get(name, {}))
+    path.write_bytes(encoded.getbuffer())
+
+
+def write_pages(path: Path, footage: Footage) -> None:
+    """Writes footage in place as a TIFF, with a page for each frame."""
+    with path.open("w+b") as file, TiffImagePlugin.AppendingTiffWriter(file) as pages:
+        for frame in footage.frames:
+            Image.fromarray(frame.pixels).save(pages, "TIFF")
+            pages.newFrame()
 
 
 def is_image(path: Path) -> bool:
@@ -85,64 +95,129 @@ def is_image(path: Path) -> bool:
 
 
 def is_animation(path: Path) -> bool:
-    """Says whether an image is a GIF, WebP or PNG of several frames."""
+    """Says whether a file is an image of several frames or pages. One that does not open is not."""
+    if path.suffix.lower() not in _ANIMATED:
+        return False
+    with contextlib.suppress(InputError), _open(path) as image:
+        if image.format == "TIFF":
+            with contextlib.suppress(*_DAMAGE):
+                return len(list(itertools.islice(_pages(image), 2))) > 1
+        return _has_pages(image)
+    return False
+
+
+def is_deep(path: Path) -> bool:
+    """Says whether an image holds more than 8 bits."""
     with _open(path) as image:
-        return image.format in _ANIMATED and image.is_animated
+        return depth.is_deep(image)
 
 
-def read_animation(path: Path) -> Footage:
-    """Returns an animated image as footage."""
+def read_pages(path: Path, read: Callable[[Any], T]) -> Iterator[T]:
+    """Yields what `read` makes of each frame or page, which it gets as a Pillow image."""
+    with _open(path) as image:
+        for _ in _pages(image):
+            check_sides(path, *image.size)
+            yield read(image)
+
+
+def find_levels(paths: Iterable[Path]) -> list[depth.Levels]:
+    """Measures the frames of more than 8 bits. Damage is left for whoever reads them to report."""
+    levels: list[depth.Levels] = []
+    for path in paths:
+        with contextlib.suppress(InputError):
+            for one in read_pages(path, depth.measure) if is_deep(path) else ():
+                levels.append(one)
+    return levels
+
+
+def find_white(paths: list[Path]) -> int | None:
+    """Returns the value of white in the images of one recording, or None if all are of 8 bits."""
+    levels = find_levels(paths)
+    source = paths[0] if len(paths) == 1 else paths[0].parent
+    return depth.choose_white(source, levels) if levels else None
+
+
+def read_animation(path: Path, white: float | None = None) -> Footage:
+    """Returns an image's frames or pages as footage."""
 
     def frames() -> Iterator[Frame]:
         time = Fraction(0)
         with _open(path) as image:
-            for index in itertools.count(int(image.info.get("default_image", False))):
-                try:
-                    image.seek(index)
+            try:
+                for index in _pages(image):
                     check_sides(path, *image.size)
-                    pixels = _pixels(image)
-                except _DAMAGE as error:
-                    if not time or isinstance(error, InputError):
-                        raise
-                    if not isinstance(error, EOFError):
-                        footage.warn("its damaged end was dropped")
-                    return
-                if pixels.shape != first.shape:
-                    raise _unreadable(path, "its frames differ in size")
-                footage.progress = index / count
-                yield Frame(pixels, time, _duration(image))
-                time += _duration(image)
+                    pixels = _pixels(image, white if depth.is_deep(image) else None)
+                    if pixels.shape != first.pixels.shape:
+                        raise _unreadable(path, "its frames differ in size")
+                    footage.progress = index / count
+                    yield Frame(pixels, time, _duration(image))
+                    time += _duration(image)
+            except _DAMAGE as error:
+                if not time or isinstance(error, InputError):
+                    raise
+                footage.warn("its damaged end was dropped")
 
     count = math.inf
+    white = white or find_white([path])
+    first = read_still(path, white)
     with _open(path) as image:
-        warnings = _losses(image)
-        first = _pixels(image)
-        footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, warnings=warnings)
+        image.load()  # a WebP's duration is unknown before
+        footage = Footage(frames(), 1 / _duration(image), _MILLISECOND, warnings=first.warnings)
         with contextlib.suppress(*_DAMAGE):  # only progress needs the count
             count = image.n_frames
     return footage
 
 
-def read_sequence(paths: list[Path], fps: float) -> Footage:
-    """Returns images of one size as footage."""
+def read_sequence(paths: list[Path], fps: float, white: float | None = None) -> Footage:
+    """Returns images of one size as footage, with every frame of those that have several."""
+
+    def stills(path: Path) -> Iterator[Still]:
+        if not is_animation(path):
+            yield read_still(path, white)
+            return
+        animation = read_animation(path, white)
+        yield from (Still(frame.pixels, None, []) for frame in animation.frames)
+        for text in animation.warnings:
+            footage.warn(text)
 
     def pictures() -> Iterator[np.ndarray]:
         first = None
         for index, path in enumerate(paths):
-            still = read_still(path)
-            size = f"{still.pixels.shape[1]} × {still.pixels.shape[0]}"
-            if size != (first := first or size):
-                raise InputError(
-                    f"{path.parent} holds frames of {first} and of {size} pixels, so they cannot "
-                    f"be one video. Remove {path.name}, or give each size its own folder."
-                )
-            for text in still.warnings:
-                footage.warn(text)
-            footage.progress = index / len(paths)
-            yield still.pixels
+            for still in stills(path):
+                size = f"{still.pixels.shape[1]} × {still.pixels.shape[0]}"
+                if size != (first := first or size):
+                    raise InputError(
+                        f"{path.parent} holds frames of {first} and of {size} pixels, so they "
+                        f"cannot be one video. Remove {path.name}, or give each size its own "
+                        "folder."
+                    )
+                for text in still.warnings:
+                    footage.warn(text)
+                footage.progress = index / len(paths)
+                yield still.pixels
 
+    white = white or find_white(paths)
     footage = at_rate(pictures(), fps)
     return footage
+
+
+def _has_pages(image: Any) -> bool:
+    return getattr(image, "is_animated", False) and image.format != "MPO"  # MPO: a phone's JPEG
+
+
+def _pages(image: Any) -> Iterator[int]:
+    """Moves to each frame in turn, and yields its index. A TIFF's thumbnails are no frames."""
+    if not _has_pages(image):
+        yield 0
+        return
+    for index in itertools.count(int(image.info.get("default_image", False))):
+        try:
+            image.seek(index)
+        except EOFError:
+            return
+        kind = image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) if image.format == "TIFF" else 0
+        if not (index and kind & 1):
+            yield index
 
 
 def _duration(image: Any) -> Fraction:
@@ -166,31 +241,28 @@ def _open(path: Path) -> Iterator[Any]:
     except Image.DecompressionBombError:
         raise too_large(path) from None
     except Image.UnidentifiedImageError:
-        raise _unreadable(path, "its format is unknown") from None
+        raise _unreadable(path, "its format is unknown", "Convert it to an ordinary PNG") from None
     except _DAMAGE as error:
         raise _unreadable(path, error) from None
 
 
-def _unreadable(path: Path, reason: object) -> InputError:
-    return InputError(f"{path} cannot be read as an image ({reason}). Check that it is whole.")
+def _unreadable(path: Path, reason: object, fix: str = "Check that it is whole") -> InputError:
+    return InputError(f"{path} cannot be read as an image ({reason}). {fix}.")
 
 
-def _losses(image: Any) -> list[str]:
-    """Lists what 8-bit RGB cannot hold of an image that is not yet loaded."""
+def _losses(image: Any, white: float | None) -> list[str]:
+    """Lists what 8-bit RGB cannot hold of an image."""
     warnings = []
-    is_deep = image.mode[0] in "IF" or any(";16" in str(args) for *_, args in image.tile)
-    if is_deep and image.format != "BMP":
-        warnings.append("its values were reduced to 8 bits")
+    if white:
+        warnings.append(f"its values were reduced to 8 bits, with {white:g} as white")
     if image.has_transparency_data:
         warnings.append("the alpha channel was dropped")
     return warnings
 
 
-def _pixels(image: Any) -> np.ndarray:
+def _pixels(image: Any, white: float | None) -> np.ndarray:
+    if white:  # Pillow would clip the values at 255 instead of scaling them
+        return depth.to_8_bits(depth.stored_values(image), white)
     image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # Pillow would clip these at 255 instead of scaling them
-        white = 1 if image.mode == "F" else 65535
-        grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
-        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     image.info.pop("transparency", None)
     return np.array(image.convert("RGB"))

@@ -1,9 +1,9 @@
-"""Finding videos and frame folders, and reading chosen frames of them."""
+"""Surveying videos and frame folders, and reading chosen frames of them."""
 
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +11,19 @@ import numpy as np
 from PIL import Image
 
 from allweather.core.errors import InputError
-from allweather.core.files import file_hash, short_hash, walk
+from allweather.core.files import file_hash, short_hash
 from allweather.core.progress import progress
-from allweather.media.footage import check_min_side
+from allweather.media.clips import clip_files, named_clips
+from allweather.media.footage import Footage, check_min_side
 from allweather.media.frames import Size
-from allweather.media.images import is_image, natural_key, read_image, read_sequence
+from allweather.media.images import (
+    find_white,
+    is_animation,
+    is_image,
+    read_animation,
+    read_image,
+    read_sequence,
+)
 from allweather.media.video import VIDEO_SUFFIXES, open_video
 
 log = logging.getLogger(__name__)
@@ -31,6 +39,7 @@ class Recording(NamedTuple):
         length: The number of frames that can be decoded.
         size: (H, W) of each, upright.
         fps: Frames a second. A folder's is taken to be `FOLDER_FPS`.
+        white: The value of white, if it is made of images of more than 8 bits.
     """
 
     path: Path
@@ -39,17 +48,20 @@ class Recording(NamedTuple):
     size: Size
     fps: float
     hash: str
+    white: int | None = None
 
     def read(self, indices: Iterable[int], size: Size | None = None) -> Iterator[np.ndarray]:
         """Yields the frames at rising indices as (H, W, 3) uint8, scaled to `size` if given."""
         if self.path.is_dir():
             files = clip_files(self.path)
-            yield from (scale_frame(read_image(files[i]), size or self.size) for i in indices)
+            for index in indices:
+                yield scale_frame(read_image(files[index], self.white), size or self.size)
             return
-        with open_video(self.path, size) as footage:
+        with open_clip(self.path, size, self.white) as footage:
             frames = enumerate(footage.frames)
             for index in indices:
-                yield next(frame.pixels for position, frame in frames if position == index)
+                pixels = next(frame.pixels for position, frame in frames if position == index)
+                yield scale_frame(pixels, size or self.size)
 
 
 class Span(NamedTuple):
@@ -69,34 +81,13 @@ class Span(NamedTuple):
         return f"frames {self.start} to {self.stop - 1} of {self.recording.name}"
 
 
-def find_clips(folder: Path) -> list[Path]:
-    """Lists the videos and the frame folders under a folder, which may be one itself."""
-    clips = []
-    for parent, subfolders, files in walk(folder):
-        # DAVIS keeps its segmentation masks in frame folders under Annotations.
-        subfolders[:] = [name for name in subfolders if not name.startswith("Annotations")]
-        videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
-        # Pictures beside videos or other folders are thumbnails, not a clip.
-        is_clip = not videos and not subfolders and any(map(is_image, files))
-        clips += [parent] if is_clip else videos
-    return clips
-
-
-def clip_files(clip: Path) -> list[Path]:
-    """Returns a video alone, or the images of a frame folder in natural order."""
-    if not clip.is_dir():
-        return [clip]
-    return sorted(filter(is_image, clip.glob("[!.]*")), key=natural_key)
-
-
-def named_clips(source: Path) -> dict[str, Path]:
-    """Returns a file, or the clips under a folder, in natural order by their paths within it."""
-    if not source.exists():
-        raise InputError(f"There is no file or folder at {source}. Check the name.")
-    clips = sorted(find_clips(source), key=natural_key) if source.is_dir() else [source]
-    if clips == [source]:
-        return {source.absolute().name: source}
-    return {clip.relative_to(source).as_posix(): clip for clip in clips}
+def open_clip(
+    path: Path, size: Size | None = None, white: int | None = None
+) -> AbstractContextManager[Footage]:
+    """Opens a frame folder, an animation or a video. Only a video is scaled to `size`."""
+    if path.is_dir():
+        return nullcontext(read_sequence(clip_files(path), FOLDER_FPS, white))
+    return nullcontext(read_animation(path, white)) if is_image(path) else open_video(path, size)
 
 
 def find_recordings(source: Path, apart_from: Path | None = None) -> list[Recording]:
@@ -114,7 +105,7 @@ def find_recordings(source: Path, apart_from: Path | None = None) -> list[Record
             try:
                 found.append(survey(clip, name))
             except InputError as error:
-                if clip == source:
+                if clip == source and len(clips) == 1:
                     raise
                 errors.append(error)
             bar.advance()
@@ -129,17 +120,22 @@ def find_recordings(source: Path, apart_from: Path | None = None) -> list[Record
 def survey(path: Path, name: str) -> Recording:
     """Decodes a whole clip, because headers can be wrong about its length."""
     files = clip_files(path)
-    if is_image(path) and not path.is_dir():
+    if is_image(path) and not path.is_dir() and not is_animation(path):
         raise InputError(f"{path} is an image. Give a video, or the folder that holds the frames.")
-    opened = nullcontext(read_sequence(files, FOLDER_FPS)) if path.is_dir() else open_video(path)
-    with opened as footage:
+    white = find_white(files) if is_image(files[0]) else None
+    with open_clip(path, white=white) as footage:
         shapes = [frame.pixels.shape for frame in footage.frames]
     for text in footage.warnings:
         log.warning("%s: %s.", path, text)
     height, width, _ = shapes[0]
     check_min_side(path, width, height)
-    content = digest(map(file_hash, files))
-    return Recording(path, name, len(shapes), (height, width), float(footage.fps), content)
+    fps = float(footage.fps)
+    return Recording(path, name, len(shapes), (height, width), fps, files_hash(files), white)
+
+
+def files_hash(files: Iterable[Path]) -> str:
+    """Returns 12 hex digits that stand for the content of a clip's files, in order."""
+    return digest(map(file_hash, files))
 
 
 def digest(parts: Iterable[str]) -> str:

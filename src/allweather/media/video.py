@@ -20,6 +20,7 @@ from allweather.media.frames import MAX_SIDE, Size
 VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".3gp", ".mpg", ".mpeg", ".ts", ".mts"),
     *(".m2ts", ".wmv", ".flv", ".ogv", ".mxf", ".y4m", ".h264", ".h265", ".hevc", ".mjpeg"),
+    *(".mjpg", ".264", ".265", ".3g2", ".asf", ".f4v", ".m2v", ".vob"),
 )
 # FFmpeg picks a format by content. None of these opens another file, as playlists do.
 _FORMATS = (
@@ -29,6 +30,7 @@ _FORMATS = (
 _LIMIT = {"max_pixels": str(MAX_SIDE**2)}
 _YUV_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # those that FFmpeg converts; 2 is untagged
 _MAX_B_FRAMES = 16
+_WHITE_OF_12_BITS = 16  # in 16 bits that were reduced to 8
 # Flags of FFmpeg's scaler. The second adds ACCURATE_RND, FULL_CHR_H_INT and FULL_CHR_H_INP.
 BILINEAR, PRECISE = 0x2, 0x46002
 # Values of `Colors`. PyAV before 17 converts as BT.601 in limited range unless it is told of a
@@ -44,7 +46,9 @@ def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
 
 
 @contextlib.contextmanager
-def open_video(path: Path, size: Size | None = None, precise: bool = False) -> Iterator[Footage]:
+def open_video(
+    path: Path, size: Size | None = None, precise: bool = False, alpha: bool = False
+) -> Iterator[Footage]:
     """Opens a video that has at least one frame.
 
     Args:
@@ -52,13 +56,14 @@ def open_video(path: Path, size: Size | None = None, precise: bool = False) -> I
         size: Scales the frames bilinearly to this (H, W).
         precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
             programs also show, rounds down by about one level, and each copy would be darker.
+        alpha: Gives (H, W, 4) RGBA frames, as masks need.
     """
     # Opening decodes a few frames, so the sizes are first read with every decoder barred.
     with open_container(path, codec_whitelist="none") as container:
         declared = video_stream(path, container).codec_context
         check_sides(path, declared.width, declared.height)
     with open_container(path) as container:
-        yield _Reader(path, container, size, precise).footage
+        yield _Reader(path, container, size, precise, alpha).footage
 
 
 def file_url(path: Path) -> str:
@@ -98,7 +103,9 @@ def _unreadable(path: Path, reason: object) -> InputError:
 class _Reader:
     """Decodes, times and rotates the frames of an open container."""
 
-    def __init__(self, path: Path, container: Any, size: Size | None, precise: bool) -> None:
+    def __init__(
+        self, path: Path, container: Any, size: Size | None, precise: bool, alpha: bool
+    ) -> None:
         import av
 
         self._av_error = av.FFmpegError
@@ -107,6 +114,7 @@ class _Reader:
         self._scaler = av.video.reformatter.VideoReformatter()
         self._is_avi = container.format.name == "avi"
         self._flags = PRECISE if precise else BILINEAR
+        self._layout = "rgba" if alpha else "rgb24"
         self._stream = stream = video_stream(path, container)
         stream.codec_context.options = dict(_LIMIT)
         fps = Fraction(stream.guessed_rate or stream.average_rate or 25)
@@ -122,14 +130,16 @@ class _Reader:
         if aspect := stream.sample_aspect_ratio:
             footage.aspect = Fraction(aspect) ** (-1 if self._swap else 1)
         footage.colors = _colors(first, stream.codec_context)
+        self._bits = max(part.bits for part in first.format.components)
+        self._brightest = 0
         self._warn_of_losses(first.format)
         footage.frames = self._frames(itertools.chain([first], decoded))
 
     def _warn_of_losses(self, layout: Any) -> None:
         warn = self.footage.warn
         streams = self._container.streams
-        if (bits := max(part.bits for part in layout.components)) > 8:
-            warn(f"{bits}-bit colour was reduced to 8 bits")
+        if self._bits > 8:
+            warn(f"{self._bits}-bit colour was reduced to 8 bits")
         tags = {key.lower(): value for key, value in self._stream.metadata.items()}
         in_planes = not layout.has_palette and any(part.is_alpha for part in layout.components)
         if in_planes or tags.get("alpha_mode") == "1":  # WebM keeps its alpha beside the frames
@@ -211,7 +221,14 @@ class _Reader:
             if last:
                 yield last._replace(duration=time - last.time)
             last = Frame(self._pixels(frame), time, step)
+            if self._bits >= 16:
+                self._brightest = max(self._brightest, int(last.pixels.max()))
         assert last
+        if 0 < self._brightest <= _WHITE_OF_12_BITS:
+            raise InputError(
+                f"{self._path} uses at most 12 of its {self._bits} bits, so it would come out "
+                "blank. Scale its values to the whole range, or give its frames as images."
+            )
         yield last
         if clock.moved:
             footage.warn("timestamps that did not rise were moved")
@@ -241,13 +258,15 @@ class _Reader:
     def _pixels(self, frame: Any) -> np.ndarray:
         if (frame.height, frame.width) != self._stored:
             self.footage.warn("frames of another size were scaled to that of the first")
+        if frame.interlaced_frame:
+            self.footage.warn("it is interlaced; its fields stay woven, and the flag was dropped")
         height, width = self._size
         try:
             rgb = self._scaler.reformat(
                 frame,
                 width,
                 height,
-                "rgb24",
+                self._layout,
                 interpolation=self._flags,
                 dst_colorspace=RGB_MATRIX,
                 src_color_range=_color_range(frame),

@@ -15,7 +15,7 @@ from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import get_suite
 from allweather.workflows.command import command
-from allweather.workflows.file_plan import FilePlan, Fps
+from allweather.workflows.file_plan import FilePlan, Fps, White
 from allweather.workflows.map_files import FrameMap, Mapper
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ def resolve(
     *,
     stay_seconds: Annotated[float, Interval(ge=0.001, le=1e9)] = 2.0,
     fps: Fps | None = None,
+    white: White | None = None,
     fixed_pixels: bool = False,
     video_ending: str | None = None,
     image_ending: str | None = None,
@@ -49,6 +50,8 @@ def resolve(
         stay_seconds: The mean stay in a mode, for suites that switch between modes.
         fps: Treats the images in each folder as one sequence at this frame rate, not one by one.
             The output may then be a video.
+        white: The value of white in images of more than 8 bits, such as 4095 for 12 bits. By
+            default it follows from their brightest value, where that leaves no doubt.
         fixed_pixels: Keeps lengths and counts as at 84 px instead of scaling them to the frame.
         video_ending: The format of a folder's videos, such as .mkv. The default is their own.
         image_ending: The format of a folder's images, such as .png. The default is their own.
@@ -66,7 +69,7 @@ def resolve(
             "files have neither. Use vdcs, unseen, camera or an operator such as rain, or see it "
             "on a task with `allweather preview`."
         )
-    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite)
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
     stay_seconds = float(stay_seconds)
     # The sequences of one frame so far whose operator needs an earlier frame, with its name.
     unchanged: dict[str, str] = {}

@@ -8,14 +8,16 @@ from typing import Annotated, NamedTuple
 from annotated_types import Interval
 
 from allweather.core.errors import InputError, check_choice
-from allweather.core.files import StrPath, walk
+from allweather.core.files import StrPath, check_replaceable, walk
 from allweather.media.encoding import VIDEO_OUTPUTS
-from allweather.media.images import IMAGE_OUTPUTS, is_animation, is_image, natural_key
+from allweather.media.images import IMAGE_OUTPUTS, TIFF, is_animation, is_image, read_still
+from allweather.media.ordering import in_order
 from allweather.media.video import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 Fps = Annotated[float, Interval(ge=0.001, le=1000)]
+White = Annotated[float, Interval(ge=1e-6, le=2**32)]
 
 
 class Output(NamedTuple):
@@ -24,11 +26,13 @@ class Output(NamedTuple):
     Attributes:
         sources: A file, or the images that become one video.
         name: The source's path within the input folder; empty if it is the input itself.
+        is_still: Whether it is a single picture, and no video or TIFF of several pages.
     """
 
     sources: list[Path]
     target: Path
     name: str
+    is_still: bool = False
 
 
 class FilePlan:
@@ -47,15 +51,17 @@ class FilePlan:
         image_ending: str | None = None,
         compact: bool = False,
         overwrite: bool = False,
+        white: float | None = None,
     ) -> None:
         self.source = source = Path(source)
         self.out = out = Path(out)
         self.fps = fps and float(fps)
         self.compact = compact
         self.overwrite = overwrite
+        self.white = white
         if not source.exists():
             raise InputError(f"There is no file or folder at {source}. Check the name.")
-        if fps and not source.is_dir():
+        if fps and not source.is_dir() and not is_stack(source):
             raise InputError(f"--fps is for a folder of images, and {source} is a file. Drop it.")
         to_video = out.suffix.lower() in VIDEO_OUTPUTS and not out.is_dir()
         if source.is_dir() and to_video and fps is None:
@@ -84,14 +90,17 @@ def _single_output(source: Path, out: Path) -> Output:
         if not sources:
             raise InputError(f"{source} holds no images to make {out} from. Check the name.")
         return Output(sources, out, "")
+    check_replaceable(out, overwrite=True)
     still = is_image(source) and not is_animation(source)
-    suffixes = IMAGE_OUTPUTS if still else VIDEO_OUTPUTS
-    if not out.is_dir() and out.suffix.lower() not in suffixes:
-        kind = "an image" if still else "a video"
+    suffixes = IMAGE_OUTPUTS if still else (*VIDEO_OUTPUTS, *(TIFF if is_stack(source) else ()))
+    if out.suffix.lower() not in suffixes:
+        if still:
+            read_still(source)  # it may be a damaged animation, which is the thing to say
+        kind = "an image" if still else "a TIFF of several pages" if is_stack(source) else "a video"
         raise InputError(
             f"The output of {kind} must end in one of {', '.join(suffixes)}; got {out}."
         )
-    return Output([source], out, "")
+    return Output([source], out, "", still)
 
 
 def _folder_outputs(
@@ -107,14 +116,16 @@ def _folder_outputs(
     for path in _find_media(source, recursive=True):
         name = path.relative_to(source).as_posix()
         suffix = path.suffix.lower()
+        still = is_image(path) and not is_animation(path)
         if not is_image(path):
             wanted = video_suffix or (suffix if suffix in VIDEO_OUTPUTS else ".mp4")
-        elif _is_animated(path):
-            wanted = video_suffix or ".mkv"
+        elif not still:
+            wanted = video_suffix or (suffix if suffix in TIFF else ".mkv")
         else:
             wanted = image_suffix or (suffix if suffix in IMAGE_OUTPUTS else ".png")
         # A new suffix is added to the old, or a.avi and a.mp4 would both become a.mkv.
-        outputs.append(Output([path], out / (name if wanted == suffix else name + wanted), name))
+        target = out / (name if wanted == suffix else name + wanted)
+        outputs.append(Output([path], target, name, still))
     if not outputs:
         raise InputError(f"{source} holds no videos or images. Check the name.")
     return outputs
@@ -148,7 +159,7 @@ def _check_targets(outputs: list[Output]) -> None:
 
 
 def _find_media(folder: Path, recursive: bool) -> list[Path]:
-    """Lists videos and images in natural order. Hidden files and folders are passed over."""
+    """Lists each folder's videos and images in order. Hidden names are passed over."""
     found: list[Path] = []
     others: list[Path] = []
     for parent, subfolders, files in walk(folder, strict=True):
@@ -157,21 +168,20 @@ def _find_media(folder: Path, recursive: bool) -> list[Path]:
         for link in [parent / name for name in subfolders if (parent / name).is_symlink()]:
             log.warning("%s is a link to a folder, and was not followed.", link)
             subfolders.remove(link.name)
-        for path in files:
-            is_media = is_image(path) or path.suffix.lower() in VIDEO_SUFFIXES
-            (found if is_media else others).append(path)
+        images = set(filter(is_image, files))
+        videos = {path for path in files if path.suffix.lower() in VIDEO_SUFFIXES}
+        found += [*in_order(videos), *in_order(images)]
+        others += set(files) - images - videos
     if others:
         log.info(
             "Files that are neither video nor image: %d, such as %s.", len(others), min(others)
         )
-    return sorted(found, key=natural_key)
+    return found
 
 
-def _is_animated(path: Path) -> bool:
-    try:
-        return path.suffix.lower() in (".gif", ".webp", ".png") and is_animation(path)
-    except InputError:
-        return False  # the error is reported when the file is read
+def is_stack(path: Path) -> bool:
+    """Says whether a file is a TIFF of several pages, which has no frame rate of its own."""
+    return path.suffix.lower() in TIFF and is_animation(path)
 
 
 def _real(path: Path) -> Path:

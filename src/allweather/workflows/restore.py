@@ -10,10 +10,10 @@ from allweather.adapter.runtime import Adapter
 from allweather.adapter.scaling import TILE
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.bounds import checked
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, short_hash
 from allweather.workflows.command import command
-from allweather.workflows.file_plan import FilePlan, Fps
-from allweather.workflows.map_files import FrameMap, Mapper
+from allweather.workflows.file_plan import FilePlan, Fps, White
+from allweather.workflows.map_files import FRAME_HASH, FrameMap, Mapper
 
 
 @checked
@@ -26,6 +26,7 @@ def resolve(
     tile: int = TILE,
     side_by_side: bool = False,
     fps: Fps | None = None,
+    white: White | None = None,
     video_ending: str | None = None,
     image_ending: str | None = None,
     compact: bool = False,
@@ -46,6 +47,8 @@ def resolve(
         side_by_side: Writes each input frame on the left of its repair.
         fps: Treats the images in each folder as one sequence at this frame rate. The output may
             then be a video.
+        white: The value of white in images of more than 8 bits, such as 4095 for 12 bits. By
+            default it follows from their brightest value, where that leaves no doubt.
         video_ending: The format of a folder's videos, such as .mkv. The default is their own.
         image_ending: The format of a folder's images, such as .png. The default is their own.
         compact: Writes small videos that any player opens.
@@ -60,7 +63,7 @@ def resolve(
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
     restorer = adapter.with_output("restored").with_scale(scale, tile)
-    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite)
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
 
     def make_map(name: str) -> FrameMap:
         keep_freed_memory()
@@ -69,7 +72,10 @@ def resolve(
         def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
             pixels, confidence = transform.restore(frame)
             shown = np.hstack([frame, pixels]) if side_by_side else pixels
-            return shown, {"confidence": confidence and round(confidence, 4)}
+            fields: dict[str, Any] = {"confidence": confidence and round(confidence, 4)}
+            if restorer.hash is None:
+                fields[FRAME_HASH] = short_hash(pixels.tobytes())
+            return shown, fields
 
         return repair
 
@@ -80,7 +86,10 @@ def resolve(
         "tile": tile,
         "side_by_side": side_by_side,
     }
-    return Mapper(files, make_map, settings)
+    if restorer.hash:
+        return Mapper(files, make_map, settings)
+    settings["adapter_code"] = restorer.code
+    return Mapper(files, make_map, settings, code_key="adapter_code")
 
 
 restore = command(resolve, Mapper.run)
