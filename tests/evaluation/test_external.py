@@ -160,7 +160,7 @@ def test_each_camera_is_repaired_and_the_rest_passes(mine):
     last = seen[-1]
     assert (last["front"].max(), last["wrist"].max(), last["arm"]) == (0, 0, 1)
     assert (last["wrist"].shape, last["wrist"].dtype) == ((3, 8, 8), np.float32)
-    assert "The camera is front" in page
+    assert "a step for 2 cameras" in page
     assert "confidence" not in page
 
 
@@ -206,10 +206,10 @@ def test_harden_without_masks(mine, monkeypatch):
     result = aw.harden(mine.Chase, mine.look, minutes=0.03, episodes=2, widths=(8, 8), **options)
     adapter = aw.Adapter.load("runs/harden-mine-Chase")
     assert (adapter.output, adapter.has_mask, adapter.tasks) == ("restored", False, ("mine:Chase",))
-    ((confidence, corruptions),) = plotted
+    (confidence, corruptions), *_ = plotted
+    assert len(plotted) == 4  # each camera, under rain and on clean input
     assert corruptions == ["rain"] * len(confidence) == ["rain"] * (result.rows[0]["length"] + 1)
     assert "no safety guarantee" in result.report.read_text()
-    assert "through the adapter. The camera is" in result.report.read_text()
     assert mine.Chase.alive == 0
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import allweather as aw
 from allweather.core.files import read_rows
-from allweather.evaluation import results
+from allweather.evaluation import clips, results
 from allweather.evaluation.film import Film
 from allweather.evaluation.outcome import Evaluation
 
@@ -17,13 +17,14 @@ def worst_films(folder):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.usefixtures("no_page")
 def test_the_worst_episode_is_filmed_whole_at_any_batch_size(tmp_path, monkeypatch, batch):
-    monkeypatch.setattr(results, "CLIP_STEPS", 4)
-    monkeypatch.setattr(results, "MAX_FILM_PIXELS", 60 * 32 * 32)  # room for one episode
-    result = aw.evaluate("toy-dot", "random", out=tmp_path, batch=batch, **SWEEP)
+    monkeypatch.setattr(clips, "CLIP_STEPS", 4)
+    monkeypatch.setattr(clips, "MAX_FILM_PIXELS", 60 * 32 * 32)  # room for one episode
+    result = aw.evaluate("toy-dot", "random", out=tmp_path, batch=batch, **SWEEP | {"video": True})
     clean, worst = worst_films(tmp_path)
-    assert (clean.length, worst.length) == (51, 51)
-    assert worst.columns["rewards"].sum() == pytest.approx(min(r["return"] for r in result.rows))
+    assert clean.steps.tolist() == worst.steps.tolist() == list(range(51))
+    assert worst.rewards.sum() == pytest.approx(min(r["return"] for r in result.rows))
 
 
 def test_a_run_grows_into_the_one_that_was_asked_for_at_once(tmp_path):

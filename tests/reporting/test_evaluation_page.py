@@ -40,7 +40,7 @@ def test_the_page_is_whole_and_opens_with_the_verdict(page):
         link.startswith("data:") for link in re.findall(r'(?:src|href|poster)="(.*?)"', page)
     )
     assert (
-        page.index("<h1>Under vdcs")
+        page.index("<h1>Undecided")
         < page.index("<table")
         < page.index("<img")
         < page.index("<video")
@@ -93,12 +93,12 @@ def test_the_page_comes_from_stored_files_alone(tmp_path, tiny_adapter, simulato
         "video": False,
     }
     result = aw.evaluate("toy-dot", "random", tiny_adapter, out=tmp_path, **options)
-    assert len(simulators) == len(result.rows) + 2  # one step is tried on each side
+    assert len(simulators) == len(result.rows) + 3  # a trial of each side, and the latency
     page = result.report.read_text()
     assert "The worst episode" in page
     result.report.unlink()
     assert same_but_for_charts(write_evaluation_page(tmp_path).read_text(), page)
-    assert len(simulators) == len(result.rows) + 2
+    assert len(simulators) == len(result.rows) + 3
 
 
 def test_a_run_that_lacks_its_films_gets_them_and_keeps_its_rows(tmp_path, tiny_adapter):
@@ -114,7 +114,7 @@ def test_a_run_that_lacks_its_films_gets_them_and_keeps_its_rows(tmp_path, tiny_
     rows = (tmp_path / "episodes.jsonl").read_text()
     shutil.rmtree(tmp_path / "films")
     again = aw.evaluate("toy-dot", "random", tiny_adapter, **options)
-    assert len(stills) == 2
+    assert len(stills) == 3
     assert re.findall('src="data:image/png[^"]*"', again.report.read_text()) == stills
     assert (tmp_path / "episodes.jsonl").read_text() == rows
 

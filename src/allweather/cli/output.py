@@ -12,6 +12,8 @@ from allweather.core.errors import AllweatherError
 from allweather.reporting.tables import Table
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from allweather.evaluation.outcome import Evaluation
     from allweather.reporting.footage_page import FootageScores
     from allweather.workflows.bench.run import Timing
@@ -19,26 +21,55 @@ if TYPE_CHECKING:
     from allweather.workflows.sweep.jobs import Job
 
 FAILURES_NAMED = 10
+_DECISION_STYLES = {
+    "deploy": "bold green",
+    "do not deploy": "bold red",
+    "undecided": "bold yellow",
+    None: "bold",
+}
 
 
 def show_evaluation(result: Evaluation) -> int:
-    """Prints the scores and the verdict, and returns 1 if a check failed."""
-    from allweather.reporting.evaluation_page import scores_table, sweep_table
+    """Prints the decision, the findings and the tables. Returns 1 if a check failed."""
+    from allweather.evaluation.latency import Latency
+    from allweather.reporting.evaluation_faults import rank_sweeps, rank_within_suites
+    from allweather.reporting.evaluation_page import describe_latency, scores_table
 
+    headline, *findings = result.verdict
+    _console().print(headline, style=_DECISION_STYLES[result.decision], soft_wrap=True)
+    for finding in findings:
+        print(finding)
     print_table(scores_table(result.scores))
     if result.sweeps:
-        print_table(sweep_table(result.sweeps))
-    print(*result.verdict, f"Report: {result.report}", sep="\n")
+        print_table(rank_sweeps(result.sweeps))
+    for ranking in rank_within_suites(result):
+        print(ranking.finding)
+        if ranking.table:
+            print(f"{ranking.table.title}:")
+            print_table(ranking.table, notes=True)
+            print(ranking.table.caption)
+        print(f"To score each fault alone: {ranking.command}")
+    if latency := result.about["latency"]:
+        print(describe_latency(Latency(**latency)))
+    print(f"Report: {result.report}", flush=True)
     for failure in result.failures:
         print(f"Failed: {failure}", file=sys.stderr)
+    if result.design.fail_under is not None and not result.failures:
+        print(f"Passed: --fail-under {result.design.fail_under:g}")
     return 1 if result.failures else 0
 
 
-def show_hardened(result: Evaluation) -> None:
+def show_hardened(result: Evaluation) -> int:
+    """Offers the adapter only as far as the decision does. Returns 1 if it does harm."""
     from allweather.adapter.runtime import FILE_NAME
 
-    show_evaluation(result)
-    print(f"Adapter: {result.report.with_name(FILE_NAME)}")
+    status, adapter = show_evaluation(result), result.report.with_name(FILE_NAME)
+    if result.decision == "do not deploy":
+        advice = f"Do not deploy the adapter. It is kept for inspection only, as {adapter}"
+        _console().print(advice, style=_DECISION_STYLES[result.decision], soft_wrap=True)
+        return 1
+    print(f"Adapter{'' if result.decision == 'deploy' else ', not shown to help'}: {adapter}")
+    return status
 
 
 def show_fit(adapter: Path) -> None:
@@ -114,10 +145,9 @@ def show_timings(result: tuple[Sequence[Timing], Sequence[str]]) -> None:
     print(*notes, sep="\n")
 
 
-def print_table(table: Table) -> None:
-    """Prints text as text, never as markup."""
+def print_table(table: Table, notes: bool = False) -> None:
+    """Prints a table, with or without its cells' notes."""
     import rich.box
-    import rich.console
     import rich.table
 
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -126,11 +156,18 @@ def print_table(table: Table) -> None:
     for name in table.heads[table.labels :]:
         grid.add_column(name, justify="right", no_wrap=True)
     for row in table.rows:
-        grid.add_row(*(cell.text for cell in row))
+        grid.add_row(*(f"{c.text} ({c.note})" if notes and c.note else c.text for c in row))
+    _console().print(grid)
+
+
+def _console() -> Console:
+    """Prints text as text, never as markup."""
+    import rich.console
+
     console = rich.console.Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 160
-    console.print(grid)
+    return console
 
 
 def _count(number: int, noun: str) -> str:

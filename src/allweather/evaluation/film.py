@@ -1,10 +1,11 @@
-"""Films: what the first camera showed in an episode, kept while it runs and shown side by side."""
+"""Films: what each camera showed in an episode, kept while it runs and shown side by side."""
 
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,149 +13,267 @@ from allweather.core.errors import InputError
 from allweather.corruptions.suites import get_suite
 from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.evaluation.protocol import Condition, Protocol
-from allweather.media.frames import Size, resize_frames
-from allweather.media.panels import banner, grid, panel
+from allweather.media.panels import banner, framed, grid, panel, shrink
 from allweather.rollout.runner import Columns, Episode
+from allweather.wrappers.cameras import Camera
 from allweather.wrappers.transform import Sample
 
 _IMAGES = ("frames", "output", "restored", "mask")
-_TEXTS = ("captions", "corruptions")
+_TEXTS = ("captions", "corruptions", "fallback")
+_FALLBACKS = {"hold": "HELD", "pass": "NOT REPAIRED"}
 WIDTH = 226
 
+Views = dict[str, dict[str, Any]]
 
-class Film(NamedTuple):
-    """The start of an episode.
+
+@dataclass(frozen=True)
+class Film:
+    """Some steps of an episode. A still has only its last images.
 
     Attributes:
-        columns: By step: the `frames` that the camera gave, their `captions` and `corruptions`,
-            and the `rewards`. Behind an adapter, also its `output`, and its `restored`, `mask`
-            (0 to 255) and `confidence` where it has them. A still has only its last images.
-        fps: The rate to play it at.
+        steps: The agent steps that were kept, rising from 0.
+        rewards: What each of those earned since the one before.
+        cameras: By name, the `frames` that each gave, with their `captions` and `corruptions`.
+            Behind an adapter, also what it traced, with the `mask` from 0 to 255.
+        inputs: By name, the `frames` that the user's wrappers made of those for the policy.
+        fps: Agent steps a second, if the environment tells.
     """
 
-    columns: Columns
-    fps: float
+    steps: np.ndarray
+    rewards: np.ndarray
+    cameras: dict[str, Columns]
+    inputs: dict[str, Columns]
+    fps: float | None
 
     @property
-    def length(self) -> int:
-        return len(self.columns["rewards"])
+    def columns(self) -> Columns:
+        """The first camera's."""
+        return next(iter(self.cameras.values()))
 
-    def image(self, name: str, step: int) -> np.ndarray:
-        return self.columns[name][step - self.length]
+    def index(self, step: int) -> int:
+        """The last row that is no later than a step. It counts from the end, to suit a still."""
+        return int(np.searchsorted(self.steps, step, "right")) - 1 - len(self.steps)
 
-    def save(self, path: Path, steps: int, still: bool) -> None:
-        """Writes its first steps as an episode file."""
-        columns = {name: column[: steps + 1] for name, column in self.columns.items()}
-        if still:
-            columns |= {name: columns[name][-1:] for name in _IMAGES if name in columns}
-        with write_episodes(path, {"fps": self.fps}) as add:
-            add(columns | {name: np.char.encode(columns[name]) for name in _TEXTS})
+    def save(self, path: Path, still: bool) -> None:
+        """Writes an episode file with a group for each camera and input."""
+        header = {"fps": self.fps, "cameras": list(self.cameras), "inputs": list(self.inputs)}
+        with write_episodes(path, header) as add:
+            for view in (*self.cameras.values(), *self.inputs.values()):
+                texts = {key: np.char.encode(view[key]) for key in _TEXTS if key in view}
+                last = {key: view[key][-1:] for key in _IMAGES if still and key in view}
+                add(view | texts | last | {"steps": self.steps, "rewards": self.rewards})
 
     @classmethod
     def load(cls, path: Path) -> "Film":
         try:
             file = EpisodeFile(path)
-            (columns,) = file.read()
+            views = list(file.read())
         except InputError:
             raise InputError(
                 f"The film {path} is damaged. Delete it, and the same command films it again."
             ) from None
-        texts = {key: np.char.decode(columns[key]) for key in _TEXTS}
-        return cls(columns | texts, file.header["fps"])
+        for view in views:
+            view |= {key: np.char.decode(view[key]) for key in _TEXTS if key in view}
+        cameras = dict(zip(file.header["cameras"], views, strict=False))
+        inputs = dict(zip(file.header["inputs"], views[len(cameras) :], strict=True))
+        return cls(views[0]["steps"], views[0]["rewards"], cameras, inputs, file.header["fps"])
 
 
 @dataclass
+class _Reel:
+    """The last frames of every `stride`th step, and the newest, which alone are not yet shrunk."""
+
+    width: int | None
+    max_frames: int | None
+    stride: int = 1
+    rows: dict[int, Views] = field(default_factory=dict)
+    frames_per_step: Counter[int] = field(default_factory=Counter)
+
+    def add(self, step: int, views: Views) -> None:
+        self.frames_per_step[step] += 1
+        if self.rows:
+            last, newest = self.rows.popitem()
+            if last != step and last % self.stride == 0:
+                self.rows[last] = self._shrunk(newest)
+        self.rows[step] = views
+        if self.max_frames and len(self.rows) > self.max_frames:
+            self.stride *= 2
+            self.rows = {t: v for t, v in self.rows.items() if t % self.stride == 0 or t == step}
+
+    def columns(self) -> dict[str, Columns]:
+        rows = [self._shrunk(views) for views in self.rows.values()]
+        return {
+            name: {key: np.array([row[name][key] for row in rows]) for key in view}
+            for name, view in (rows[0] if rows else {}).items()
+        }
+
+    def _shrunk(self, views: Views) -> Views:
+        if self.width:
+            for view in views.values():
+                view |= {key: shrink(view[key], self.width) for key in _IMAGES if key in view}
+        return views
+
+
 class Recorder:
     """A `watch` for `Protocol.run`, which films some members of the batch.
 
-    Attributes:
-        steps: By member, how many steps to film.
-        size: (H, W) to keep the images at. The default is the camera's.
+    Args:
+        steps: By member, how many steps to film, or None for all.
+        width: Wider images are shrunk to this.
+        max_frames: Keeps every second, fourth, ... step so as to stay within this many, and
+            leaves out the adapter's repair and mask.
     """
 
-    protocol: Protocol
-    condition: Condition
-    steps: Mapping[int, int]
-    size: Size | None = None
-    _rows: dict[int, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
+    def __init__(
+        self,
+        protocol: Protocol,
+        condition: Condition,
+        steps: Mapping[int, int | None],
+        width: int | None = None,
+        max_frames: int | None = None,
+    ) -> None:
+        self._protocol = protocol
+        self._steps = steps
+        self._has_scene = get_suite(condition.suite).scene is not None
+        self._is_detailed = max_frames is None
+        self._cameras: dict[int, _Reel] = defaultdict(lambda: _Reel(width, max_frames))
+        self._inputs: dict[int, _Reel] = defaultdict(lambda: _Reel(width, max_frames))
 
     def __call__(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            if len(rows := self._rows[sample.member]) <= self.steps.get(sample.member, -1):
-                rows.append(self._row(sample))
+            reel = self._cameras[sample.member]
+            step = sample.added.get("step", len(reel.frames_per_step))
+            if self._covers(sample.member, step):
+                reel.add(step, {c.name: self._view(sample, c) for c in self._protocol.task.cameras})
+
+    def watch_policy(self, samples: Sequence[Sample]) -> None:
+        """Films what the user's wrappers give the policy."""
+        cameras = self._protocol.task.policy_cameras or ()
+        for sample in samples:
+            reel = self._inputs[sample.member]
+            if self._covers(sample.member, step := len(reel.frames_per_step)):
+                reel.add(step, {c.name: {"frames": c.read(sample.obs)[-1].copy()} for c in cameras})
 
     def film(self, episode: Episode) -> Film:
         """Hands over the film of an episode that has ended."""
-        rows = self._rows.pop(episode.index)
-        columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
-        columns["rewards"] = episode.columns()["rewards"][: len(rows)]
-        return Film(columns, self.protocol.task.fps(self.protocol.config))
+        reel, inputs = self._cameras.pop(episode.index), self._inputs[episode.index].columns()
+        del self._inputs[episode.index]
+        steps = np.array(list(reel.rows))
+        returns = np.cumsum([row["rewards"] for row in episode.rows])[steps]
+        seconds = frame_seconds(self._protocol)
+        skip = statistics.median_high([n for t, n in reel.frames_per_step.items() if t] or [1])
+        fps = 1 / (seconds * skip) if seconds else None
+        return Film(steps, np.diff(returns, prepend=0), reel.columns(), inputs, fps)
 
-    def _row(self, sample: Sample) -> dict[str, Any]:
-        camera = self.protocol.task.cameras[0]
+    def _covers(self, member: int, step: int) -> bool:
+        last = self._steps.get(member, -1)
+        return last is None or step <= last
+
+    def _view(self, sample: Sample, camera: Camera) -> dict[str, Any]:
         corruption, severity = sample.info["corruption"], sample.info["severity"]
         if isinstance(corruption, dict):
             corruption, severity = corruption[camera.name], severity[camera.name]
         names = corruption.split("+")
-        if len(names) > 1 and get_suite(self.condition.suite).scene:
+        if len(names) > 1 and self._has_scene:
             del names[0]  # the change of scene is plain to see, and captions are short
-        trace = sample.added.get("adapter", {}).get(camera.name)
-        trace = trace or {"input": camera.read(sample.obs)[-1]}
-        row = {"frames": trace["input"], "corruptions": corruption}
-        row["captions"] = "+".join(names) + (f" {severity:.2f}" if severity else "")
-        row |= {name: trace[name] for name in ("output", "confidence") if name in trace}
-        if "mask" in trace:
-            row["restored"] = trace["restored"]
-            row["mask"] = np.rint(255 * trace["mask"][..., None]).astype(np.uint8)
-        for name in row.keys() & _IMAGES:
-            row[name] = resize_frames(row[name][None], self.size or camera.layout.size)[0].copy()
-        return row
+        caption = "+".join(names) + (f" {severity:.2f}" if severity else "")
+        view = {"corruptions": corruption, "captions": caption}
+        if "adapter" not in sample.added:
+            return view | {"frames": camera.read(sample.obs)[-1].copy()}
+        trace = sample.added["adapter"][camera.name]
+        view |= {"frames": trace["input"].copy(), "output": trace["output"].copy()}
+        view |= {key: trace[key] for key in ("confidence", "fallback") if key in trace}
+        if self._is_detailed and "mask" in trace:
+            view["restored"] = trace["restored"].copy()
+            view["mask"] = np.rint(255 * trace["mask"]).astype(np.uint8)
+        return view
+
+
+def frame_seconds(protocol: Protocol) -> float | None:
+    """The time from one frame of a camera to the next, if the environment tells."""
+    seconds = protocol.task.step_seconds
+    return seconds * (protocol.config.action_repeat or 1) if seconds else None
 
 
 def shoot(
-    protocol: Protocol, condition: Condition, steps: int, number: int = 0, size: Size | None = None
+    protocol: Protocol, condition: Condition, steps: int | None, number: int = 0, **options: Any
 ) -> Film:
-    """Runs the first steps of an episode for the sake of its film."""
-    recorder = Recorder(protocol, condition, {0: steps}, size)
-    (episode,) = protocol.run(condition, [number], recorder, max_steps=steps)
+    """Runs an episode, or its first steps, for the sake of its film. `options` are `Recorder`'s."""
+    recorder = Recorder(protocol, condition, {0: steps}, **options)
+    (episode,) = protocol.run(
+        condition, [number], max_steps=steps, **watching(protocol, [recorder])
+    )
     return recorder.film(episode)
+
+
+def watching(protocol: Protocol, recorders: Sequence[Recorder]) -> dict[str, Any]:
+    """The arguments of `Protocol.run` by which these film it."""
+
+    def watch(samples: Sequence[Sample]) -> None:
+        for recorder in recorders:
+            recorder(samples)
+
+    def watch_policy(samples: Sequence[Sample]) -> None:
+        for recorder in recorders:
+            recorder.watch_policy(samples)
+
+    if not recorders:
+        return {}
+    return {"watch": watch, "watch_policy": watch_policy if protocol.task.policy_cameras else None}
 
 
 def compared(protocol: Protocol, suite: str) -> dict[str, Condition]:
     """The conditions that a clip of a suite shows side by side, by title."""
-    conditions = {"Clean": protocol.condition("clean")}
-    if suite != "clean":
-        conditions[f"Under {suite}"] = protocol.condition(suite)
+    title = "Clean" if suite == "clean" else f"Under {suite}"
+    conditions = {"Clean": protocol.condition("clean"), title: protocol.condition(suite)}
     if protocol.adapter:
-        conditions[f"Under {suite}, with the adapter"] = protocol.condition(suite, adapted=True)
+        conditions[f"{title}, with the adapter"] = protocol.condition(suite, adapted=True)
     return conditions
 
 
-def side_by_side(films: Mapping[str, Film], start: int = 0) -> Iterator[np.ndarray]:
-    """Yields a picture of each step from `start` on, for the films of one episode by title.
+def side_by_side(
+    films: Mapping[str, Film], steps: Sequence[int] | None = None
+) -> Iterator[np.ndarray]:
+    """Yields a picture of each of some steps, or of all, for the films of one episode by title.
 
-    Above is the policy in each condition; below, the last one's adapter. An ended run stands still.
+    A column shows what the policy was given in one condition, a camera to a row. Below is what
+    the last one's adapter was given. A run that has ended stands still.
     """
     *_, last = films.values()
-    for step in range(start, max(film.length for film in films.values())):
-        panels = []
-        for film in films.values():
-            t = min(step, film.length - 1)
-            state = film.columns["captions"][t] if t == step else "ended"
-            text = f"{state}, return {film.columns['rewards'][: t + 1].sum():.0f}"
-            panels.append(panel(film.image("frames", t), text, WIDTH))
-        rows = [[banner(title, WIDTH) for title in films], panels]
-        if "output" in last.columns:
-            rows.append(_adapter_row(last, min(step, last.length - 1)))
+    for step in steps or range(max(film.steps[-1] for film in films.values()) + 1):
+        columns = [_column(title, film, step) for title, film in films.items()]
+        rows = list(zip(*columns, strict=True))
+        inner = tuple(_inside_adapter(last, last.index(step)))
+        for start in range(0, len(inner), len(films)):
+            row = inner[start : start + len(films)]
+            rows.append((banner("", WIDTH),) * (len(films) - len(row)) + row)  # under the last run
         yield grid(rows)
 
 
-def _adapter_row(film: Film, t: int) -> list[np.ndarray]:
-    shown = {f"Input: {film.columns['captions'][t]}": film.image("frames", t)}
-    if "mask" in film.columns:
-        shown["Repaired"] = film.image("restored", t)
-        shown["Mask"] = film.image("mask", t).repeat(3, -1)
-    shown["What the policy sees"] = film.image("output", t)
-    # Four small panels and their gaps span the three large ones.
-    width = 168 if len(shown) == 4 else WIDTH
-    return [panel(image, text, width) for text, image in shown.items()]
+def _column(title: str, film: Film, step: int) -> list[np.ndarray]:
+    t = film.index(step)
+    earned = film.rewards[: len(film.steps) + t + 1].sum()
+    state = "ended at step" if step > film.steps[-1] else "step"
+    score = f"{state} {film.steps[t]}, return {earned:.{0 if abs(earned) >= 100 else 2}f}"
+    column = [banner(title, WIDTH), banner(score, WIDTH)]
+    for name, view in film.cameras.items():
+        fallback = _FALLBACKS.get(view["fallback"][t]) if "fallback" in view else None
+        caption = _named(name, f"{fallback}, " if fallback else "") + view["captions"][t]
+        picture = panel(view.get("output", view["frames"])[t], caption, WIDTH)
+        column.append(framed(picture) if fallback else picture)
+    for name, view in film.inputs.items():
+        column.append(panel(view["frames"][t], _named(name, "after preprocessing"), WIDTH))
+    return column
+
+
+def _inside_adapter(film: Film, t: int) -> Iterator[np.ndarray]:
+    for name, view in film.cameras.items():
+        if "output" in view:
+            yield panel(view["frames"][t], _named(name, "the adapter's input"), WIDTH)
+        if "mask" in view:
+            yield panel(view["restored"][t], _named(name, "its repair"), WIDTH)
+            yield panel(view["mask"][t] / 255, _named(name, "its mask"), WIDTH)
+
+
+def _named(camera: str, text: str) -> str:
+    return f"{camera}: {text}" if camera else text

@@ -1,26 +1,29 @@
 """An evaluation's folder: what is asked of it, and running what it lacks."""
 
-import json
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from allweather.core import files
 from allweather.core.progress import progress
-from allweather.evaluation.film import WIDTH, Film, Recorder, compared, shoot
+from allweather.corruptions.suites import get_suite
+from allweather.evaluation.clips import Filming
+from allweather.evaluation.film import watching
+from allweather.evaluation.latency import measure_latency
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
 from allweather.evaluation.reuse import kept_rows
 from allweather.evaluation.statistics import Metric
+from allweather.evaluation.steps import (
+    MAX_EPISODES,
+    STEPS,
+    record_faults,
+    remove_other_steps,
+    write_steps,
+)
 
-FILES = EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
-CLIP_STEPS = 160
-MAX_CLIPS = 8
-# Any episode of a severity sweep may be the worst, so whole batches are filmed, up to this size.
-MAX_FILM_PIXELS = 40_000_000
-
-Clip = dict[str, Any]
+EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
+FILES = EPISODES, SUMMARY, FILMS, STEPS
 
 
 @dataclass(frozen=True)
@@ -59,30 +62,36 @@ class Runs:
         self._batch = protocol.findings.batch
         kept = kept_rows(folder / EPISODES, protocol, design.conditions)
         self._rows = {row_key(row): row for row in kept}
-        if not kept:
-            self._remove_films(keep=())
-        self._swept = {suite for steps in design.severities.values() for suite in steps}
-        height, width = protocol.task.cameras[0].layout.size
-        scale = min(WIDTH / width, 1)
-        self._size = max(round(scale * height), 1), round(scale * width)
-        self._steps = protocol.task.max_steps(protocol.config)
-        self._worst_steps = min(self._steps, MAX_FILM_PIXELS // math.prod(self._size))
-        suites = dict.fromkeys(c.suite for c in design.conditions[: design.tabled])  # clean first
-        self._filmed = list(suites)[1 : 1 + MAX_CLIPS] or ["clean"]
-        self._held: dict[tuple[Condition, int], Film] = {}
+        suites = list(dict.fromkeys(c.suite for c in design.conditions))  # clean first
+        shown = list(dict.fromkeys(c.suite for c in design.conditions[: design.tabled]))
+        self._filming = Filming(
+            folder / FILMS,
+            protocol,
+            self._rows,
+            shown,
+            suites,
+            design.episodes,
+            design.metric,
+            design.video,
+        )
+        self._mixes = {suite: parts for suite in shown if (parts := single_faults(suite))}
+        remove_other_steps(folder, kept)
 
     def complete(self, about: Mapping[str, Any]) -> None:
         """Runs the missing episodes, and writes `report.json` with `about` in it."""
+        protocol, design = self._protocol, self._design
+        last_suite = design.conditions[design.tabled - 1].suite
+        latency = protocol.adapter and vars(measure_latency(protocol, last_suite))
         jobs, counted = list(self._missing()), 0
-        with progress("Evaluating", self._steps * sum(len(numbers) for _, numbers in jobs)) as bar:
+        max_steps = protocol.task.max_steps(protocol.config)
+        with progress("Evaluating", max_steps * sum(len(numbers) for _, numbers in jobs)) as bar:
             for condition, numbers in jobs:
                 label = condition.suite + (" with the adapter" if condition.adapted else "")
                 bar.update(counted, "a random policy" if condition.baseline else label)
                 self._run(condition, numbers, bar.advance)
-                counted += self._steps * len(numbers)
-        clips = self._save_clips(shoot_missing=True)
-        self._remove_films(keep={name for clip in clips for name in clip["films"].values()})
-        summary = {"format": FORMAT, "design": vars(self._design), **about, "clips": clips}
+                counted += max_steps * len(numbers)
+        found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
+        summary = {"format": FORMAT, "design": vars(design), **about, **found}
         files.write_json(self._folder / SUMMARY, summary)
 
     def _missing(self) -> Iterator[tuple[Condition, list[int]]]:
@@ -97,60 +106,31 @@ class Runs:
     def _run(
         self, condition: Condition, numbers: list[int], on_step: Callable[[int], None]
     ) -> None:
-        protocol, clean = self._protocol, self._protocol.condition("clean")
-        steps, length = {}, CLIP_STEPS
-        if self._swept and (condition == clean or condition.suite in self._swept):
-            length = max(length, self._worst_steps)
-            if len(numbers) * self._worst_steps * math.prod(self._size) <= MAX_FILM_PIXELS:
-                steps = dict.fromkeys(range(len(numbers)), length)
-        is_shown = any(condition in compared(protocol, suite).values() for suite in self._filmed)
-        if is_shown and numbers[0] == 0:
-            steps[0] = length
-        # The worst episode is shown beside the clean run and the bare one, which come just before.
-        beside = {clean, protocol.condition(condition.suite)}
-        self._held = {
-            k: film for k, film in self._held.items() if k[0] in beside and k[1] in numbers
-        }
-        recorder = Recorder(protocol, condition, steps, self._size)
-        watch = recorder if steps else None
-        for episode in protocol.run(condition, numbers, watch, on_step=on_step):
+        protocol = self._protocol
+        options = watching(protocol, self._filming.start(condition, numbers))
+        is_logged = condition.suite in self._mixes or condition == protocol.condition("clean")
+        record = record_faults if is_logged else None
+        for episode in protocol.run(condition, numbers, record=record, on_step=on_step, **options):
             key = condition, numbers[episode.index]
-            self._rows[key] = protocol.row(*key, episode)
-            files.append_row(self._folder / EPISODES, self._rows[key])
-            if episode.index in steps:
-                self._held[key] = recorder.film(episode)
-        if steps:
-            self._save_clips(shoot_missing=False)
+            self._rows[key] = row = protocol.row(*key, episode)
+            if is_logged and key[1] < MAX_EPISODES:
+                write_steps(self._folder, row, episode)
+            files.append_row(self._folder / EPISODES, row)
+            self._filming.finish(key, episode)
 
-    def _save_clips(self, shoot_missing: bool) -> list[Clip]:
-        """Saves the first episode of each suite, and the worst so far of the severity sweeps."""
-        design, adapted = self._design, self._protocol.adapter is not None
-        clips = [self._save_clip(suite, 0, CLIP_STEPS, shoot_missing) for suite in self._filmed]
-        candidates = [
-            (float(row.get(design.metric) or 0), condition.suite, number)
-            for (condition, number), row in self._rows.items()
-            if condition.suite in self._swept
-            and condition.adapted == adapted
-            and number < design.episodes
-        ]
-        if candidates:
-            score, suite, number = min(candidates)
-            clip = self._save_clip(suite, number, self._worst_steps, shoot_missing)
-            clips.append(clip | {"worst": score})
-        return clips
 
-    def _save_clip(self, suite: str, number: int, steps: int, shoot_missing: bool) -> Clip:
-        """A film is missing if its episode is from an earlier run, or its batch was too large."""
-        films, video = {}, self._design.video
-        for title, condition in compared(self._protocol, suite).items():
-            films[title] = files.short_hash(json.dumps([condition, number, steps, video])) + ".h5"
-            path, film = self._folder / FILMS / films[title], self._held.get((condition, number))
-            if not path.exists() and (film or shoot_missing):
-                film = film or shoot(self._protocol, condition, steps, number, self._size)
-                film.save(path, steps, still=not video)
-        return {"suite": suite, "episode": number, "films": films}
+def single_faults(name: str) -> list[str]:
+    """Names the suites that run each fault of a suite alone, if it has several that take turns.
 
-    def _remove_films(self, keep: Collection[str]) -> None:
-        for path in (self._folder / FILMS).glob("[0-9a-f]" * 12 + ".h5"):  # none of the user's
-            if path.name not in keep:
-                path.unlink()
+    >>> single_faults("video-hard+vdcs")[:2], single_faults("rain+haze")
+    (['video-hard+rain', 'video-hard+snow'], [])
+    """
+    suite = get_suite(name)
+    scene = f"{suite.scene.name}+" if suite.scene else ""
+    modes = [mode for chain in suite.chains if len(chain.modes) > 1 for mode in chain.modes]
+    names = [
+        operator.name if severity == operator.base else f"{operator.name}@{severity:g}"
+        for operator, severity in modes
+        if operator.name != "clean"
+    ]
+    return [scene + fault for fault in dict.fromkeys(names)]

@@ -1,8 +1,10 @@
 """Laying frames out as captioned pictures, and saving them in the format that a suffix names."""
 
 import functools
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,7 +16,7 @@ from allweather.media.footage import at_rate
 PICTURES = (".png", ".jpg", ".jpeg")
 ANIMATIONS = (".webp", ".gif")
 VIDEOS = (".mp4", ".mkv")
-_PAPER, _INK = (22, 27, 34), (230, 237, 243)
+_PAPER, _INK, _ALERT = (22, 27, 34), (230, 237, 243), (255, 159, 28)
 _GAP, _CAPTION_HEIGHT = 6, 24
 _font = functools.cache(ImageFont.load_default)
 
@@ -23,10 +25,27 @@ def panel(frame: np.ndarray, caption: str, width: int = 168) -> np.ndarray:
     """Returns an (H, W, 3) uint8 frame or an (H, W) mask in [0, 1], enlarged, under a caption."""
     if frame.ndim == 2:
         frame = np.repeat((255 * frame[..., None].astype(float)).round().astype(np.uint8), 3, -1)
-    height = round(frame.shape[0] * width / frame.shape[1])
+    height = max(round(frame.shape[0] * width / frame.shape[1]), 1)
     method = Image.Resampling.NEAREST if width >= frame.shape[1] else Image.Resampling.BOX
     picture = np.asarray(Image.fromarray(frame).resize((width, height), method))
     return np.concatenate([banner(caption, width), picture])
+
+
+def framed(picture: np.ndarray, thickness: int = 4) -> np.ndarray:
+    """Returns a panel with an orange line around its frame."""
+    marked = picture.copy()
+    marked[_CAPTION_HEIGHT:] = _ALERT
+    inside = np.s_[_CAPTION_HEIGHT + thickness : -thickness, thickness:-thickness]
+    marked[inside] = picture[inside]
+    return marked
+
+
+def shrink(image: np.ndarray, width: int) -> np.ndarray:
+    """Scales an (H, W, 3) or (H, W) uint8 image down to a width, if it is wider."""
+    if image.shape[1] <= width:
+        return image
+    height = max(round(image.shape[0] * width / image.shape[1]), 1)
+    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BOX))
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,22 +72,29 @@ def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
 
 def write_picture(path: Path, picture: np.ndarray) -> None:
     """Replaces `path` with an (H, W, 3) uint8 picture."""
-    with replacing(path) as scratch:
-        Image.fromarray(picture).save(scratch)
+    _write_image(path, Image.fromarray(picture))
 
 
 def write_clip(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
     """Replaces `path` with a clip of (H, W, 3) uint8 frames."""
     suffix = path.suffix.lower()
+    if suffix in ANIMATIONS:
+        first, *rest = map(Image.fromarray, frames)
+        duration = max(round(1000 / fps), 20)  # browsers slow anything quicker right down
+        _write_image(path, first, save_all=True, append_images=rest, duration=duration, loop=0)
+        return
+    if suffix == ".mp4":  # browsers need 4:2:0, which needs even sides
+        frames = (_pad_to_even(frame) for frame in frames)
     with replacing(path) as scratch:
-        if suffix in ANIMATIONS:
-            first, *rest = map(Image.fromarray, frames)
-            duration = max(round(1000 / fps), 20)  # browsers slow anything quicker right down
-            first.save(scratch, save_all=True, append_images=rest, duration=duration, loop=0)
-        else:
-            if suffix == ".mp4":  # browsers need 4:2:0, which needs even sides
-                frames = (_pad_to_even(frame) for frame in frames)
-            write_video(scratch, at_rate(frames, fps), compact=True)
+        write_video(scratch, at_rate(frames, fps), compact=True)
+
+
+def _write_image(path: Path, image: Image.Image, **options: Any) -> None:
+    """Goes through memory, because Pillow misses a last write that a full disk cuts short."""
+    buffer = io.BytesIO()
+    image.save(buffer, Image.registered_extensions()[path.suffix.lower()], **options)
+    with replacing(path) as scratch:
+        scratch.write_bytes(buffer.getvalue())
 
 
 def _pad_to_even(frame: np.ndarray) -> np.ndarray:

@@ -1,43 +1,40 @@
-"""An evaluation's stored files as scores, a verdict and `report.html`."""
+"""An evaluation's stored files as `report.html`."""
 
-import itertools
 import math
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from allweather.core.progress import progress
-from allweather.evaluation.film import Film, side_by_side
+from allweather.evaluation.film import WIDTH, Film, side_by_side
+from allweather.evaluation.intervals import Estimate
+from allweather.evaluation.latency import Latency
 from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.results import FILMS
-from allweather.evaluation.statistics import (
-    Estimate,
-    Score,
-    SeveritySweep,
-)
-from allweather.evaluation.verdict import measure, number_style
+from allweather.evaluation.statistics import Score
+from allweather.evaluation.verdict import format_interval, measure, number_style
 from allweather.media.panels import write_clip, write_picture
-from allweather.reporting.pages import LEGEND_COLUMNS, embed, to_uri, write_page
-from allweather.reporting.tables import Table
+from allweather.reporting.evaluation_charts import confidence_chart, returns_chart, sweep_chart
+from allweather.reporting.evaluation_faults import rank_suites, rank_sweeps, rank_within_suites
+from allweather.reporting.pages import embed, write_page
+from allweather.reporting.tables import Entry, Table
 
-_INK = "#1f2933"
-_SWEEP_COLUMNS = 4
-_STYLES = {False: ("Without the adapter", "#e3a34c"), True: ("With the adapter", "#4c8fd6")}
+_INTERVAL = "95% interval"
+_MAX_FPS = 60  # what a screen shows
+_SLIDES_FPS = 4  # for a film that has lost so many steps that it would be slower
 
 
 def write_evaluation_page(folder: Path) -> Path:
-    """Writes the verdict, a table, a chart, a clip of each suite, and how it was all measured."""
+    """Writes the decision, the faults, the latency, the scores, clips, and how it was measured."""
     results = Evaluation.read(folder)
-    scores, sweeps, design = results.scores, results.sweeps, results.design
+    scores, sweeps, design, about = results.scores, results.sweeps, results.design, results.about
     clips = []
-    with progress("Making the report", len(results.about["clips"])) as bar:
-        for clip in results.about["clips"]:
-            clips.append(clip | _clip(folder, clip["films"], design.video))
+    with progress("Making the report", len(about["clips"])) as bar:
+        for clip in about["clips"]:
+            clips.append(clip | _clip(folder, clip, design.video))
             bar.advance()
-    worst = clips.pop() if sweeps else None
+    latency = about["latency"] and Latency(**about["latency"])
     tabled = results.rows[: design.tabled * design.episodes]
     return write_page(
         folder,
@@ -48,148 +45,136 @@ def write_evaluation_page(folder: Path) -> Path:
         backgrounds=next((row for row in tabled if row.get("backgrounds")), None),
         suites={row["suite"]: row["suite_hash"] for row in tabled},
         measure=measure(scores[0]),
-        table=scores_table(scores),
+        ranking=rank_suites(results),
+        breakdowns=list(rank_within_suites(results)),
+        latency=latency,
+        latency_finding=latency and describe_latency(latency),
+        table=_folded(scores_table(scores)),
         chart=returns_chart(scores),
+        worst=clips.pop(),
         clips=clips,
-        worst=worst,
         number_style=number_style(scores),
-        sweep_table=sweeps and sweep_table(sweeps),
+        sweep_table=sweeps and rank_sweeps(sweeps),
         sweep_chart=sweeps and sweep_chart(sweeps),
     )
 
 
+def describe_latency(latency: Latency) -> str:
+    """Holds the adapter's time against a step's."""
+    cameras = "" if latency.cameras == 1 else f" for {latency.cameras} cameras"
+    takes = f"The adapter takes {_ms(latency.median_ms)} a step{cameras}"
+    if latency.step_ms is None:
+        return f"{takes}. The environment does not say how long a step lasts."
+    step = f"the {_ms(latency.step_ms)} that a step of the environment lasts"
+    if latency.is_too_slow:
+        return f"{takes}, which is more than {step}: in real time it would not keep up."
+    return f"{takes}, {latency.median_ms / latency.step_ms:.0%} of {step}."
+
+
 def scores_table(scores: Sequence[Score]) -> Table:
     first, style = scores[0], number_style(scores)
-    heads = ["Suite", "Adapter", "Scene", measure(first).capitalize(), "95% interval"]
-    heads += ["Of clean", "95% interval"]
+    heads = ["Suite", "Adapter", "Scene", measure(first).capitalize(), _INTERVAL]
+    heads += ["Of clean", _INTERVAL]
+    rates = {}
+    if any(score.success_once not in (None, score.success) for score in scores):
+        rates = {"success": "Success at the end", "success_once": "Success at any step"}
+    elif first.metric == "return" and first.success is not None:
+        rates = {"success": "Success"}
+    rates.pop(first.metric, None)
     rows = []
     for score in scores:
         names = score.suite, "with" if score.adapter else "without", score.scene
         share = _cells(None if score is first else score.recovery, ".1%")
-        rows.append([*names, *_cells(score.mean, style), *share])
-    if first.metric != "success" and first.success is not None:
-        heads.append("Success")
-        for row, score in zip(rows, scores, strict=True):
-            row.append(f"{score.success:.0%}")
-    return Table.of(heads, rows, labels=3)
-
-
-def sweep_table(sweeps: Sequence[SeveritySweep]) -> Table:
-    """Each sweep's share of the clean return, at each severity."""
-    rows = []
-    for sweep in sweeps:
-        half = f"over {sweep.severities[-1]:g}" if sweep.half is None else f"{sweep.half:.2f}"
-        shares = [_cells(score.recovery, ".0%")[0] for score in sweep.scores[1:]]
-        side = "with" if sweep.adapted else "without"
-        rows.append([sweep.operator, side, half if sweep.scores[0].recovery else "", *shares])
-    severities = [f"{severity:g}" for severity in sweeps[0].severities[1:]]
-    return Table.of(["Operator", "Adapter", "Loses half at", *severities], rows, labels=2)
+        successes = (getattr(score, rate) for rate in rates)
+        others = ["" if rate is None else f"{rate:.0%}" for rate in successes]
+        rows.append([*names, *_cells(score.mean, style), *share, *others])
+    return Table.of([*heads, *rates.values()], rows, labels=3)
 
 
 def _cells(estimate: Estimate | None, style: str) -> tuple[str, str]:
     if estimate is None:
         return "", ""
-    ends = [format(end, style) for end in estimate.interval or ()]
-    return format(estimate.value, style), " to ".join(ends).replace("% to", " to")
+    return format(estimate.value, style), format_interval(estimate, style)
 
 
-def _clip(folder: Path, names: Mapping[str, str], video: bool) -> dict[str, Any]:
+def _folded(table: Table) -> Table:
+    """Puts each interval under its value, and the adapter and scene under the suite, for phones."""
+    suites, adapters, scenes, *numbers = zip(*table.rows, strict=True)
+    notes = []
+    if len(set(adapters)) > 1:
+        notes.append([f"{cell.text} adapter" for cell in adapters])
+    if len(set(scenes)) > 1:
+        notes.append([f"{cell.text} scene" for cell in scenes])
+    columns = {"Suite": [Entry(s.text, ", ".join(n)) for s, *n in zip(suites, *notes, strict=True)]}
+    for head, cells in zip(table.heads[table.labels :], numbers, strict=True):
+        if head == _INTERVAL:
+            head, values = columns.popitem()
+            columns[head] = [Entry(v.text, c.text) for v, c in zip(values, cells, strict=True)]
+        else:
+            columns[head] = list(cells)
+    return Table.of(list(columns), zip(*columns.values(), strict=True))
+
+
+def _ms(value: float) -> str:
+    return f"{value:.0f} ms" if value >= 10 else f"{value:.2g} ms"
+
+
+class Playback(NamedTuple):
+    """A clip's pictures a second, and how that compares with the environment's time."""
+
+    fps: float
+    text: str
+
+
+def playback(steps_per_second: float | None, stride: int) -> Playback:
+    """Plays one step in every `stride` in real time, unless that cannot be followed.
+
+    >>> playback(500, 1)
+    Playback(fps=50.0, text='10 times slower than real time (500 steps a second)')
+    """
+    if steps_per_second is None:
+        return Playback(20, f"at {20 * stride} steps a second, as the environment gives no rate")
+    fps, rate = steps_per_second / stride, f"real time ({steps_per_second:.4g} steps a second)"
+    if fps > _MAX_FPS:
+        factor = math.ceil(fps / 50)
+        return Playback(fps / factor, f"{factor} times slower than {rate}")
+    if fps < _SLIDES_FPS and stride > 1:
+        factor = math.ceil(_SLIDES_FPS / fps)
+        return Playback(fps * factor, f"{factor} times faster than {rate}")
+    return Playback(fps, f"in {rate}")
+
+
+def _clip(folder: Path, clip: Mapping[str, Any], video: bool) -> dict[str, Any]:
     """A comparison's pictures stream into the video, and the last is its poster."""
-    films = {title: Film.load(folder / FILMS / name) for title, name in names.items()}
-    columns, fps = list(films.values())[-1]
-    steps = max(film.length for film in films.values()) - 1
-    clip: dict[str, Any] = {"steps": steps, "video": None, "confidence": None}
-    if "confidence" in columns:
-        clip["confidence"] = confidence_chart(columns["confidence"], list(columns["corruptions"]))
+    films = {title: Film.load(folder / FILMS / name) for title, name in clip["films"].items()}
+    *_, last = films.values()
+    is_worst = "worst" in clip
+    timeline = last if is_worst and video else max(films.values(), key=lambda f: f.steps[-1])
+    steps = timeline.steps.tolist()
+    stride = steps[1] - steps[0]
+    speed = playback(last.fps, stride)
+    views = last.cameras
+    shown = {
+        "steps": steps[-1],
+        "stride": stride,
+        "speed": speed.text,
+        "video": None,
+        "width": WIDTH,
+        "fallbacks": {mode for view in views.values() for mode in view.get("fallback", ()) if mode},
+        "is_preprocessed": bool(last.inputs),
+        "confidence": {
+            camera: confidence_chart(view["confidence"], list(view["corruptions"]))
+            for camera, view in views.items()
+            if "confidence" in view and not is_worst
+        },
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        still, movie = Path(scratch, "still.png"), Path(scratch, "clip.mp4")
+        still, movie = (
+            Path(scratch, "poster.webp" if video else "still.png"),
+            Path(scratch, "a.mp4"),
+        )
         if video:
-            write_clip(movie, side_by_side(films), fps)
-            clip["video"] = embed(movie)
-        write_picture(still, next(side_by_side(films, start=steps)))
-        return clip | {"still": embed(still)}
-
-
-def returns_chart(scores: Sequence[Score]) -> str:
-    """Draws a bar with its interval for each condition, and a dot for each episode."""
-    names = [score.suite for score in scores]
-    for index, score in enumerate(scores[1:], start=1):
-        if score.suite == "clean" and score.adapter is None:
-            names[index] = f"clean, {score.scene} scene"
-    suites = list(dict.fromkeys(names))
-    paired = any(score.adapter for score in scores)
-    axes = _figure(1.0 + 0.33 * len(scores), top=0.4 if paired else 0.1).subplots()
-    bars = {}
-    for name, score in zip(names, scores, strict=True):
-        adapted = score.adapter is not None
-        label, colour = _STYLES[adapted]
-        y = suites.index(name) + (0.4 * adapted - 0.2) * paired
-        floor = score.baseline or 0
-        bars[label] = axes.barh(y, score.mean.value - floor, 0.36, left=floor, color=colour)[0]
-        spread = np.linspace(-0.13, 0.13, len(score.returns) + 2)[1:-1]
-        axes.plot(score.returns, y + spread, ".", color=_INK, alpha=0.45, markersize=4)
-        if score.mean.interval:
-            axes.plot(score.mean.interval, [y, y], "|-", color=_INK, markersize=9)
-    ticks = axes.set_yticks(range(len(suites)), suites, parse_math=False)
-    widest = max(tick.label1.get_window_extent().width for tick in ticks)
-    axes.figure.subplots_adjust(left=min(0.025 + widest / axes.figure.bbox.width, 0.8))
-    axes.invert_yaxis()
-    axes.set_xlabel(measure(scores[0]).capitalize())
-    return to_uri(axes.figure, bars if paired else {})
-
-
-def sweep_chart(sweeps: Sequence[SeveritySweep]) -> str:
-    """Draws return against severity for each operator, and marks where half of it is lost."""
-    clean = sweeps[0].scores[0]
-    floor = clean.baseline or 0
-    half = (clean.mean.value + floor) / 2
-    operators = list(dict.fromkeys(sweep.operator for sweep in sweeps))
-    columns = min(len(operators), _SWEEP_COLUMNS)
-    rows = math.ceil(len(operators) / columns)
-    figure = _figure(0.8 + (1.9 if columns > 2 else 2.8) * rows, top=0.65)
-    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    for axes in grid[len(operators) :]:
-        axes.remove()
-    lines = {}
-    for sweep in sweeps:
-        axes = grid[operators.index(sweep.operator)]
-        label, colour = _STYLES[sweep.adapted]
-        means = [score.mean for score in sweep.scores]
-        ends = np.array([mean.interval or (mean.value, mean.value) for mean in means])
-        axes.fill_between(sweep.severities, *ends.T, color=colour, alpha=0.25, linewidth=0)
-        (lines[label],) = axes.plot(sweep.severities, [m.value for m in means], ".-", color=colour)
-        if sweep.half is not None:
-            axes.plot(sweep.half, half, "o", color=_INK, markerfacecolor="white", zorder=3)
-        axes.axhline(half, color=_INK, linestyle=":", linewidth=0.8)
-        axes.set_title(sweep.operator, fontsize=10, parse_math=False)
-        axes.set_xlim(-0.04, 1.04)
-    grid[0].set_ylim(bottom=min(grid[0].get_ylim()[0], floor))
-    figure.supxlabel("Severity", fontsize=10)
-    figure.supylabel(measure(clean).capitalize(), fontsize=10, x=0.005)
-    return to_uri(figure, lines if len(lines) > 1 else {})
-
-
-def confidence_chart(confidence: np.ndarray, corruptions: Iterable[str]) -> str:
-    """Draws the adapter's confidence at each step, over a band for each corruption."""
-    # Stacked operators give more names than colours can tell apart, so the last one stands.
-    names = [name.split("+")[-1] for name in corruptions]
-    colours = {name: f"C{number}" for number, name in enumerate(dict.fromkeys(names))}
-    axes = _figure(2.4, top=0.2 + 0.2 * math.ceil(len(colours) / LEGEND_COLUMNS)).subplots()
-    bands, start = {}, -0.5
-    for name, steps in itertools.groupby(names):
-        end = start + len(list(steps))
-        if name != "clean":
-            bands[name] = axes.axvspan(start, end, color=colours[name], alpha=0.3, linewidth=0)
-        start = end
-    axes.plot(confidence, ".-", color=_INK, linewidth=1.2, markersize=2)
-    axes.set(xlim=(-0.5, start), ylim=(-0.03, 1.03), xlabel="Step", ylabel="Confidence")
-    return to_uri(axes.figure, bands, fontsize=8)
-
-
-def _figure(height: float, top: float) -> Any:
-    """Margins are given, in inches, because a layout engine would double the time to draw."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, height))
-    figure.subplots_adjust(0.1, 0.55 / height, 0.98, 1 - top / height, wspace=0.12, hspace=0.45)
-    return figure
+            write_clip(movie, side_by_side(films, steps), speed.fps)
+            shown["video"] = embed(movie)
+        write_picture(still, next(side_by_side(films, steps[-1:])))
+        return shown | {"still": embed(still)}

@@ -33,10 +33,12 @@ def embed(path: Path) -> str:
     return _data_uri(f"{kind}/{path.suffix[1:]}", path.read_bytes())
 
 
-def to_uri(figure: Any, legend: Mapping[str, Any], fontsize: int = 10) -> str:
+def to_uri(
+    figure: Any, legend: Mapping[str, Any], fontsize: int = 10, columns: int = LEGEND_COLUMNS
+) -> str:
     """Finishes a figure, with any legend above it."""
     if legend:
-        style = {"ncols": LEGEND_COLUMNS, "frameon": False, "fontsize": fontsize}
+        style = {"ncols": columns, "frameon": False, "fontsize": fontsize}
         figure.legend(legend.values(), legend, loc="upper center", **style)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

@@ -37,11 +37,16 @@ class Table:
 
     @classmethod
     def of(
-        cls, heads: Sequence[str], rows: Iterable[Iterable[str | Entry]], labels: int = 1
+        cls,
+        heads: Sequence[str],
+        rows: Iterable[Iterable[str | Entry]],
+        labels: int = 1,
+        title: str = "",
+        caption: str = "",
     ) -> "Table":
-        """Returns a table of one group, with no title."""
+        """Returns a table of one group."""
         cells = [[c if isinstance(c, Entry) else Entry(c) for c in row] for row in rows]
-        return cls("", "", heads, labels, [cells])
+        return cls(title, caption, heads, labels, [cells])
 
     @property
     def rows(self) -> list[Sequence[Entry]]:
