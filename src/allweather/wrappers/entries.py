@@ -23,11 +23,11 @@ _DEPTH_DEVICE = re.compile(r"\bdepth (cam|camera|sensor)s?\b")
 # What is laid out as a picture, and is no camera's view of the scene.
 _OTHER_SENSE = re.compile(
     r"\b(\w*depth\w*|disparity|(seg|bit)?mask|seg|segm\w*|semantic|label|normals|tactile|gelsight"
-    r"|occupancy|lidar|point ?cloud|pcd|xyz|voxel|(auto|mini|cost|height|heat|seg)map)s?\b"
+    r"|occupancy|point ?cloud|pcd|xyz|voxel|(auto|mini|cost|height|heat|seg)map)s?\b"
 )
 # Likewise, unless it is a camera that is named for where it looks.
 _OTHER_SUBJECT = re.compile(
-    r"\b(normal|\w*flow|touch|instance|id|position|point|map|grid|(sub)?goal)s?\b"
+    r"\b(normal|\w*flow|touch|lidar|instance|id|position|point|map|grid|(sub)?goal)s?\b"
 )
 # A camera's picture of the present, or a stored one.
 _EITHER = re.compile(r"\b(achieved|target|reference)\b")
@@ -80,7 +80,7 @@ def kind_of(name: str, space: spaces.Space) -> Kind:
     by_space = _by_space(space, is_named, is_whole=not name)
     if by_space is Kind.NO_IMAGE:
         return by_space
-    return _by_name(words, has_colour=3 in space.shape) or by_space
+    return _by_name(words, space.shape) or by_space
 
 
 def name_words(name: str) -> str:
@@ -111,17 +111,20 @@ def _by_space(space: spaces.Box, is_named: bool, is_whole: bool) -> Kind:
     return Kind.UNCLEAR if has_range and not is_binary else Kind.OTHER_IMAGE
 
 
-def _by_name(words: str, has_colour: bool) -> Kind | None:
+def _by_name(words: str, shape: tuple[int, ...]) -> Kind | None:
     """Returns None unless the name speaks against a camera."""
     rest = _DEPTH_DEVICE.sub("camera", words)
     if other := _OTHER_SENSE.search(rest):
-        return Kind.UNCLEAR if _COLOUR.search(rest, other.end()) else Kind.OTHER_IMAGE
+        # "rgb_camera/depth" is depth, but "depth_rgb" and a four-channel "rgb_depth" may be more.
+        start = 0 if shape[2:] == (4,) else other.end()
+        return Kind.UNCLEAR if _COLOUR.search(rest, start) else Kind.OTHER_IMAGE
     if _EITHER.search(rest):
         return Kind.UNCLEAR
     if other := _OTHER_SUBJECT.search(rest):
         # "front_camera/flow" is a flow, but "goal_camera" and "camera_id_2" may be cameras.
-        names_camera = _DEVICE.search(rest, other.end()) or re.search(r"\bcam\w* id\b", rest)
-        return Kind.UNCLEAR if has_colour and names_camera else Kind.OTHER_IMAGE
+        after = rest[other.end() :]
+        names_camera = _DEVICE.search(after) or _COLOUR.search(after) or other[0] == "id"
+        return Kind.UNCLEAR if names_camera and 3 in shape else Kind.OTHER_IMAGE
     if rest != words and not _COLOUR.search(rest):
-        return Kind.UNCLEAR if has_colour else Kind.OTHER_IMAGE
+        return Kind.UNCLEAR if 3 in shape else Kind.OTHER_IMAGE
     return None
