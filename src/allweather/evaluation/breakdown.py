@@ -5,6 +5,7 @@ of one fault than after others, that fault is the cause. How much it would cost 
 follow, since what one fault did goes on costing under the next.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,8 +14,9 @@ import numpy as np
 
 from allweather.evaluation.steps import Steps
 
-LEVEL = 0.05
+LEVEL = 0.025  # for each side of an adapter
 _DRAWS = 2000
+_PART_STEPS, _MAX_PARTS = 30, 20
 
 
 class Window(NamedTuple):
@@ -53,26 +55,42 @@ class Breakdown:
 def break_down(pairs: Sequence[tuple[Steps, Steps]], faults: Sequence[str]) -> Breakdown:
     """Takes each episode with its clean one. A fault that is on no frame loses NaN.
 
-    Chance is what the losses give when each episode's faults are shifted round by a random number
-    of steps. That keeps how long faults last and how losses linger, and breaks the link between.
+    Chance is what the losses give when the faults swap names at random in each part of an episode.
+    That keeps how long faults last and how losses linger, and breaks the link between the two.
     """
     rng, shape = np.random.default_rng(0), (len(WINDOWS), len(faults))
-    sums, shifted, frames = np.zeros(shape), np.zeros((*shape, _DRAWS)), np.zeros(len(faults))
+    sums, frames = np.zeros(shape), np.zeros(len(faults))
+    # Along the draws, the faults have their own names first.
+    surplus, exposure = (
+        np.zeros((len(WINDOWS), _DRAWS, len(faults))),
+        np.zeros((_DRAWS, len(faults))),
+    )
     for steps, clean in pairs:
-        ahead, count = losses_ahead(steps.rewards, clean.rewards), len(steps.rewards)
-        active = np.array([[fault in names for names in steps.faults] for fault in faults], float)
-        sums += ahead @ active.T
-        frames += active.sum(1)
-        by_shift = np.fft.irfft(np.fft.rfft(ahead)[:, None] * np.fft.rfft(active).conj(), count)
-        shifted += by_shift[..., rng.integers(count, size=_DRAWS)]
-    centre, spread = shifted.mean(-1), shifted.std(-1)
-    spread[spread <= 1e-6 * np.abs(shifted).max()] = (
-        np.inf
-    )  # no shift changes these but by rounding
-    by_chance = np.abs((shifted - centre[..., None]) / spread[..., None]).max((0, 1))
-    threshold = float(np.quantile(by_chance, 1 - LEVEL)) + 1e-6
-    lost = sums / np.where(frames > 0, frames, np.nan)
-    return Breakdown(lost, (sums - centre) / spread, threshold)
+        ahead = losses_ahead(steps.rewards, clean.rewards)
+        active = np.array([[fault in names for fault in faults] for names in steps.faults], float)
+        sums += ahead @ active
+        frames += active.sum(0)
+        centred = ahead - ahead.mean(1, keepdims=True)
+        centred[np.abs(centred) < 1e-9 * np.abs(ahead).max()] = 0  # rounding is no loss
+        for part in _parts(steps.faults):
+            names = np.tile(np.arange(len(faults)), (_DRAWS, 1))
+            names[1:] = rng.permuted(names[1:], axis=1)
+            surplus += (centred[:, part] @ active[part])[:, names]
+            exposure += (active[part].sum(0) * (1 - active.mean(0)))[names]
+    scores = surplus / np.sqrt(np.maximum(exposure, 1))
+    spread = scores.std((1, 2), keepdims=True)
+    scores /= np.where(spread > 0, spread, 1)
+    threshold = float(np.quantile(np.abs(scores).max((0, 2)), 1 - LEVEL)) + 1e-6
+    return Breakdown(sums / np.where(frames > 0, frames, np.nan), scores[:, 0], threshold)
+
+
+def _parts(faults: Sequence[frozenset[str]]) -> list[slice]:
+    """Cuts a long episode where the fault changes, so that a few such episodes can tell enough."""
+    least, cuts = max(_PART_STEPS, len(faults) // _MAX_PARTS), [0]
+    for t in range(1, len(faults) - least // 2):
+        if t - cuts[-1] >= least and faults[t] != faults[t - 1]:
+            cuts.append(t)
+    return [slice(*ends) for ends in itertools.pairwise([*cuts, len(faults)])]
 
 
 def losses_ahead(rewards: np.ndarray, clean: np.ndarray) -> np.ndarray:

@@ -168,11 +168,11 @@ def _by_step(
         return Ranking(finding, command=command)
     leading, window = clearest[0]
     assert window is not None
-    order = np.argsort(-leading.lost[window], kind="stable")
+    excess = leading.excess[window]
+    order = np.lexsort((-leading.lost[window], excess <= leading.threshold))
     largest = np.nanmax([np.abs(side.lost[window]) for side in sides])
     rows = [[faults[i], *(_lost(side, window, i, largest) for side in sides)] for i in order]
     where = f"Under {suite}" if leading is sides[0] else f"Under {suite} behind the adapter"
-    excess = leading.excess[window]
     if worst := [faults[i] for i in order if excess[i] > leading.threshold]:
         finding = f"{where}, most reward is lost after frames with {_listed(worst)}."
     else:
