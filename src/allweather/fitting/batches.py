@@ -23,6 +23,7 @@ from allweather.media.frames import Size, channels_first
 
 # A video hides the true background, so restoring that is guesswork and counts for little.
 HIDDEN_BACKGROUND_WEIGHT = 0.1
+HIGHEST_SEVERITY = 1.6  # as a multiple of the base, for those that are drawn from zero up
 STILLS_PER_CLIP = 3
 VALIDATION_CLIPS = 16
 MAX_STILLS_BYTES = 2**28
@@ -90,6 +91,12 @@ class Batch(NamedTuple):
     weight: Tensor
     task: Tensor
 
+    @classmethod
+    def of(cls, stacked: Tensor, task: Tensor) -> "Batch":
+        """Takes apart what `corrupt_run` returns."""
+        x, clean, foreground, mask, weight = stacked.split([3, 3, 3, 1, 1], dim=1)
+        return cls(to_unit(x), to_unit(clean), to_unit(foreground), mask, weight, task)
+
 
 def make_batch(
     frames: Frames,
@@ -103,29 +110,39 @@ def make_batch(
     The counts and the choice of operators come from the host, so nothing here waits for a GPU.
     `stills`, (N, H, W, 3) uint8 on the generator's device, are the backgrounds of video suites.
     """
-    full, foreground, masks, degraded, task = frames.map(lambda c: c.to(generator.device))
-    masks = torch.ones_like(full[..., :1]) if masks is None else masks[..., None]
-    foreground = full * masks if foreground is None else foreground
-    images = [full, foreground, 255 * masks, *([] if degraded is None else [degraded])]
-    stacked = torch.cat([channels_first(image) for image in images], 1).contiguous()
+    frames = frames.map(lambda column: column.to(generator.device))
+    stacked, task = stack_columns(frames), task_numbers(frames)
     if recipe.flips:
         flip = Draws([generator], len(stacked)).uniform(1, 1, 1) < 0.5
         stacked = torch.where(flip, stacked.flip(-1), stacked)
     rng = np.random.default_rng(generator.initial_seed())
     runs = zip(counts, stacked.split(list(counts.values())), strict=True)
     parts = [
-        _corrupt(entry, run, recipe, Draws([generator], len(run)), rng, stills)
+        corrupt_run(entry, run, recipe, Draws([generator], len(run)), rng, stills)
         for entry, run in runs
         if len(run)
     ]
     stacked = torch.cat(parts)
-    task = torch.zeros(len(full), dtype=torch.long, device=full.device) if task is None else task
     size, copies = cropping(stacked.shape[-2:], recipe)
     if size != stacked.shape[-2:]:
         stacked = _crop(stacked, size, copies, Draws([generator], copies * len(stacked)))
         task = task[:, None].expand(-1, copies).flatten()
-    x, clean, foreground, mask, weight = stacked.split([3, 3, 3, 1, 1], dim=1)
-    return Batch(to_unit(x), to_unit(clean), to_unit(foreground), mask, weight, task)
+    return Batch.of(stacked, task)
+
+
+def stack_columns(frames: Frames) -> Tensor:
+    """Joins the frames, their foreground, their masks and any degraded ones on the channel axis."""
+    full, foreground, masks, degraded = frames[:4]
+    masks = torch.ones_like(full[..., :1]) if masks is None else masks[..., None]
+    foreground = full * masks if foreground is None else foreground
+    images = [full, foreground, 255 * masks, *([] if degraded is None else [degraded])]
+    return torch.cat([channels_first(image) for image in images], 1).contiguous()
+
+
+def task_numbers(frames: Frames) -> Tensor:
+    if frames.tasks is None:
+        return torch.zeros(len(frames.full), dtype=torch.long, device=frames.full.device)
+    return frames.tasks
 
 
 def cropping(size: Sequence[int], recipe: Recipe) -> tuple[Size, int]:
@@ -138,7 +155,7 @@ def cropping(size: Sequence[int], recipe: Recipe) -> tuple[Size, int]:
 
 
 def _crop(stacked: Tensor, size: Size, copies: int, draw: Draws) -> Tensor:
-    """Cuts `copies` windows from each result of `_corrupt`. Half hold a pixel of the mask."""
+    """Cuts `copies` windows from each result of `corrupt_run`. Half hold a pixel of the mask."""
     height, width = stacked.shape[-2:]
     frame = torch.arange(len(stacked) * copies, device=stacked.device) // copies
     on_mask = (draw.uniform(1, 1) < 0.5) * stacked[frame, -2]
@@ -151,30 +168,39 @@ def _crop(stacked: Tensor, size: Size, copies: int, draw: Draws) -> Tensor:
     return windows.permute(0, 3, 1, 2)
 
 
-def _corrupt(
+def corrupt_run(
     entry: MixEntry,
     stacked: Tensor,
     recipe: Recipe,
     draw: Draws,
     rng: np.random.Generator,
     stills: Tensor | None,
+    held: tuple[Draws, Draws] | None = None,
 ) -> Tensor:
-    """Turns stacked columns of `Frames` into the stacked images of a `Batch`, still 0 to 255."""
+    """Turns stacked columns of `Frames` into the stacked images of a `Batch`, still 0 to 255.
+
+    `held` are the draws of the scene and of the severities, where those last from frame to frame.
+    """
+    scene, weather = held or (draw, draw)
     clean, foreground, mask, degraded = stacked.tensor_split([3, 6, 7], dim=1)
     if degraded.shape[1]:
         x = degraded
     elif isinstance(entry.scene, Video):
         assert stills is not None
-        x = swap_background(clean, mask / 255, entry.scene, stills, draw)
+        x = swap_background(clean, mask / 255, entry.scene, stills, scene)
     elif isinstance(entry.scene, Colours):
-        x = recolour(clean, mask / 255, entry.scene, draw)
+        x = recolour(clean, mask / 255, entry.scene, scene)
     else:
-        x = clean = torch.where(draw.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
+        x = clean = torch.where(scene.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
 
     extra = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in entry.then]
     for (operator, base), band in [(entry.mode, entry.band), *extra]:
         low, high = band or (base * (1 + side * recipe.severity_spread) for side in (-1, 1))
-        severity = (low + (high - low) * draw.uniform()).clamp(max=1)
+        severity = low + (high - low) * weather.uniform()
+        if recipe.from_zero_share:
+            from_zero = weather.uniform() * (high if band else HIGHEST_SEVERITY * base)
+            severity = torch.where(weather.uniform() < recipe.from_zero_share, from_zero, severity)
+        severity = severity.clamp(max=1)
         if operator.moves:
             together = torch.cat([x, clean, foreground, mask], 1)
             moved = operator(together, severity, draw, recipe.fixed_pixels)

@@ -43,6 +43,7 @@ class Frames(NamedTuple):
         masks: (N, H, W) bool. Without them only the repair is learnt.
         degraded: (N, H, W, 3) uint8: fixed inputs, in place of corrupting `full` afresh.
         tasks: (N,): the place of each frame's task in `task_names`.
+        ahead: (N,): how many frames follow each in its episode.
     """
 
     full: Tensor
@@ -50,6 +51,7 @@ class Frames(NamedTuple):
     masks: Tensor | None = None
     degraded: Tensor | None = None
     tasks: Tensor | None = None
+    ahead: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Frames":
         """Applies `function` to each column that is there."""

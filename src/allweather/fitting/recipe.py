@@ -38,6 +38,11 @@ class Recipe(Architecture):
         foreground_share: The share of inputs that show the foreground scene, not the full one.
         favour_hard: Draws a suite's corruptions in proportion to their recent loss, not evenly.
         severity_spread: Severities are drawn within this fraction of each operator's base.
+        from_zero_share: The share of severities that are instead drawn from zero up.
+        augment: Also changes the frames' colours and speed, so that other rooms look familiar.
+        side: The short side at which a Mender reads the weather, unless the frames are smaller.
+        detail: The width of a Mender's network at the frames' own size, or 0 for none.
+        structure_weight: How much a Mender's loss on edges and texture counts.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         crop: Frames with over twice the pixels of a square of this side are corrupted whole and
             then cropped to it. None keeps them whole.
@@ -62,6 +67,11 @@ class Recipe(Architecture):
     foreground_share: Share = 0.15
     favour_hard: bool = False
     severity_spread: Share = 0.1
+    from_zero_share: Share = 0.0
+    augment: bool = False
+    side: Annotated[int, Interval(ge=16, le=512)] = 96
+    detail: Annotated[int, Interval(ge=0, le=256)] = 16
+    structure_weight: Annotated[float, Interval(ge=0, le=100)] = 0.0
     fixed_pixels: bool = True
     crop: Annotated[int, Ge(16)] | None = None
     task_heads: bool = False

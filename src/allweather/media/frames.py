@@ -16,7 +16,7 @@ Size = tuple[int, int]
 
 MIN_SIDE = 8
 MAX_SIDE = 8192
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def check_frames(frames: object) -> np.ndarray:
@@ -64,7 +64,7 @@ def to_frames(x: Tensor, reuse: bool = False) -> np.ndarray:
 
 def to_grey(frames: np.ndarray) -> np.ndarray:
     """Converts (..., 3) uint8 RGB into (..., 1) uint8 luma."""
-    return np.rint(frames @ _LUMA).astype(np.uint8)[..., None]
+    return np.rint(frames @ LUMA).astype(np.uint8)[..., None]
 
 
 def resize_frames(frames: np.ndarray, size: Size) -> np.ndarray:
