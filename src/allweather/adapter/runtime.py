@@ -15,7 +15,7 @@ from annotated_types import Interval
 
 from allweather.adapter.backends.base import Output, Restorer, State, Traits
 from allweather.adapter.backends.foreign import CallableRestorer
-from allweather.adapter.backends.network import Network
+from allweather.adapter.backends.network import open_network
 from allweather.adapter.backends.onnx import Exported, OnnxRestorer, Session
 from allweather.adapter.scaling import BLEND, TILE, Rescaled
 from allweather.compute.weights import Weights, shipped_files, weights_file
@@ -222,12 +222,12 @@ def open_restorer(source: Source, device: str | torch.device, task: str | None) 
         return CallableRestorer(import_object(str(source), "restorer"), str(source))
     path = find_file(source)
     if path.suffix.lower() != ".onnx":
-        return Network(Weights.load(path, "adapter"), device, task)
+        return open_network(Weights.load(path, "adapter"), device, task)
     session = Session(path)
     if not (weights := session.weights()):
         return OnnxRestorer(session)
     exported = weights.config.get("exported_task")
-    network = Network(weights, device, task or exported)
+    network = open_network(weights, device, task or exported)
     # The graph is for a CPU, and holds only the mask head of the task that it was exported for.
     other_head = weights.config.get("task_heads") and task not in (None, exported)
     if other_head or network.device.type != "cpu":

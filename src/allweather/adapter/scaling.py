@@ -46,7 +46,7 @@ class Rescaled:
         traits = self.inner.traits
         if traits.size and traits.fixed_size:
             return traits.size
-        side = min(traits.size or size)
+        side = min(size if traits.any_size else traits.size or size)
         if self.scale:
             side = max(round(self.scale * min(size)), MIN_SIDE)
         factor = side / min(size)
@@ -80,9 +80,10 @@ class Rescaled:
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         """Equals one pass over the frames, unless the router chooses differently among tiles."""
-        if max(frames.shape[2:]) <= self.tile or frames.shape[2:] == self.inner.traits.size:
+        traits = self.inner.traits
+        if traits.any_size or max(frames.shape[2:]) <= self.tile or frames.shape[2:] == traits.size:
             return self.inner.step(frames, state, is_first, names)
-        stride, reach = self.inner.traits.stride, self.inner.traits.reach
+        stride, reach = traits.stride, traits.reach
         rows, columns = (_windows(side, self.tile, stride, reach) for side in frames.shape[2:])
         per_tile = len(state) // (len(rows) * len(columns))
         totals: Results = {}

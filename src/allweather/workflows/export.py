@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allweather.adapter.backends.base import Output
-from allweather.adapter.backends.network import Network
+from allweather.adapter.backends.network import Network, open_network
 from allweather.adapter.export import Export, write_onnx
 from allweather.adapter.runtime import Adapter, load_weights
 from allweather.core.errors import InputError
@@ -52,7 +52,7 @@ def resolve(
     check_replaceable(path, overwrite)
     require("onnx", "Exporting")
     require("onnxruntime", "Checking an export")
-    network = Network(load_weights(adapter), "cpu", task)
+    network = open_network(load_weights(adapter), "cpu", task)
     return Plan(network, Adapter(network, str(adapter), output).output, task, path, overwrite)
 
 

@@ -21,6 +21,7 @@ class Traits:
 
     Attributes:
         fixed_size: Whether it takes no other size than `size`.
+        any_size: Whether it takes each frame whole, at the frame's own size.
         stride: Shifting a frame by a multiple of this many pixels shifts its repair alike.
         reach: How many pixels away a change can still alter a repaired pixel.
         device: Where it takes its frames. `Adapter` describes the other fields.
@@ -29,6 +30,7 @@ class Traits:
     output: Output = "restored"
     size: Size | None = None
     fixed_size: bool = False
+    any_size: bool = False
     tasks: tuple[str, ...] = ()
     scenes: tuple[str, ...] = ()
     hash: str | None = None

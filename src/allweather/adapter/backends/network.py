@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allweather.adapter.backends.base import Results, State, Traits
+from allweather.adapter.backends.base import Restorer, Results, State, Traits
 from allweather.adapter.models.aco_moe import (
     AcoMoe,
     Architecture,
@@ -16,6 +16,7 @@ from allweather.adapter.models.aco_moe import (
     to_unit,
 )
 from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.mender import Memory, Mender, MenderShape
 from allweather.adapter.models.monitor import Monitor
 from allweather.compute.acceleration import Graphed
 from allweather.compute.devices import autocast, make_fork_safe, pick_device
@@ -23,8 +24,10 @@ from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 
 
-def build_net(config: Mapping[str, Any]) -> AcoMoe:
+def build_net(config: Mapping[str, Any]) -> AcoMoe | Mender:
     """Builds the untrained network that a weight file's config describes."""
+    if config.get("model") == "mender":
+        return Mender(MenderShape(**config["architecture"]))
     specialist = config.get("specialist")
     return AcoMoe(
         Architecture(**config["architecture"]),
@@ -33,7 +36,7 @@ def build_net(config: Mapping[str, Any]) -> AcoMoe:
     )
 
 
-def load_net(weights: Weights) -> AcoMoe:
+def load_net(weights: Weights) -> AcoMoe | Mender:
     """Rebuilds a trained network, with its monitor if it has one."""
     with weights.trusting_config(), torch.random.fork_rng(devices=[]):
         net = build_net(weights.config)
@@ -43,15 +46,26 @@ def load_net(weights: Weights) -> AcoMoe:
     return net
 
 
-class Network:
-    """Runs a weight file through PyTorch, with the mask head whose number is `head`."""
+def open_network(weights: Weights, device: str | torch.device, task: str | None) -> "Network":
+    """Returns the restorer for a weight file. `task` picks among mask heads, if it has several."""
+    net = load_net(weights)
+    if isinstance(net, Mender):
+        return MenderNetwork(net, weights, device, task)
+    return MoeNetwork(net, weights, device, task)
+
+
+class Network(Restorer):
+    """Runs a weight file through PyTorch.
+
+    A CPU keeps float32, so that results do not depend on which processor it is.
+    """
 
     def __init__(self, weights: Weights, device: str | torch.device, task: str | None) -> None:
         make_fork_safe()
         self.weights = weights
         self.device = pick_device(device)
         self._arguments = weights, device, task
-        net, config = load_net(weights), weights.config
+        config = weights.config
         with weights.trusting_config():
             self.size = config["size"][0], config["size"][1]
             self.traits = Traits(
@@ -62,11 +76,54 @@ class Network:
                 hash=weights.hash,
                 provenance=weights.provenance,
                 has_mask=config.get("masks", True),
-                has_monitor=net.monitor is not None,
-                stride=net.shape.stride,
-                reach=net.shape.reach,
+                has_monitor=bool(config.get("monitor")),
                 device=self.device,
             )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker process builds its own network and CUDA graphs.
+        return open_network, self._arguments
+
+
+class MenderNetwork(Network):
+    """Runs a Mender at each frame's own size. Its state is the `Memory`."""
+
+    def __init__(
+        self, net: Mender, weights: Weights, device: str | torch.device, task: str | None
+    ) -> None:
+        super().__init__(weights, device, task)
+        self.traits.any_size = True
+        self._net = net.to(self.device).eval().requires_grad_(False)
+        self._graphed = Graphed(self._infer_on_gpu)
+
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        x = to_unit(frames)
+        memory = [part * ~is_first.view(-1, 1, 1, 1) for part in state or self._net.blank(x)]
+        if x.is_cuda:
+            repair, after = self._graphed(x, *memory)
+            # The graph's next call overwrites what it returned.
+            results = {name: read_off(name, x, repair).clone() for name in names}
+            return results, tuple(part.clone() for part in after)
+        rows = zip(x.split(1), *(part.split(1) for part in memory), strict=True)
+        mended = [(one, self._net(one, Memory(*last))) for one, *last in rows]
+        results = {n: torch.cat([read_off(n, one, m.repair) for one, m in mended]) for n in names}
+        return results, tuple(map(torch.cat, zip(*(m.memory for _, m in mended), strict=True)))
+
+    def _infer_on_gpu(self, x: Tensor, *memory: Tensor) -> tuple[Repair, Memory]:
+        with autocast(self.device):
+            return self._net(x, Memory(*memory))[:2]
+
+
+class MoeNetwork(Network):
+    """Runs ACO-MoE, with the mask head whose number is `head`. It has no state."""
+
+    def __init__(
+        self, net: AcoMoe, weights: Weights, device: str | torch.device, task: str | None
+    ) -> None:
+        super().__init__(weights, device, task)
+        self.traits.stride, self.traits.reach = net.shape.stride, net.shape.reach
         if net.mask_heads > 1 and task not in self.traits.tasks:
             raise InputError(
                 f"This adapter has a mask head for each of {', '.join(self.traits.tasks)}. "
@@ -80,14 +137,9 @@ class Network:
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         x = to_unit(frames)
-        # A CPU keeps float32, so that results do not depend on which processor it is.
         judge = "confidence" in names
         repair = self._graphed(x) if x.is_cuda else self._frozen(x, self.head, judge)
         return {name: read_off(name, x, repair) for name in names}, state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A worker process builds its own network and CUDA graphs.
-        return Network, self._arguments
 
     def _infer_on_gpu(self, x: Tensor) -> Repair:
         with autocast(self.device):
