@@ -170,7 +170,8 @@ def test_the_masks_of_several_large_cameras_are_collected(mine):
     assert (file.header["groups"], file.shapes["frames"]) == ([0, 0, 1, 1], (224, 224, 3))
     front, wrist, *_ = file.read()
     assert np.array_equal(front["masks"], mine.red(front["frames"]))
-    assert (wrist["masks"] == front["masks"]).mean() > 0.999
+    assert wrist["frames"].shape == (3, 112, 112, 3)
+    assert np.array_equal(wrist["masks"], mine.red(wrist["frames"]))
 
 
 def test_masks_from_a_callback_or_not_at_all(mine, caplog):

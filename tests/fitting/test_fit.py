@@ -175,7 +175,7 @@ def test_frames_to_come_give_the_plan_of_their_file(small_data, tmp_path, caplog
         ({"ablation": "rgb-only"}, "need masks"),
         ({"task_heads": True}, "name their task"),
         ({"backgrounds": "clips"}, "replaces no background"),
-        ({"data": [DataSpec((32, 32), True), DataSpec((32, 48), True)]}, "would differ"),
+        ({"data": [DataSpec((32, 32), True), DataSpec((32, 48), False)]}, "would differ"),
     ],
 )
 def test_a_fit_is_checked_before_its_frames_exist(options, message):

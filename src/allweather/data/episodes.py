@@ -96,7 +96,8 @@ class EpisodeFile:
     Attributes:
         header: What the writer recorded: the task, the scene, the provenance.
         lengths: The number of rows of each episode.
-        shapes: The shape of one row of each column.
+        shapes: The shape of one row of each column, in the first episode.
+        frame_shapes: That of each episode's frames, which may differ in size.
     """
 
     def __init__(self, path: Path) -> None:
@@ -111,6 +112,7 @@ class EpisodeFile:
                 raise InputError(f"{path} holds no episode. Collect it again.")
             self.lengths = [len(next(iter(group.values()))) for group in groups]
             self.shapes = {name: column.shape[1:] for name, column in groups[0].items()}
+            self.frame_shapes = [g["frames"].shape[1:] if "frames" in g else () for g in groups]
 
     def read(self, names: Sequence[str] | None = None) -> Iterator[Columns]:
         """Yields the named columns, or all, of each episode in turn."""

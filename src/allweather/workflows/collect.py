@@ -1,5 +1,6 @@
 """`collect`: recording clean frames, foregrounds and masks as an episode file."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -28,8 +29,8 @@ from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import RenderMode
 from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
-from allweather.fitting.data import DataSpec
-from allweather.media.frames import resize_frames, resize_masks
+from allweather.fitting.data import IMAGES, DataSpec
+from allweather.media.frames import resize_masks
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
 from allweather.rollout.check import Findings, check_run, fingerprint, open_episode
 from allweather.rollout.policy import Policy, ScriptPolicy
@@ -42,7 +43,6 @@ BATCH = 4
 EPISODE_STEPS = 124
 MIN_LONG_EPISODES = 8
 MAX_PARTS = 200
-IMAGES = ("frames", "foreground", "masks", "degraded")
 
 
 @dataclass(frozen=True)
@@ -261,17 +261,18 @@ def _record_truth(plan: Plan, spool: Spool, obs: np.ndarray, info: Info) -> dict
         row["audit_mode"] = np.bytes_(info["corruption"].encode())
         row["audit_severity"] = info["severity"]
         row |= {f"{key}s": info[key] for key in ("distractor", "background") if key in info}
-    return row | {name: [spool.put(name, image)] for name, image in images.items()}
+    return row | {name: [spool.put(f"{name}/0", image)] for name, image in images.items()}
 
 
 def _record_cameras(plan: Plan, spool: Spool, obs: Any, info: Info) -> dict[str, Any]:
-    """Keeps each camera's newest frame and its mask, all at the size of the largest."""
-    cameras, size = plan.task.cameras, plan.task.size
-    frames = [resize_frames(c.read(info.get("camera_obs", obs))[-1:], size)[0] for c in cameras]
-    row = {"frames": [spool.put("frames", frame) for frame in frames]}
-    if plan.data.has_masks:
-        masks = [resize_masks(info["mask"][camera.name][None], size)[0] for camera in cameras]
-        row["masks"] = [spool.put("masks", mask) for mask in masks]
+    """Keeps each camera's newest frame and its mask, at that camera's size."""
+    row = collections.defaultdict(list)
+    for number, camera in enumerate(plan.task.cameras):
+        frame = camera.read(info.get("camera_obs", obs))[-1]
+        row["frames"].append(spool.put(f"frames/{number}", frame))
+        if plan.data.has_masks:
+            mask = resize_masks(info["mask"][camera.name][None], frame.shape[:2])[0]
+            row["masks"].append(spool.put(f"masks/{number}", mask))
     return row
 
 
@@ -279,6 +280,6 @@ def _views(columns: Columns, spool: Spool) -> Views:
     """Makes an episode of each camera. A column of images is (T, cameras) offsets in the spool."""
     images = [name for name in IMAGES if name in columns]
     return [
-        {**columns, **{name: spool.column(name, columns[name][:, camera]) for name in images}}
-        for camera in range(columns["frames"].shape[1])
+        {**columns, **{name: spool.column(f"{name}/{i}", columns[name][:, i]) for name in images}}
+        for i in range(columns["frames"].shape[1])
     ]

@@ -82,7 +82,7 @@ def resolve(
     """Trains an adapter on collected frames or on clean footage. The same call resumes it.
 
     Args:
-        data: Episode files from `collect`, all of one frame size.
+        data: Episode files from `collect`. Their frames may differ in size.
         out: The run folder, for the adapter, `metrics.jsonl` and the picture panels. Required.
         videos: Clean footage, in place of `data`: a video, a frame folder, or a folder of either.
             A part is held out, and scored in `report.html` and `scores.jsonl`.
@@ -159,10 +159,10 @@ def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
         raise InputError("Give at least one episode file. `allweather collect` makes one.")
     files = open_files([Path(item) for item in listed if not isinstance(item, DataSpec)])
     specs = [*map(DataSpec.of, files), *(item for item in listed if isinstance(item, DataSpec))]
-    if len({(*spec.size, spec.has_masks) for spec in specs}) > 1:
+    if len({spec.has_masks for spec in specs}) > 1:
         raise InputError(
-            "These episode files would differ in their frame size or in having masks. Collect "
-            "them in the same way, or fit them apart."
+            "These episode files would differ in having masks. Collect them in the same way, or "
+            "fit them apart."
         )
     return files, specs
 
@@ -183,7 +183,7 @@ def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, 
 def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
     """Trains an adapter in the run folder, or resumes it there."""
     recipe, seed, device = plan.recipe, plan.seed, plan.device
-    spec, tasks = DataSpec.of(files[0]), task_names(files)
+    spec, tasks = DataSpec.of(*files), task_names(files)
     check_memory(recipe, spec.size, device, len(tasks))
     started = time.monotonic()
     config = {
