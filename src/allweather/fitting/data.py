@@ -231,7 +231,8 @@ def _empty(
 
 
 def _check_memory(files: Sequence[EpisodeFile], views: Sequence[_View]) -> None:
-    channels = sum(1 if name == "masks" else 3 for name in _images(files[0]))
+    names = {name for file in files for name in _images(file)}
+    channels = sum(1 if name == "masks" else 3 for name in names)
     pixels = sum(view.length * math.prod(view.size) for view in views)
     rows = sum(view.length for view in views)
     check_fits(f"These {rows} frames", channels * pixels, "Fit on fewer.")
