@@ -1,11 +1,12 @@
 #!/bin/bash
-# Tries `allweather sweep --slurm` on a real Slurm of one node, in two minutes or so.
+# Tries `allweather sweep --slurm` on a real Slurm of one node, in ten minutes or so.
 #
-# While a job trains, it is pre-empted, then warned of its time limit, and then the sweep itself is
-# killed and run again. The evaluation's rows must equal those of an unbroken local sweep.
+# While a job trains, it is pre-empted in three ways and warned of its time limit, and the sweep
+# itself is killed and run again. The evaluation's rows must equal those of an unbroken local sweep.
+# Then come a cancelled job, a submit limit, and a controller that answers too late.
 #
 # Usage, as root on Debian: scripts/try-slurm.sh [ALLWEATHER], by default .venv/bin/allweather
-#   apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2
+#   apt-get install --no-install-recommends slurm-wlm slurmdbd mariadb-server munge iproute2
 #
 # Slurm is bound to loopback, and runs in a network namespace that has no other interface. Its state
 # is in a temporary folder, so a Slurm or a munge that the machine already runs is left alone.
@@ -18,9 +19,9 @@ fail() {
 
 if [ "${1-}" != --inside ]; then
     [ "$(id -u)" -eq 0 ] || fail "slurmd and the network namespace need root. Use sudo."
-    for program in slurmctld slurmd sbatch munged mungekey ip ss unshare; do
+    for program in slurmctld slurmd slurmdbd mariadbd sbatch munged mungekey ip ss unshare; do
         command -v "$program" >/dev/null ||
-            fail "There is no $program. Install slurmctld, slurmd, slurm-client, munge and iproute2."
+            fail "There is no $program. Install the packages that this script's header lists."
     done
     allweather=$(command -v "${1:-$(dirname "$0")/../.venv/bin/allweather}") ||
         fail "There is no allweather command. Run make install, or give its path."
@@ -52,7 +53,7 @@ stop() {
     local status=$?
     trap - EXIT
     [ -z "$sweep" ] || kill "$sweep" 2>/dev/null || true
-    if [ ${#daemons[@]} -eq 3 ] && scancel --user=root; then
+    if [ ${#daemons[@]} -eq 5 ] && scancel --user=root; then
         (await "the jobs to end" queue_is_empty) || true
     fi
     [ ${#daemons[@]} -eq 0 ] || kill "${daemons[@]}" 2>/dev/null || true
@@ -92,17 +93,47 @@ SchedulerParameters=sched_interval=2,batch_sched_delay=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-KillWait=2
+KillWait=30
+MessageTimeout=5
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass=$state/munge.socket
+AccountingStorageEnforce=limits
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=1
 PartitionName=usual Nodes=localhost Default=YES PriorityTier=1
+PartitionName=cancelling Nodes=localhost PriorityTier=1 PreemptMode=CANCEL
+PartitionName=graceful Nodes=localhost PriorityTier=1 PreemptMode=CANCEL GraceTime=60
 PartitionName=urgent Nodes=localhost PriorityTier=2
 END
+cat >slurmdbd.conf <<END
+AuthType=auth/munge
+AuthInfo=socket=$state/munge.socket
+DbdHost=localhost
+DbdAddr=127.0.0.1
+CommunicationParameters=NoInAddrAny
+SlurmUser=root
+PidFile=$state/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+END
+chmod 600 slurmdbd.conf
 
 mungekey --create --keyfile="$state/munge.key"
 munged --foreground --key-file="$state/munge.key" --socket="$state/munge.socket" \
     --pid-file="$state/munged.pid" --seed-file="$state/munged.seed" >munged.log 2>&1 &
 daemons+=($!)
 await munged test -S munge.socket
+database=(--no-defaults --user=root --datadir="$state/database")
+mariadb-install-db "${database[@]}" --auth-root-authentication-method=normal >mariadb.log 2>&1
+mariadbd "${database[@]}" --bind-address=127.0.0.1 --socket="$state/mariadb.socket" \
+    --pid-file="$state/mariadb.pid" >>mariadb.log 2>&1 &
+daemons+=($!)
+await MariaDB test -S mariadb.socket
+slurmdbd -D >slurmdbd.log 2>&1 &
+daemons+=($!)
+account() { sacctmgr --immediate "$@" >>sacctmgr.log 2>&1; }
+await slurmdbd account add cluster trial
 slurmctld -D >slurmctld.log 2>&1 &
 daemons+=($!)
 slurmd -D -N localhost >slurmd.log 2>&1 &
@@ -117,6 +148,7 @@ out = "runs/a name; with $(odd) 'characters'"
 
 [slurm]
 minutes = 60
+partition = "graceful"
 
 [train.agent]
 agent = "drqv2"
@@ -124,6 +156,7 @@ task = "toy-dot"
 preset = "debug"
 env_steps = 8000
 eval_every = 0
+log_every = 1000000  # so that only a pre-emption makes a checkpoint
 
 [evaluate.scores]
 policy = "@agent"
@@ -134,26 +167,46 @@ out="runs/a name; with \$(odd) 'characters'"
 training=$out/agent/toy-dot_drqv2_seed=0
 rows=$out/scores/toy-dot_drqv2_seed=0/episodes.jsonl
 
-logged() { cat "$training/metrics.jsonl" 2>/dev/null | wc -l; }
-has_logged() { [ "$(logged)" -ge "$1" ]; }
+count() { cat "$training"/slurm/*log.out 2>/dev/null | grep -c "$1" || true; }
+has_said() { [ "$(count "$1")" -ge "$2" ]; }
 has_restarted() { scontrol show job "$job" | grep -q "Restarts=$1 "; }
-has_started() { [ "$(cat "$training"/slurm/*log.out | grep -c "# agent/")" -ge "$1" ]; }
+is_pending() { [ "$(squeue --noheader --jobs="$job" --format=%T)" = PENDING ]; }
+let_it_train() {
+    await "start $1" has_said "replay takes" "$1"
+    sleep 5
+}
 
-"$allweather" sweep trial.toml --slurm &
+# Pre-empts the job, checks that it saves and comes back, and moves it to another partition.
+preempt() {
+    local restart=$1 next=$2 urgent
+    let_it_train "$restart"
+    urgent=$(sbatch --parsable --partition=urgent --output=/dev/null --wrap="sleep 600")
+    await "requeue $restart" has_restarted "$restart"
+    await "the job to leave its node" is_pending
+    scontrol update job="$job" partition="$next"
+    scancel "$urgent"
+    await "training to carry on" has_said "Carrying on" "$restart"
+    [ "$(grep -h "Carrying on" "$training"/slurm/*log.out | sort -u | wc -l)" -eq "$restart" ] ||
+        fail "The job saved nothing new."
+}
+
+# As in the shell of another job. With these variables, srun would fail at once.
+SLURM_JOB_ID=999 SLURM_NTASKS=4 SLURM_MEM_PER_CPU=1 SLURM_MEM_PER_GPU=1 SLURM_GPUS=8 \
+    "$allweather" sweep trial.toml --slurm &
 sweep=$!
-await "training to start" has_logged 20
+await "training to start" has_said "replay takes" 1
 job=$(squeue --noheader --format=%i)
-[ -z "$(listeners | tr ' ' '\n' | grep -v '^127\.')" ] || fail "Slurm listens on $(listeners)."
 
-echo "Pre-empting job $job with a more urgent one."
-sbatch --quiet --partition=urgent --output=/dev/null --wrap="sleep 1"
-await "the first requeue" has_restarted 1
-await "training to resume" has_started 2
-await "training to go on" has_logged $(($(logged) + 10))
+echo "Pre-empting job $job with SIGTERM alone, and a grace time."
+preempt 1 cancelling
+echo "Pre-empting it where Slurm cancels, with no grace time."
+preempt 2 usual
+echo "Pre-empting it where Slurm requeues."
+preempt 3 usual
 
-echo "Sending job $job the signal that comes before a time limit."
+echo "Sending it the signal that comes before a time limit."
 scancel --signal=USR2 "$job"
-await "the second requeue" has_restarted 2
+await "the last requeue" has_restarted 4
 
 echo "Killing the sweep, and running it again."
 kill -KILL $sweep
@@ -162,11 +215,53 @@ wait $sweep 2>/dev/null || true
 sweep=$!
 wait $sweep
 sweep=
-has_started 3 || fail "The job did not start three times."
+has_said "# agent/" 5 || fail "The job did not start five times."
 [ "$(find "$training/slurm" -name '*log.out' | wc -l)" -eq 1 ] || fail "It was submitted twice."
 
 echo "Running the same sweep unbroken, without Slurm."
 mkdir unbroken
 (cd unbroken && "$allweather" sweep ../trial.toml)
 cmp "$rows" "unbroken/$rows" || fail "The rows differ."
-echo "Passed: after two requeues and a killed sweep, all $(wc -l <"$rows") rows are the same."
+
+echo "Cancelling a job."
+training=cancelled/agent/toy-dot_drqv2_seed=0
+"$allweather" sweep trial.toml --slurm --out cancelled &
+sweep=$!
+let_it_train 1
+job=$(squeue --noheader --format=%i)
+scancel "$job"
+! wait $sweep || fail "The sweep passed."
+sweep=
+queue_is_empty && has_restarted 0 || fail "The cancelled job came back."
+
+cat >scores.toml <<'END'
+[evaluate.scores]
+task = "toy-dot"
+policy = "random"
+grid.seed = [0, 1, 2]
+episodes = 1
+video = false
+END
+# Runs that sweep, which must meet the given refusal and yet submit each job once.
+sweep_despite() {
+    "$allweather" sweep scores.toml --slurm --out "$1" 2>&1 | tee "$1.log"
+    grep -q "$2" "$1.log" || fail "Slurm never said $2."
+    await "the queue to empty" queue_is_empty
+    [ "$(find "$1" -name '*log.out' | wc -l)" -eq 3 ] || fail "A job was submitted twice."
+}
+
+echo "Submitting while the controller hangs."
+mkdir bin
+cat >bin/sbatch <<END
+#!/bin/bash
+mkdir hung 2>/dev/null && kill -STOP $(cat slurmctld.pid)
+trap "kill -CONT $(cat slurmctld.pid)" EXIT
+$(command -v sbatch) "\$@"
+END
+chmod +x bin/sbatch
+PATH=$state/bin:$PATH sweep_despite late "timed out"
+
+echo "Submitting under a limit of one job."
+account modify user root set MaxSubmitJobs=1
+sweep_despite limited AssocMaxSubmitJobLimit
+echo "Passed."

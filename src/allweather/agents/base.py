@@ -172,12 +172,14 @@ class Agent:
         stages: Lists a run's stages from its settings, and refuses what would fail later.
         load: Rebuilds a policy from the weights that its last stage exported.
         frames: Those of the presets that have other frames than the agent's usual ones.
+        code: For a user's agent, returns a hash of its code.
     """
 
     presets: Mapping[str, AgentSettings]
     stages: Callable[[Any, Setup], Iterable[Stage]]
     load: Callable[[Weights, torch.device], Policy]
     frames: Mapping[str, PresetFrames] = field(default_factory=dict)
+    code: Callable[[], str | None] = lambda: None
 
 
 def stored_spec(policy: Weights) -> PolicySpec:

@@ -1,5 +1,7 @@
 """The agents by name."""
 
+import dataclasses
+import functools
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -9,6 +11,7 @@ from allweather.agents.base import Agent
 from allweather.agents.pixel import PixelLearner, pixel_agent
 from allweather.agents.schedule import Schedule
 from allweather.core.errors import InputError, unknown
+from allweather.core.fingerprint import partial_hash
 from allweather.core.imports import wrap_user_errors
 
 ENTRY_POINTS = "allweather.agents"
@@ -46,7 +49,9 @@ def register_agent(name: str, learner: type[PixelLearner], presets: Mapping[str,
     named = isinstance(presets, Mapping) and "default" in presets
     if not named or not all(isinstance(preset, Schedule) for preset in presets.values()):
         raise InputError('`presets` maps names to Schedules, as in {"default": Schedule()}.')
-    AGENTS[name] = pixel_agent(learner, dict(presets))
+    # It is hashed once, when its module is whole and before it has run.
+    code = functools.cache(lambda: partial_hash(learner, type(presets["default"])))
+    AGENTS[name] = dataclasses.replace(pixel_agent(learner, dict(presets)), code=code)
 
 
 def agent_names() -> list[str]:

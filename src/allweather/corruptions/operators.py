@@ -16,6 +16,7 @@ from torch import Tensor
 
 from allweather.core.errors import InputError, check_choice, check_range
 from allweather.core.files import short_hash
+from allweather.core.fingerprint import partial_hash
 from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.seeds import derive_seed
 from allweather.corruptions import vdcs
@@ -114,6 +115,11 @@ class UserFormula:
             if np.array_equal(once, again):
                 content += once.tobytes()
         return short_hash(content)
+
+    @functools.cached_property
+    def code(self) -> str:
+        """Adds to `hash` the function's helpers and values, once the test frame has loaded any."""
+        return partial_hash(self.hash, self.function)
 
     def _apply(self, frame: np.ndarray, severity: float, seed: list[int]) -> np.ndarray:
         if severity == 0:

@@ -1,9 +1,12 @@
 """Suites and their changes to the scene, the named ones, and how a name becomes a suite."""
 
+import contextlib
 import dataclasses
+import functools
 import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,10 +15,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from allweather.core.errors import InputError, check_choice, check_range, unknown
-from allweather.core.files import read_toml, short_hash
+from allweather.core.files import StrPath, read_toml, short_hash
 from allweather.corruptions import operators, vdcs
 from allweather.corruptions.operators import OPERATORS, Operator, UserFormula, UserFunction
 from allweather.corruptions.schedule import STAY, Chain, Mode, check_transitions, even_transitions
+
+log = logging.getLogger(__name__)
 
 MAX_CHAINS = 16
 MAX_MODES = 256
@@ -96,6 +101,15 @@ class Suite:
         return short_hash(json.dumps([self.version, fixed_pixels, chains, scene, clips]))
 
     @property
+    def code(self) -> str:
+        """A hash of the user's operators with all that they reach, or "" if it has none.
+
+        Reuse depends on it as well. It is no part of `hash`, which is the same on every machine.
+        """
+        formulas = [mode.operator.formula for mode in self.modes]
+        return "".join(formula.code for formula in formulas if isinstance(formula, UserFormula))
+
+    @property
     def modes(self) -> list[Mode]:
         """Each operator of the chains, with its base severity."""
         return list(dict.fromkeys(mode for chain in self.chains for mode in chain.modes))
@@ -140,7 +154,7 @@ BUILT_IN = (
     Suite("storm", (_chain(operators.VDCS, STAY, band=(0.3, 1.0)),) * 3, _VIDEO_HARD),
 )
 SUITES = {suite.name: suite for suite in BUILT_IN}
-_RESERVED = frozenset([*SUITES, *OPERATORS])
+RESERVED = frozenset([*SUITES, *OPERATORS])
 
 
 def get_suite(name: "str | Suite") -> Suite:
@@ -157,9 +171,9 @@ def get_suite(name: "str | Suite") -> Suite:
         return name
     if not isinstance(name, str):
         raise InputError(f"A suite is given by its name, such as 'vdcs'; got {name!r}.")
-    if "+" not in name or (name.endswith(".toml") and Path(name).is_file()):
-        return _single(name)
-    parts = [_single(part.strip()) for part in name.split("+")]
+    parts = [_single(part) for part in suite_parts(name)]
+    if len(parts) == 1:
+        return parts[0]
     for part in parts[1:]:
         if part.scene:
             raise InputError(
@@ -171,6 +185,33 @@ def get_suite(name: "str | Suite") -> Suite:
         raise InputError(f"A suite stacks at most {MAX_CHAINS} schedules; got {len(chains)}.")
     size = next((part.size for part in parts if part.size), None)
     return Suite(name, chains, parts[0].scene, size, 1 + sum(part.version - 1 for part in parts))
+
+
+def suite_parts(name: str) -> list[str]:
+    """Splits a name at each "+", unless it is a file's."""
+    if "+" not in name or (_is_toml(name) and Path(name).is_file()):
+        return [name]
+    return [part.strip() for part in name.split("+")]
+
+
+def named_code(name: str) -> list[str]:
+    """Lists each `module:function` that `get_suite` would import, and imports none.
+
+    >>> named_code("video-hard+faults:smear@0.9+rain")
+    ['faults:smear']
+    """
+    parts = suite_parts(name)
+    return _code_in([m for p in parts for m in (_read(p)["modes"] if _is_toml(p) else [p])])
+
+
+def stored_suite(name: str, source: StrPath) -> str:
+    """Returns the name of a suite that a file of data or weights gave. It may not name code."""
+    if code := _code_in([part for part in suite_parts(name) if not _is_toml(part)]):
+        raise InputError(
+            f"{source} was made under the suite {name}, which imports {', '.join(code)}. If you "
+            "trust that code, name the suite yourself, with --suite."
+        )
+    return name
 
 
 def suite_names(suites: "str | Suite | Sequence[str | Suite]") -> list[str]:
@@ -226,7 +267,7 @@ def _check_new_name(name: str) -> None:
     """Refuses the name of a built-in suite or operator, and one that a suite cannot spell."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
         raise InputError(f"A name has only letters, digits, '_' and '-'; got {name!r}.")
-    if name in _RESERVED:
+    if name in RESERVED:
         raise InputError(
             f"{name} is built in, and published results rely on it. Choose another name."
         )
@@ -235,8 +276,8 @@ def _check_new_name(name: str) -> None:
 def _single(name: str) -> Suite:
     if name in SUITES:
         return SUITES[name]
-    if name.endswith(".toml"):
-        return _read(name)
+    if _is_toml(name):
+        return _from_file(name)
     operator = name.partition("@")[0]
     if operator in SUITES:
         raise InputError(f"Only one operator takes a severity, as in rain@0.9; got {name!r}.")
@@ -261,11 +302,7 @@ def _markov(
     transitions: ArrayLike | None = None,
     stay: float | None = None,
 ) -> Suite:
-    is_list = isinstance(modes, list | tuple) and all(isinstance(mode, str) for mode in modes)
-    if not is_list or not 1 <= len(modes) <= MAX_MODES:
-        raise InputError(
-            f'`modes` lists 1 to {MAX_MODES} names, such as ["clean", "rain@0.9"]; got {modes!r}.'
-        )
+    _check_modes(modes)
     if transitions is None:
         matrix = even_transitions(len(modes), STAY if stay is None else stay)
     elif stay is None:
@@ -275,12 +312,52 @@ def _markov(
     return Suite(name, (Chain(tuple(map(_mode, modes)), matrix),))
 
 
-def _read(name: str) -> Suite:
+def _check_modes(modes: object) -> None:
+    if (
+        not isinstance(modes, list | tuple)
+        or not all(isinstance(mode, str) for mode in modes)
+        or not 1 <= len(modes) <= MAX_MODES
+    ):
+        raise InputError(
+            f'`modes` lists 1 to {MAX_MODES} names, such as ["clean", "rain@0.9"]; got {modes!r}.'
+        )
+
+
+def _is_toml(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def _code_in(modes: Sequence[str]) -> list[str]:
+    names = (mode.partition("@")[0] for mode in modes)
+    return list(dict.fromkeys(name for name in names if ":" in name))
+
+
+def _read(name: str) -> dict[str, Any]:
     """Reads a TOML file whose keys are the arguments of `register_suite`."""
-    settings = read_toml(Path(name))
-    try:
+    settings = read_toml(Path(name).expanduser())
+    with _in_file(name):
         for key in settings:
             check_choice("key", key, ("modes", "transitions", "stay"))
+        _check_modes(settings.get("modes", ()))
+    return settings
+
+
+def _from_file(name: str) -> Suite:
+    settings = _read(name)
+    if code := _code_in(settings["modes"]):
+        _announce(Path(name).absolute(), ", ".join(code))
+    with _in_file(name):
         return _markov(name, **settings)
+
+
+@functools.cache
+def _announce(file: Path, code: str) -> None:
+    log.warning("%s names Python code, which is now imported: %s.", file.name, code)
+
+
+@contextlib.contextmanager
+def _in_file(name: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"In the suite file {name}: {error}") from None

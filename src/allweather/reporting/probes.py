@@ -34,8 +34,8 @@ def find_probes(folders: Sequence[Path]) -> list[Probe]:
     """Reads the finished probes in and under the folders. Of two that are alike, one counts."""
     found: dict[tuple[object, ...], Probe] = {}
     for folder in folders:
-        for path in sorted(folder.rglob("probe-config.json")):
-            if path.with_name("probe.json").is_file():
+        for path in sorted(path for _, _, paths in files.walk(folder) for path in paths):
+            if path.name == "probe-config.json" and path.with_name("probe.json").is_file():
                 probe = _read(path)
                 found.setdefault(probe[:-1], probe)
     return [found[key] for key in sorted(found)]

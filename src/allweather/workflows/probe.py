@@ -28,7 +28,7 @@ from allweather.core.provenance import provenance
 from allweather.core.runs import REPORT
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.backgrounds import THUMBNAIL
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import get_suite, stored_suite
 from allweather.data.episodes import StoredEpisodes
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.task import EnvConfig, task_clips
@@ -243,7 +243,7 @@ def resolve(
         raise InputError(f"{run} was trained on {spec.task}. Leave --task out.")
     stored = None if data is None else StoredEpisodes(data, task.name)
     if stored:
-        if suite or policy or backgrounds:
+        if suite not in (None, stored.suite) or policy or backgrounds:
             raise InputError("`data` fixes the episodes. Leave out suite, policy, backgrounds.")
         if stored.repeat != spec.action_repeat:
             raise InputError(
@@ -255,8 +255,8 @@ def resolve(
                 f"A probe needs {probes.MIN_EPISODES} episodes, and {stored.path} has "
                 f"{len(stored.lengths)}. Collect more frames, or shorter episodes."
             )
-        suite = stored.suite
-    suite = suite or trained.get("suite", "clean")
+        suite = suite or stored_suite(stored.suite, stored.path)
+    suite = suite or stored_suite(trained.get("suite", "clean"), run)
     output = trained.get("adapter_output") or output_for(spec.scene)
     if adapter is not None and not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, output, "cpu", task.name)

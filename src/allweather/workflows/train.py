@@ -24,7 +24,7 @@ from allweather.core.imports import require
 from allweather.core.machine import check_fits
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
-from allweather.corruptions.suites import get_suite
+from allweather.corruptions.suites import get_suite, stored_suite
 from allweather.data.episodes import StoredEpisodes
 from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
@@ -37,6 +37,7 @@ from allweather.rollout.runner import run_episodes
 from allweather.training.loop import run_stage
 from allweather.training.plan import Plan, Start
 from allweather.workflows.command import command
+from allweather.workflows.inputs import check_training_inputs, training_inputs
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,8 @@ def resolve(
     **settings: Any,
 ) -> Plan:
     """Trains an agent. The same call resumes it from its last checkpoint.
+
+    It refuses a run whose files or code have changed since, such as its teacher or its environment.
 
     Args:
         agent: One that learns from pixels, such as dreamerv3, tdmpc2, drqv2, svea or belief, or
@@ -126,7 +129,8 @@ def resolve(
                 f"{stored.path} fixes the frames, and `updates` is the budget. Leave out "
                 f"{', '.join(sorted(unused))}."
             )
-        suite = stored.suite
+        if suite != stored.suite:
+            suite = stored_suite(stored.suite, stored.path)
         action_repeat = stored.repeat
     elif updates is not None:
         raise InputError("`updates` is the budget with `data`. Without it, give `env_steps`.")
@@ -192,6 +196,7 @@ def run(plan: Plan) -> Path:
         log.warning("%s", warning)
     if camera := setup.task.cameras[0].name:
         log.info("The agent sees the camera %s, and nothing else.", camera)
+    inputs = training_inputs(plan)
     # What fails in the first step, or in loading `start`, is refused before the folder is taken.
     with setup.env_factory()() as env:
         policy = RandomPolicy(env.action_space)
@@ -209,6 +214,7 @@ def run(plan: Plan) -> Path:
         if plan.start and len(stages) == 1:
             plan.start.fill(stages[0].make_learner())
         with open_run(setup.folder, "train", plan.config, facts, outputs) as folder:
+            check_training_inputs(folder.path, inputs)
             for stage, device in zip(stages, devices, strict=True):
                 run_stage(plan, stage, folder, device, facts)
     return folder.path

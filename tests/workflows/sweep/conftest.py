@@ -1,6 +1,10 @@
+import importlib
+import sys
 from pathlib import Path
 
 import pytest
+
+from allweather.corruptions import operators
 
 
 @pytest.fixture
@@ -15,3 +19,20 @@ def write(tmp_path, monkeypatch):
         return path
 
     return write
+
+
+@pytest.fixture
+def forget(tmp_path, monkeypatch):
+    """Forgets the modules of the test's folder, as a new process would."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def forget():
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+        operators._import_operator.cache_clear()
+        importlib.invalidate_caches()
+
+    yield forget
+    forget()

@@ -1,5 +1,6 @@
 """Running, failing, resuming and being killed."""
 
+import errno
 import multiprocessing
 import shutil
 import time
@@ -123,19 +124,23 @@ def test_a_process_that_dies_fails_alone(write):
     assert "Saved" in alive.log.read_text()
 
 
-def test_a_job_that_another_sweep_is_doing_is_awaited_and_not_repeated(write):
+def test_a_second_sweep_on_one_output_is_refused(write):
     file = write('[collect.c]\ntask = "toy-dot"\npolicy = "random"\nframes = 20')
-    (job,) = aw.sweep(file, jobs=0)
-    written = job.result.stat().st_mtime_ns
-    (job.folder / "job.json").rename("record")
-    job.log.unlink()
-    with ThreadPoolExecutor() as pool, locked_folder(job.folder):
-        second = pool.submit(aw.sweep, file, jobs=0)
-        while not (job.log.exists() or second.done()):
-            time.sleep(0.005)
-        Path("record").rename(job.folder / "job.json")
-    assert [job.status for job in second.result()] == ["done"]
-    assert job.result.stat().st_mtime_ns == written
+    with ThreadPoolExecutor() as pool, locked_folder(Path("runs/grid")):
+        refusal = pool.submit(aw.sweep, file, jobs=0).exception()
+    assert "Another process is writing to runs/grid" in str(refusal)
+    assert not Path("runs/grid/c").exists()
+
+
+def test_a_full_disk_ends_the_sweep_and_fails_no_job(write, monkeypatch, capsys):
+    def fill(plan):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("allweather.workflows.collect.run", fill)
+    file = write('[collect.c]\ntask = "toy-dot"\npolicy = "random"\ngrid.frames = [20, 30]')
+    assert main(["sweep", str(file), "--jobs", "0"]) == 2
+    assert capsys.readouterr().err.count("No space left") == 1
+    assert not list(Path().rglob("job.json"))
 
 
 def test_processes_share_the_cores_and_take_the_gpus_in_turn(monkeypatch):

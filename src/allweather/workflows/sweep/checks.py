@@ -11,16 +11,18 @@ from allweather.adapter.runtime import HUB_PREFIX, Adapter
 from allweather.compute.devices import pick_device
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.files import StrPath
+from allweather.core.fingerprint import module_hash
 from allweather.corruptions.backgrounds import open_clips
-from allweather.corruptions.suites import Video, get_suite
+from allweather.corruptions.suites import SUITES, Video, suite_parts
 from allweather.envs import requirements
-from allweather.envs.external.task import ENV_OPTIONS, pop_env_options
+from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import find_task, task_name
 from allweather.envs.registry import plays_clips
 from allweather.envs.task import Task
 from allweather.fitting.data import DataSpec
 from allweather.policies.load import load_policy, trained_task
 from allweather.rollout.policy import PolicySpec, RandomPolicy
+from allweather.workflows.sweep.code import code_of
 from allweather.workflows.sweep.file import Table
 from allweather.workflows.sweep.jobs import Job, listed, logging_to, workflow
 
@@ -44,24 +46,14 @@ _OVERRIDES: dict[str, Table] = {
 _PATHS = ("data", "videos", "teacher", "run", "vecnormalize")
 
 
-def suites_of(job: Job) -> list[str]:
-    """The suites that a job's frames are corrupted by."""
-    options = job.options
-    if job.command in ("evaluate", "fit"):
-        return options.get("suites", ["vdcs"])
-    suite = options.get("tuples" if job.command == "collect" else "suite")
-    if suite is None and isinstance(options.get("run"), Job):
-        return suites_of(options["run"])
-    return [suite or "clean"]
-
-
 def shows_video(job: Job) -> bool:
     """Whether clips are shown in a job's frames, by a suite or by the task itself."""
     options = job.options
     if job.command != "fit" and options.get("data"):
         return False
-    scenes = [get_suite(suite).scene for suite in suites_of(job)]
-    if any(isinstance(scene, Video) for scene in scenes):
+    # Only a suite's first part can change the scene, and then it is no file and names no code.
+    firsts = [SUITES.get(suite_parts(suite)[0]) for suite in job.suites]
+    if any(first and isinstance(first.scene, Video) for first in firsts):
         return True
     return "task" in options and plays_clips(task_name(options["task"], options.get("env_kwargs")))
 
@@ -81,6 +73,7 @@ class Checker:
         self._policy = functools.cache(load_policy)
         self._adapter = functools.cache(Adapter.load)
         self._clips = functools.cache(open_clips)
+        self._module = functools.cache(module_hash)
         self._resolved: dict[str, Any] = {}
         # What stands for each job's result: a `PolicySpec`, a collection's plan, or None.
         self._results: dict[Job, Any] = {}
@@ -88,10 +81,19 @@ class Checker:
     def check(self, job: Job) -> None:
         """Refuses what its command would. If it shows clips, it gets the sweep's backgrounds."""
         _check_paths(job)
-        # The task and the policy come first, as their modules may register suites.
-        sources = self._open_sources(job)
         if shows_video(job) and self._backgrounds is not None:
             job.options.setdefault("backgrounds", str(self._backgrounds))
+        if self._dry_run and (code := code_of(job)):
+            for source in code:
+                if self._module(source) is None:
+                    raise InputError(
+                        f"There is no module for {source}. Put it in the current folder, or "
+                        "install it."
+                    )
+            self._results[job] = None
+            return
+        # The task and the policy come first, as their modules may register suites.
+        sources = self._open_sources(job)
         described = [job.command, job.options | {"seed": 0}]
         key = json.dumps(described, default=lambda need: id(self._results[need]))
         if key not in self._resolved:
@@ -99,10 +101,10 @@ class Checker:
                 self._resolved[key] = self._resolve(job, sources)
         self._results[job] = self._resolved[key]
 
-    def _find_task(self, source: str, env_options: str) -> Task | None:
+    def _find_task(self, source: str, options: str) -> Task | None:
         """Returns None for a task that this machine cannot build, and need not."""
         try:
-            return find_task(source, json.loads(env_options))
+            return find_task(source, *json.loads(options))
         except AllweatherError as error:
             if isinstance(error, InputError) or self._runs_here:
                 raise
@@ -117,7 +119,7 @@ class Checker:
         if job.command == "fit":
             return {}
         name = options.get("task") or trained_task(self._policy(Path(options["run"])))
-        task = self._task(name, json.dumps({k: options[k] for k in ENV_OPTIONS if k in options}))
+        task = self._task(name, job.task_options)
         source = options.get("policy")
         if source in (None, "random") or (source, job.command) == ("script", "collect"):
             return {"task": task}
@@ -145,7 +147,7 @@ class Checker:
             command = "evaluate"
             arguments = {key: arguments.get(key) for key in ("task", "adapter", "backgrounds")}
             policy = sources.get("policy", "random")
-            arguments |= {"policy": policy, "suites": suites_of(job), "video": False}
+            arguments |= {"policy": policy, "suites": job.suites, "video": False}
         try:
             plan = workflow(command).resolve(**arguments | _OVERRIDES.get(command, {}))
         except AllweatherError as error:
@@ -163,8 +165,10 @@ class Checker:
         options = job.options
         arguments = job.arguments
         pop_env_options(arguments)
+        arguments.pop("preprocess", None)
         if _is_zip(options.get("policy")):
             arguments.pop("vecnormalize", None)
+            arguments.pop("stochastic", None)
         for key, dependants in _DEPENDANTS.items():
             if any(map(_is_pending, listed(options.get(key)))):
                 arguments = {k: v for k, v in arguments.items() if k not in (key, *dependants)}
@@ -175,7 +179,7 @@ class Checker:
         if isinstance(init := options.get("init"), Job) and (spec := self._results[init]):
             arguments["size"] = options.get("size") or spec.size
         if job.command == "train" and isinstance(options.get("data"), Job):
-            arguments.setdefault("suite", *suites_of(options["data"]))
+            arguments.setdefault("suite", *options["data"].suites)
         if adapter := arguments.get("adapter"):
             arguments["adapter"] = self._adapter(adapter, None, "cpu", job.task)
         if backgrounds := arguments.get("backgrounds"):
@@ -192,7 +196,7 @@ def _is_pending(value: object) -> bool:
 
 
 def _is_zip(source: object) -> bool:
-    """A zip is unpickled as it is loaded, which is left to the job that asks for it."""
+    """A zip may need trust, and so run code, which is left to the job that asks for it."""
     return isinstance(source, str) and source.lower().endswith(".zip") and Path(source).is_file()
 
 
@@ -200,7 +204,7 @@ def _check_paths(job: Job) -> None:
     for key in (*_PATHS, "init") if job.command == "train" else _PATHS:
         for path in listed(job.options.get(key)):
             is_path = isinstance(path, str) and (key, path) != ("teacher", "script")
-            if is_path and not Path(path).exists():
+            if is_path and not Path(path).expanduser().exists():
                 raise InputError(
                     f"There is no {key} at {path!r}. Give a path from the current folder, or a "
                     'stage as "@name".'

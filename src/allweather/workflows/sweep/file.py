@@ -20,7 +20,7 @@ from allweather.core.files import read_toml
 from allweather.envs.external.task import ENV_OPTIONS, EnvOptions
 from allweather.fitting.recipe import PRESETS
 from allweather.workflows.sweep.jobs import COMMANDS, listed, workflow
-from allweather.workflows.sweep.slurm import check_resources
+from allweather.workflows.sweep.sbatch import check_resources
 
 FORMAT = 1
 MAX_FILES = 64
@@ -32,7 +32,7 @@ _HINTS = {
     **dict.fromkeys(("slurm", "reduced"), dict),
     **dict.fromkeys(("format", *COMMANDS), Any),
 }
-_RESERVED = ("out", "overwrite", "fail_under")
+_RESERVED = ("out", "overwrite", "fail_under", "trust")
 _TOML_TYPES = (bool, int, float, str, NoneType, tuple, list, dict, Sequence, Mapping, Literal)
 
 Table = dict[str, Any]
@@ -222,6 +222,11 @@ def read_options(command: str, written: Mapping[str, Any]) -> dict[str, Any]:
     settings: type | None = type(next(iter(presets.values()))) if presets else None
     hints = _hints(command, settings)
     for key in written:
+        if key == "trust":
+            raise InputError(
+                "A file cannot grant `trust`. Leave it out, and if you trust the SB3 files that "
+                "it names, run the sweep with --trust."
+            )
         if key in _RESERVED:
             raise InputError(f"A stage does not take `{key}`. Leave it out.")
         if key not in hints:

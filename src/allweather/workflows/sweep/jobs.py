@@ -1,8 +1,9 @@
-"""A job: its folder, the record of how it ended, and doing it."""
+"""A job: its folder, its arguments, and the record of how it ended."""
 
 import contextlib
 import functools
 import importlib
+import inspect
 import json
 import logging
 from collections.abc import Iterator
@@ -12,32 +13,44 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from allweather.core import files
-from allweather.core.errors import AllweatherError, InputError
+from allweather.core.errors import InputError
 from allweather.core.formats import original_settings, upgrade_settings
-from allweather.core.provenance import COMMAND
-
-log = logging.getLogger(__name__)
+from allweather.corruptions.suites import named_code
+from allweather.envs.external.task import ENV_OPTIONS
 
 FORMAT = 2
 LABELS_FORMAT = 1
 RECORD = "job.json"
+INPUTS = "job-inputs.json"
 LOG = "job.log"
+# An unchecked job was done, and has been started again to see whether its inputs have changed.
+_ENDED_WELL = ("done", "unchecked")
 
 
 class Command(NamedTuple):
-    """A file that a stage's command leaves, the options that it needs, and its keys for labels."""
+    """What a sweep knows of a stage's command.
+
+    Attributes:
+        result: A file that it leaves.
+        required: The options that it needs.
+        label_keys: Its keys for labels.
+        resumes: Whether it checks and keeps a finished result. The others write theirs anew.
+        checkpoints: Whether it holds work that is not saved, and saves it when asked.
+    """
 
     result: str
     required: tuple[str, ...] = ()
     label_keys: tuple[str, ...] = ()
+    resumes: bool = True
+    checkpoints: bool = False
 
 
 COMMANDS = {
-    "train": Command("config.json", ("task",), ("method",)),
-    "collect": Command("frames.h5", ("task", "policy")),
-    "fit": Command("adapter.safetensors", (), ("adapter_label",)),
+    "train": Command("config.json", ("task",), ("method",), checkpoints=True),
+    "collect": Command("frames.h5", ("task", "policy"), resumes=False),
+    "fit": Command("adapter.safetensors", (), ("adapter_label",), checkpoints=True),
     "evaluate": Command("episodes.jsonl", ("task", "policy"), ("method", "adapter_label")),
-    "probe": Command("probe.json", ("run",), ("method", "adapter_label")),
+    "probe": Command("probe.json", ("run",), ("method", "adapter_label"), resumes=False),
 }
 # How a job runs, which is no part of what it is.
 RUNTIME_KEYS = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
@@ -66,6 +79,7 @@ class Job:
         error: Why it failed, or what blocks it.
         log: Where its output went, if it ran in this sweep.
         origin: The command that its provenance names.
+        trust: Whether the user lets its SB3 files build any object.
     """
 
     stage: str
@@ -81,6 +95,7 @@ class Job:
     error: str | None = None
     log: Path | None = None
     origin: str = ""
+    trust: bool = False
 
     @property
     def id(self) -> str:
@@ -121,8 +136,12 @@ class Job:
         written = json.loads(json.dumps(self.options, default=lambda job: str(job.result)))
         arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in written.items()}
         arguments["out"] = str(self.result)
-        if self.command in ("collect", "probe"):  # these start again, where the others resume
+        if not COMMANDS[self.command].resumes:
             arguments["overwrite"] = True
+        if self.trust and "trust" in inspect.signature(workflow(self.command).resolve).parameters:
+            arguments["trust"] = True
+        if self.command in ("train", "probe") and named_code(self.suites[0]):
+            arguments["suite"] = self.suites[0]  # they import none that only a result names
         return arguments
 
     @property
@@ -131,11 +150,28 @@ class Job:
         labels = {"format": LABELS_FORMAT, "method": self.method}
         return labels if self.command == "train" else labels | {"adapter": self.adapter}
 
-    def is_done(self) -> bool:
-        """Whether its folder holds its result. The result of other options is refused."""
+    @property
+    def suites(self) -> list[str]:
+        """The suites that its frames are corrupted by."""
+        options = self.options
+        if self.command in ("evaluate", "fit"):
+            return options.get("suites", ["vdcs"])
+        suite = options.get("tuples" if self.command == "collect" else "suite")
+        if suite is None and isinstance(source := options.get("data", options.get("run")), Job):
+            return source.suites
+        return [suite or "clean"]
+
+    @property
+    def task_options(self) -> str:
+        """What `find_task` takes beside the task, as JSON, which can be a key."""
+        options = {key: self.options[key] for key in ENV_OPTIONS if key in self.options}
+        return json.dumps([options, self.options.get("preprocess")])
+
+    def check_options(self) -> None:
+        """Refuses a folder that holds the result of other options."""
         record = self._record()
-        if record.get("status") != "done":
-            return False
+        if record.get("status") not in _ENDED_WELL:
+            return
         old = record["options"]
         new = self.identity
         free = EXTENDABLE_KEYS if self.command == "evaluate" else ()
@@ -147,57 +183,39 @@ class Job:
                 f"{self.folder} holds a finished job with other options ({key} was {was}, now "
                 f"{now}). Put them back, delete that folder, or choose another --out."
             )
-        return self._finished()
+
+    def has_result(self) -> bool:
+        """Whether it once ran to its end, and its folder still holds the result."""
+        has_ended = self._record().get("status") in _ENDED_WELL
+        return has_ended and (self.folder / COMMANDS[self.command].result).exists()
+
+    def is_finished(self) -> bool:
+        """Whether it has a result, and that of these very options."""
+        return self.has_result() and self._record()["options"] == self.identity
 
     def recorded_error(self, default: str) -> str | None:
         """Its error, or None if it is done, or `default` if its record tells of no end."""
         record = self._record()
         if record.get("status") == "failed":
             return record["error"]
-        return None if self._finished() else default
+        return None if record.get("status") == "done" and self.is_finished() else default
 
     def prepare(self) -> None:
-        """Makes its folder, and forgets an earlier failure."""
+        """Makes its folder, and sees to it that no earlier end passes for that of the next try."""
         files.make_folder(self.folder)
-        if self._record().get("status") == "failed":
+        record = self._record()
+        if record.get("status") == "failed":
             (self.folder / RECORD).unlink(missing_ok=True)
+        elif record.get("status") == "done":
+            files.write_json(
+                self.folder / RECORD, record | {"format": FORMAT, "status": "unchecked"}
+            )
 
-    def __call__(self) -> None:
-        """Runs as a process's only work. It is what submitit calls on a node."""
-        if self.run(logging.StreamHandler()) is not None:
-            raise SystemExit(1)
-
-    def checkpoint(self) -> Any:
-        """Has submitit queue the same call again, when Slurm stops the job."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
-
-    def run(self, handler: logging.Handler) -> str | None:
-        """Does the job, records how it ended, and returns its error if it failed."""
-        # Another sweep may have this job, or a process that is still dying.
-        with logging_to(handler), files.locked_folder(self.folder, wait=True):
-            if self._finished():
-                return None
-            self.write_labels()
-            log.info("%s", self.origin)
-            error = None
-            token = COMMAND.set(self.origin)
-            try:
-                module = workflow(self.command)
-                module.run(module.resolve(**self.arguments))
-            except (AllweatherError, OSError) as failure:
-                error = str(failure)
-                log.error("Error: %s", error)
-            except Exception as failure:  # the other jobs go on
-                error = f"{type(failure).__name__}: {failure}"
-                log.exception("The job failed unexpectedly.")
-            finally:
-                COMMAND.reset(token)
-            status = "done" if error is None else "failed"
-            record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
-            files.write_json(self.folder / RECORD, record)
-            return error
+    def write_record(self, error: str | None) -> None:
+        """Records that it is done, or else its error."""
+        status = "done" if error is None else "failed"
+        record = {"format": FORMAT, "status": status, "error": error, "options": self.identity}
+        files.write_json(self.folder / RECORD, record)
 
     def write_labels(self) -> None:
         path = self.folder / "labels.json"
@@ -212,11 +230,6 @@ class Job:
         if "error" not in record or not isinstance(record.get("options"), dict):
             raise InputError(f"{path} is not a job's record. Delete it.")
         return record | {"options": upgrade_settings(record["options"])}
-
-    def _finished(self) -> bool:
-        record = self._record()
-        is_same = record.get("status") == "done" and record["options"] == self.identity
-        return is_same and (self.folder / COMMANDS[self.command].result).exists()
 
 
 @contextlib.contextmanager

@@ -1,19 +1,21 @@
 """Doing jobs on this machine: each in a process that dies with the sweep, or in this one."""
 
 import contextlib
+import errno
 import logging
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 from typing import Any
 
-from allweather.core.machine import cpu_cores, start_python
+from allweather.core.files import is_full_disk
+from allweather.core.machine import cpu_cores, kill_group, start_python
+from allweather.workflows.sweep.attempt import attempt
 from allweather.workflows.sweep.jobs import LOG, Job
 
 _POLL_SECONDS = 0.1
+_FULL_DISK = 74  # a job's exit status, as its record cannot be written
 
 Outcomes = list[tuple[Job, str | None]]
 """Jobs that are over, each with its error or None."""
@@ -45,13 +47,15 @@ class Processes:
             if (status := process.returncode) is not None:
                 del self._running[slot]
                 process.communicate()
+                if status == _FULL_DISK:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(job.folder))
                 ended.append((job, job.recorded_error(_exit_message(status))))
         return ended
 
     def close(self) -> None:
         for _, process in self._running.values():
             if process.poll() is None:
-                _kill(process.pid)
+                kill_group(process.pid)
             process.communicate()
 
     def _environment(self, slot: int, job: Job) -> dict[str, str]:
@@ -77,7 +81,7 @@ class InProcess:
     def start(self, job: Job) -> None:
         job.log = job.folder / LOG
         with contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler:
-            self._ended = [(job, job.run(handler))]
+            self._ended = [(job, attempt(job, handler))]
 
     def wait(self) -> Outcomes:
         return self._ended
@@ -87,28 +91,16 @@ class InProcess:
 
 
 def serve() -> None:
-    """A job's process. It reads its job, and ends at once if the sweep's end of the pipe closes.
-
-    Every command bears a kill at any moment, and so nothing is tidied up.
-    """
+    """A job's process. It is killed if the sweep ends, which every command bears at any moment."""
     job = pickle.load(sys.stdin.buffer)
-    pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(pipe, 1)
-        _kill(os.getpid())
-
-    threading.Thread(target=watch, daemon=True).start()
-    job()
-
-
-def _kill(leader: int) -> None:
-    """Ends a job's process, with those that it has started."""
-    if sys.platform == "win32":
-        os.kill(leader, signal.SIGTERM)
-    else:
-        os.killpg(leader, signal.SIGKILL)
+    try:
+        error = attempt(job, logging.StreamHandler())
+    except OSError as failure:
+        if not is_full_disk(failure):
+            raise
+        os._exit(_FULL_DISK)  # the usual way out would fail to flush the log, and lose the status
+    sys.exit(0 if error is None else 1)
 
 
 def _exit_message(status: int) -> str:

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allweather.core.errors import InputError, check_choice, check_int
-from allweather.core.files import StrPath, make_folder
+from allweather.core.files import StrPath, locked_folder
 from allweather.core.provenance import COMMAND
 from allweather.workflows.command import command
 from allweather.workflows.sweep.checks import Checker, shows_video
+from allweather.workflows.sweep.code import announce, code_of
 from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import InProcess, Processes
+from allweather.workflows.sweep.reuse import Reader, set_aside_dependants
 from allweather.workflows.sweep.slurm import Slurm
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,13 @@ Launcher = Slurm | InProcess | Processes
 
 @dataclass(frozen=True)
 class Plan:
-    """Jobs, each after those that it needs, and their launcher. A dry run has none."""
+    """Jobs, each after those that it needs, and their launcher. A dry run has none.
+
+    `all_jobs` adds those of the file's other stages.
+    """
 
     jobs: list[Job]
+    all_jobs: list[Job]
     launcher: Launcher | None
 
 
@@ -45,19 +51,25 @@ def resolve(
     jobs: int | None = None,
     slurm: bool = False,
     backgrounds: StrPath | None = None,
+    trust: bool = False,
 ) -> Plan:
     """Runs a grid of jobs. The same call skips those that are done, and resumes the rest.
+
+    A job runs again if a file or any code that it reads has changed. Its old results are set aside.
 
     Args:
         file: A TOML file of stages, with up to 10,000 jobs. All of it is checked first.
         out: The folder for all jobs. The default is the file's `out`, or else its name under
             runs/, with -reduced added for the reduced form.
         reduced: Runs the file's reduced form.
-        dry_run: Checks the file and lists the jobs, and writes nothing.
+        dry_run: Checks the file and lists the jobs. It writes nothing, and imports none of the
+            code that the file names.
         stages: Runs only these stages, with the jobs that they need.
         jobs: How many run at once: by default 1, or 256 on Slurm. 0 runs them in this process.
         slurm: Submits the jobs to Slurm, which queues them again when they are pre-empted.
         backgrounds: A folder of clips, for each job that shows clips and names no folder.
+        trust: Lets the SB3 files that it names build objects outside the allowed set. That can run
+            any code.
 
     Returns:
         The jobs, each with its `folder` and its `status`: done, failed, blocked or, in a dry
@@ -72,7 +84,14 @@ def resolve(
     default = Path(content.out or Path("runs") / path.stem)
     folder = Path(out or (f"{default}-reduced" if reduced else default)).expanduser()
     targets = [stages] if isinstance(stages, str) else list(stages) or content.targets
-    chosen = _needed(_expand(content, folder, reduced), targets)
+    all_jobs = _expand(content, folder, reduced)
+    chosen = _needed(all_jobs, targets)
+    code: list[str] = []
+    for job in chosen:
+        job.trust = trust
+        with located(content.stages[job.stage].place):
+            code += code_of(job)
+    announce(path, code, dry_run)
     variables = set(os.environ)
     checker = Checker(dry_run, slurm, backgrounds)
     for job in chosen:
@@ -81,26 +100,31 @@ def resolve(
     if backgrounds is not None and not any(map(shows_video, chosen)):
         raise InputError("No job here shows clips. Leave `backgrounds` out.")
     words = ["allweather", "sweep", str(path), *(["--reduced"] if reduced else [])]
+    reader = Reader()
     for job in chosen:
-        job.status = "done" if job.is_done() else "pending"
+        job.check_options()
+        is_ready = all(need.status == "done" for need in job.needs)
+        if is_ready and job.is_finished() and reader.is_current(job, dry_run):
+            job.status = "done"
         job.origin = f"{COMMAND.get(shlex.join(words))}  # {job.id}"
     if dry_run:
-        return Plan(chosen, None)
+        return Plan(chosen, all_jobs, None)
     if slurm:
         # Checking a task has chosen this machine's OpenGL backend. Each node chooses for itself.
         unset = sorted(os.environ.keys() - variables)
-        return Plan(chosen, Slurm(folder, jobs or SLURM_JOBS, content.slurm, unset))
-    return Plan(chosen, InProcess() if jobs == 0 else Processes(jobs or 1))
+        return Plan(chosen, all_jobs, Slurm(folder, jobs or SLURM_JOBS, content.slurm, unset))
+    return Plan(chosen, all_jobs, InProcess() if jobs == 0 else Processes(jobs or 1))
 
 
 def run(plan: Plan) -> list[Job]:
     if plan.launcher is None:
         return plan.jobs
     folder = plan.jobs[0].out
+    has_work = any(job.status == "pending" for job in plan.jobs)
+    lock = locked_folder(folder) if has_work else contextlib.nullcontext()
     try:
-        with contextlib.closing(plan.launcher) as launcher:
-            make_folder(folder)
-            _run_jobs(plan.jobs, launcher)
+        with lock, contextlib.closing(plan.launcher) as launcher:
+            _run_jobs(plan, launcher)
     except KeyboardInterrupt as interrupt:
         interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
         raise
@@ -133,7 +157,8 @@ def _needed(jobs: list[Job], targets: Sequence[str]) -> list[Job]:
     return [job for job in jobs if job in needed]
 
 
-def _run_jobs(jobs: list[Job], launcher: Launcher) -> None:
+def _run_jobs(plan: Plan, launcher: Launcher) -> None:
+    jobs = plan.jobs
     waiting = [job for job in jobs if job.status == "pending"]
     for job in jobs:
         if job.status == "done":
@@ -146,7 +171,8 @@ def _run_jobs(jobs: list[Job], launcher: Launcher) -> None:
         ready.sort(key=lambda job: -depth[job.stage])  # so that the first results come early
         for job in ready[: launcher.slots - running]:
             waiting.remove(job)
-            log.info("Starting %s.", job.id)
+            reason = ", as what it reads may have changed" if job.is_finished() else ""
+            log.info("Starting %s%s.", job.id, reason)
             job.prepare()
             launcher.start(job)
             running += 1
@@ -154,6 +180,7 @@ def _run_jobs(jobs: list[Job], launcher: Launcher) -> None:
             running -= 1
             job.status = "done" if error is None else "failed"
             job.error = error
+            set_aside_dependants(job, plan.all_jobs)
             if error is not None:
                 log.warning("%s failed: %s", job.id, error)
             else:
