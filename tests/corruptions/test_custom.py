@@ -131,7 +131,7 @@ def test_a_file_defines_the_same_suite(tmp_path, encoding):
         (TOML.replace("transitions", "transition"), "Did you mean transitions"),
         (TOML.replace("0.5", "0.6"), "Row 2"),
         ("modes = [rain]", "not valid TOML"),
-        (TOML.encode("utf-16"), "Save it as UTF-8"),
+        ((TOML + "# café").encode("cp1252"), "Save it as UTF-8"),
         pytest.param(TOML + " " * 2**20, "over 1 MiB", id="large"),
         ("", "lists 1 to"),
         (None, "cannot be read"),

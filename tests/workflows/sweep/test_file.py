@@ -198,7 +198,7 @@ WRONG = [
     ("", "has no stage"),
     ("[train.a", "not valid TOML"),
     ("x = " + "[" * 5000, "not valid TOML"),
-    (TRAIN.encode("utf-16"), "Save it as UTF-8"),
+    ((TRAIN + "# café").encode("cp1252"), "Save it as UTF-8"),
     ("#" * 2**20 + "\n", "over 1 MiB"),
     ("format = 2\nnovel = 1\n" + TRAIN, "Upgrade allweather"),
     ("out = 3\n" + TRAIN, "`out` must be"),
