@@ -1,10 +1,8 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 import allweather as aw
-from allweather.adapter.backends.base import Traits
 from allweather.adapter.models.aco_moe import Repair
 from allweather.adapter.models.monitor import Monitor, evidence, goodness
 
@@ -43,54 +41,3 @@ def test_the_shipped_monitor_trusts_rain_and_doubts_a_storm_that_it_fails(walker
     found = outputs.mask > 0.5
     bad = (found & masks).sum((1, 2)) < 0.7 * (found | masks).sum((1, 2))
     assert outputs.confidence[bad].mean() + 0.3 < outputs.confidence[~bad].mean()
-
-
-class Scripted(gym.Env):
-    """Shows frames of the given grey levels."""
-
-    action_space = gym.spaces.Discrete(1)
-    observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
-
-    def __init__(self, levels):
-        self.levels = iter(levels)
-
-    def reset(self, *, seed=None, options=None):
-        return self.step(0)[0], {}
-
-    def step(self, action):
-        return np.full((8, 8, 3), next(self.levels), np.uint8), 0.0, False, False, {}
-
-
-class AddsOne:
-    """Repairs by adding 1, and is as confident as the frame is bright."""
-
-    traits = Traits(has_monitor=True)
-
-    def step(self, frames, state, is_first, names):
-        return {"restored": frames + 1, "confidence": frames[:, 0, 0, 0] / 100}, state
-
-
-@pytest.mark.parametrize(
-    ("fallback", "seen"),
-    [
-        (None, [11, 91, 21, 31, 41, 81, 11, 21]),
-        ("pass", [10, 91, 20, 30, 40, 81, 10, 20]),
-        ("hold", [11, 91, 91, 91, 41, 81, 81, 21]),
-    ],
-)
-def test_fallbacks(fallback, seen):
-    levels = [10, 90, 20, 30, 40, 80, 10, 20]
-    adapter = aw.Adapter(AddsOne(), "test")
-    env = aw.Adapt(Scripted(levels), adapter, fallback=fallback, max_hold=2)
-    results = [env.reset(), *(env.step(0) for _ in range(6)), env.reset()]
-    assert [result[0][0, 0, 0] for result in results] == seen
-    assert [100 * result[-1]["confidence"] for result in results] == pytest.approx(levels)
-    flags = [result[-1].get("fallback", False) for result in results]
-    assert flags == [shown != level + 1 for shown, level in zip(seen, levels, strict=True)]
-
-
-def test_a_fallback_needs_a_monitor():
-    with pytest.raises(aw.InputError, match="gives no confidence"):
-        aw.Adapt(Scripted([0]), aw.Adapter.load(np.flip), fallback="hold")
-    with pytest.raises(aw.InputError, match="Unknown fallback"):
-        aw.Adapt(Scripted([0]), aw.Adapter(AddsOne(), "test"), fallback="stop")

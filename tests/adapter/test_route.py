@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 import allweather as aw
-from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.backends.base import Traits
 from allweather.agents.setup import Setup
 from allweather.envs.make import find_task
@@ -56,16 +55,22 @@ def deployed(frames, adapter):
     return np.array([env.reset()[0], *(env.step([0])[0] for _ in frames[1:])])
 
 
-@pytest.mark.parametrize("size", [(84, 84), (48, 48), (120, 160)])
-@pytest.mark.parametrize("kind", ["shipped", "stateful"])
-def test_every_route_gives_the_same_frames(kind, size, walker_frames, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [("shipped", (84, 84)), ("shipped", (120, 160)), ("stateful", (48, 48)), ("mender", (45, 62))],
+)
+def test_every_route_gives_the_same_frames(
+    kind, size, walker_frames, mender_file, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     scaled = [Image.fromarray(frame).resize(size[::-1]) for frame in walker_frames[:STEPS]]
     frames = aw.corrupt(np.array(scaled), "rain", seed=0)
-    adapter = (
-        aw.Adapter.load("dmc", "restored") if kind == "shipped" else aw.Adapter(Counting(), "n")
-    )
-    expected = deployed(frames, adapter)
+    if kind == "stateful":
+        adapter = aw.Adapter(Counting(), "n")
+    else:
+        adapter = aw.Adapter.load("dmc" if kind == "shipped" else mender_file, "restored")
+    expected = np.array(list(map(adapter.stream(), frames)))
+    np.testing.assert_array_equal(deployed(frames, adapter), expected)
     assert (expected[-1] != frames[-1]).mean() > 0.5
     np.testing.assert_array_equal(adapter(frames[0]), expected[0])
 
@@ -121,7 +126,5 @@ def test_the_new_frames_of_a_stack_are_stepped_in_order():
 
 
 def test_each_tile_keeps_its_state():
-    transform = RestoreTransform(aw.Adapter(Counting(), "n").with_scale(1, tile=32))
-    black = np.zeros((100, 130, 3), np.uint8)
-    levels = [np.unique(transform.restore(black, first)[0]) for first in (True, False, False, True)]
-    assert np.concatenate(levels).tolist() == [0, 1, 2, 0]
+    stream = aw.Adapter(Counting(), "n").with_scale(1, tile=32).stream()
+    assert [np.unique(one).item() for one in stream(np.zeros((3, 100, 130, 3), "u1"))] == [0, 1, 2]

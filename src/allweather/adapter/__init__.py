@@ -1,1 +1,1 @@
-"""The ACO-MoE adapter as it is deployed: its networks, its runtime, its export and `Adapt`."""
+"""The adapter as it is deployed: its networks, its runtime, its export and `Adapt`."""

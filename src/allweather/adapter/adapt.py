@@ -4,66 +4,28 @@ import collections
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import torch
 
-from allweather.adapter.backends.base import State
+from allweather.adapter.backends.base import State, join_states
+from allweather.adapter.fallback import Fallback, FallbackMode, Selector
 from allweather.adapter.runtime import Adapter
-from allweather.core.bounds import Count, Share, check_fields
 from allweather.core.errors import InputError
 from allweather.wrappers.base import FrameWrapper
 from allweather.wrappers.cameras import Axes, Camera, Names, Ranges
 from allweather.wrappers.transform import FrameTransform, Sample
 
 log = logging.getLogger(__name__)
-FallbackMode = Literal["hold", "pass"]
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """What to give in place of a repair of low confidence. `Adapt` describes the fields."""
-
-    fallback: FallbackMode | None = None
-    threshold: Share = 0.5
-    max_hold: Count = 5
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-
-    def check_adapter(self, adapter: Adapter | None) -> None:
-        """Refuses a fallback that has no confidence to go by."""
-        if self.fallback and not adapter:
-            raise InputError("A fallback needs an adapter. Name one, or leave `fallback` out.")
-        if self.fallback and adapter and not adapter.has_monitor:
-            raise InputError(
-                f"The adapter {adapter.name} gives no confidence, so there is nothing to fall "
-                "back on. Leave `fallback` out, or fit an adapter with its monitor."
-            )
 
 
 @dataclass
 class _Stream:
-    """What is remembered of one camera's episode."""
+    """What is remembered of one camera's episode, while its frames keep their `shape`."""
 
+    shape: tuple[int, ...]
+    selector: Selector
     state: State = ()
-    last_good: np.ndarray | None = None
-    num_held: int = 0
-
-    def select(
-        self, rule: Fallback, frame: np.ndarray, restored: np.ndarray, confidence: float
-    ) -> tuple[np.ndarray, bool]:
-        """Returns the frame to give the policy, and whether it is a fallback."""
-        if confidence >= rule.threshold:
-            self.last_good, self.num_held = restored.copy(), 0
-            return restored, False
-        if rule.fallback == "pass":
-            return frame, True
-        if self.last_good is not None and self.num_held < rule.max_hold:
-            self.num_held += 1
-            return self.last_good, True
-        return restored, False
 
 
 class RestoreTransform(FrameTransform):
@@ -92,7 +54,7 @@ class RestoreTransform(FrameTransform):
         self._names = [adapter.output, "confidence"]
         if trace and adapter.output != "restored":
             self._names += ["restored", "mask"]
-        self._streams: dict[tuple[int, str, tuple[int, ...]], _Stream] = {}
+        self._streams: dict[tuple[int, str], _Stream] = {}
 
     def restore(self, frame: np.ndarray, is_first: bool = False) -> tuple[np.ndarray, float | None]:
         """Returns the repair of a lone camera's next (H, W, 3) uint8 frame, and its confidence."""
@@ -105,12 +67,13 @@ class RestoreTransform(FrameTransform):
         batches = collections.defaultdict(list)
         for sample in samples:
             for camera, frames in sample.frames.items():
-                key = sample.member, camera, frames.shape[1:]
-                if sample.is_first or key not in self._streams:
-                    self._streams[key] = _Stream()
+                stream, shape = self._streams.get((sample.member, camera)), frames.shape[1:]
+                if sample.follows_reset or not stream or stream.shape != shape:
+                    stream = _Stream(shape, Selector(self._rule))
+                    self._streams[sample.member, camera] = stream
                 sample.frames[camera] = frames.copy()
                 for t in range(len(frames)):
-                    batches[t, frames.shape[1:]].append((self._streams[key], sample, camera, t))
+                    batches[t, shape].append((stream, sample, camera, t))
         for _, batch in sorted(batches.items()):
             self._step(batch)
 
@@ -118,19 +81,20 @@ class RestoreTransform(FrameTransform):
         """Repairs frame t of each sample's camera in place, and reports on it."""
         frames = np.stack([sample.frames[camera][t] for _, sample, camera, t in batch])
         states = [stream.state for stream, *_ in batch]
-        blank = tuple(torch.zeros_like(part) for part in next(filter(None, states), ()))
-        state = tuple(map(torch.stack, zip(*(one or blank for one in states), strict=True)))
         is_first = np.array([not one for one in states])
+        # The state of a stream that starts is dropped, so any other stands in for it.
+        stand_in = next(filter(None, states), ())
+        state = join_states([one or stand_in for one in states])
         results, state = self.adapter.step(frames, state, is_first, self._names)
         for i, (stream, sample, camera, t) in enumerate(batch):
-            stream.state = tuple(part[i] for part in state)
+            stream.state = tuple(part[i : i + 1] for part in state)
             made = {name: result[i] for name, result in results.items()}
             output, is_fallback = made.pop(self.adapter.output), False
             if "confidence" in made:
                 confidence = float(made["confidence"])
                 self.report(sample, camera, {"confidence": confidence})
             if self._rule.fallback:
-                output, is_fallback = stream.select(self._rule, frames[i], output, confidence)
+                output, is_fallback = stream.selector.select(frames[i], output, confidence)
                 self.report(sample, camera, {"fallback": is_fallback})
             if self._trace:
                 fallback = self._rule.fallback if is_fallback else ""
@@ -142,6 +106,7 @@ class RestoreTransform(FrameTransform):
 class Adapt(FrameWrapper):
     """Repairs an environment's frames with a frozen adapter.
 
+    Each camera of each member is an `Adapter.stream`, which starts anew with every episode.
     The spaces stay the same, unless there is no image: then `render()` becomes the observation.
     If the adapter has a monitor, `info` gains its `confidence`, keyed by camera where there are
     several. That is an estimate, and no guarantee of safety. `env`, `cameras`, `layout`,
@@ -150,10 +115,12 @@ class Adapt(FrameWrapper):
     Args:
         adapter: From `Adapter.load`. It runs once a step for each size of frame, on all members
             and cameras together.
-        fallback: What to give when the confidence is under `threshold`: "hold" repeats the
-            episode's last confident output, and "pass" gives the input. `info` then also says
-            whether a frame was a `fallback`. The default is the repair, whatever its confidence.
-        threshold: From 0 to 1.
+        fallback: What to give for a frame of low confidence: "hold" repeats the episode's last
+            good output, and "pass" gives the input. `info` then also says whether a frame was a
+            `fallback`. The default is the repair, whatever its confidence.
+        threshold: A confidence under this, from 0 to 1, is low. By default it is low from when it
+            suddenly halves until it is 0.5 again, and in the long run at most a tenth of the
+            frames are held. A confidence that hovers about a given threshold makes frames stutter.
         max_hold: After so many held frames in a row the repair is given again, since a frozen
             picture soon misleads a policy more than a poor one does.
     """
@@ -168,7 +135,7 @@ class Adapt(FrameWrapper):
         value_range: Ranges = None,
         size: int | Sequence[int] | None = None,
         fallback: FallbackMode | None = None,
-        threshold: float = Fallback.threshold,
+        threshold: float | None = Fallback.threshold,
         max_hold: int = Fallback.max_hold,
     ) -> None:
         super().__init__(env, cameras, layout, value_range, size)

@@ -13,18 +13,20 @@ import numpy as np
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.backends.base import Output, Restorer, State, Traits
+from allweather.adapter.backends.base import Output, Restorer, State, Traits, join_states
 from allweather.adapter.backends.foreign import CallableRestorer
 from allweather.adapter.backends.network import open_network
 from allweather.adapter.backends.onnx import Exported, OnnxRestorer, Session
 from allweather.adapter.scaling import BLEND, TILE, Rescaled
+from allweather.adapter.shapes import shaped_like, to_rgb_batch
+from allweather.adapter.stream import AdapterStream
 from allweather.compute.weights import Weights, shipped_files, weights_file
 from allweather.core.bounds import checked
 from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 from allweather.core.fingerprint import code_hash
 from allweather.core.imports import import_object, is_import, require
-from allweather.media.frames import MAX_SIDE, check_frames, to_frames, to_tensor
+from allweather.media.frames import MAX_SIDE, to_frames, to_tensor
 
 Arrays = dict[str, np.ndarray]
 Scale = Annotated[float, Interval(ge=0.001, le=1)]
@@ -41,8 +43,8 @@ class Outputs:
     """All that an adapter makes of some frames. What it cannot make is None.
 
     Attributes:
-        restored: (..., H, W, 3) uint8: the frames without their corruption.
-        foreground: (..., H, W, 3) uint8: the restored foreground on black.
+        restored: The frames without their corruption, in their own shape.
+        foreground: The restored foreground on black.
         mask: (..., H, W) float32: the probability that a pixel is foreground.
         confidence: (...) float32: the probability that a frame is repaired well.
     """
@@ -54,14 +56,17 @@ class Outputs:
 
 
 class Adapter(Traits):
-    """Repairs frames one at a time, with no memory and no label of the corruption.
+    """Repairs frames, with no label of the corruption.
 
-    Make one with `Adapter.load`.
+    Make one with `Adapter.load`. A call takes each frame by itself and keeps no state; for the
+    consecutive frames of a camera, `stream` does better. Frames are uint8: RGB, (..., H, W, 3), or
+    grey, (..., H, W, 1) or (H, W).
 
     Attributes:
         output: What a call returns: "foreground", "restored" or "masked".
         output_was_chosen: Whether the caller named it, rather than leaving it to the file.
-        size: (H, W) at which it works, or None for any. Other sizes are repaired at this scale.
+        size: (H, W) of the largest frames that it was fitted on, or None if that is not known.
+        any_size: Whether it repairs each frame at its own size, rather than at the scale of `size`.
         tasks: The tasks that it was fitted on, where they are known.
         scenes: The scenes that it was fitted on.
         name: What results call it.
@@ -117,8 +122,12 @@ class Adapter(Traits):
         return code_hash(inner.target) if isinstance(inner, CallableRestorer) else None
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
-        """Repairs (..., H, W, 3) uint8 frames into new ones of the same shape."""
+        """Repairs frames into new ones of the same shape."""
         return self._run(frames, [self.output])[self.output]
+
+    def stream(self) -> AdapterStream:
+        """Returns a callable for the consecutive frames of one camera, with its own memory."""
+        return AdapterStream(self)
 
     def with_confidence(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Returns what a call does, and each frame's confidence if there is a monitor."""
@@ -126,7 +135,7 @@ class Adapter(Traits):
         return results[self.output], results.get("confidence")
 
     def outputs(self, frames: np.ndarray) -> Outputs:
-        """Returns both outputs, the mask and the confidence for (..., H, W, 3) uint8 frames."""
+        """Returns both outputs, the mask and the confidence for some frames."""
         names = "restored", "foreground", "mask", "confidence"
         results = self._run(frames, names)
         return Outputs(results["restored"], *map(results.get, names[1:]))
@@ -141,7 +150,8 @@ class Adapter(Traits):
         can_make["confidence"] = self.has_monitor
         parts: dict[str, list[np.ndarray]] = {n: [] for n in names if can_make.get(n, True)}
         pixels = max(size[0] * size[1], working[0] * working[1])
-        batch, states = max(_PIXELS_PER_PASS[device.type] // pixels, 1), []
+        batch = 1 if self.one_by_one else max(_PIXELS_PER_PASS[device.type] // pixels, 1)
+        states = []
         for start in range(0, len(frames), batch):
             rows = slice(start, start + batch)
             x, first = to_tensor(frames[rows], device), torch.from_numpy(is_first[rows]).to(device)
@@ -150,7 +160,7 @@ class Adapter(Traits):
             for name, chunks in parts.items():
                 chunks.append(_to_array(name, results[name]))
         arrays = {name: np.concatenate(chunks) for name, chunks in parts.items()}
-        return arrays, tuple(map(torch.cat, zip(*states, strict=True)))
+        return arrays, join_states(states)
 
     def with_output(self, output: Output) -> "Adapter":
         """Returns the same adapter with another output."""
@@ -182,12 +192,11 @@ class Adapter(Traits):
 
     def _run(self, frames: np.ndarray, names: Collection[str]) -> Arrays:
         """Takes each frame as the first of a stream."""
-        *lead, height, width, _ = check_frames(frames).shape
-        flat = frames.reshape(-1, height, width, 3)
+        rgb = to_rgb_batch(frames)
         # A restorer need not take an empty batch.
-        batch = flat if len(flat) else np.zeros((1, height, width, 3), np.uint8)
+        batch = rgb if len(rgb) else np.zeros((1, *rgb.shape[1:]), np.uint8)
         results, _ = self.step(batch, (), np.ones(len(batch), bool), names)
-        return {name: a[: len(flat)].reshape((*lead, *a.shape[1:])) for name, a in results.items()}
+        return {name: shaped_like(frames, name, a[: len(rgb)]) for name, a in results.items()}
 
 
 def _to_array(name: str, result: torch.Tensor) -> np.ndarray:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from allweather.adapter.adapt import Fallback, RestoreTransform
+from allweather.adapter.adapt import RestoreTransform
+from allweather.adapter.fallback import Fallback
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath

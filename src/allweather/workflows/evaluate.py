@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.adapt import Fallback, FallbackMode
 from allweather.adapter.backends.base import Output
+from allweather.adapter.fallback import Fallback, FallbackMode
 from allweather.adapter.runtime import Adapter, open_adapter
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.core import files
@@ -79,7 +79,7 @@ def resolve(
     metric: Metric = "return",
     fail_under: Annotated[float, Interval(ge=0, le=2)] | None = None,
     fallback: FallbackMode | None = None,
-    threshold: Share = Fallback.threshold,
+    threshold: Share | None = Fallback.threshold,
     max_hold: Count = Fallback.max_hold,
     vecnormalize: StrPath | None = None,
     preprocess: Preprocess | None = None,
@@ -120,9 +120,9 @@ def resolve(
             `is_success` or `success` in an environment's info.
         fail_under: Such as 0.9. Unless the interval shows that each suite keeps this share, counted
             from a random policy's score, the result has `failures` and the command exits with 1.
-        fallback: hold or pass: what the policy is given where the adapter's confidence is under
-            `threshold`, as in `Adapt`.
-        threshold: From 0 to 1.
+        fallback: hold or pass: what the policy is given where the adapter's confidence is low, as
+            in `Adapt`.
+        threshold: A confidence under this, from 0 to 1, is low. By default only a sudden fall is.
         max_hold: The most frames that are held in a row.
         vecnormalize: The VecNormalize file of an SB3 zip.
         preprocess: Your own wrappers, as module:function from environment to environment. They

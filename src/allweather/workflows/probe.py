@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from annotated_types import Interval
 
-from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter, output_for
 from allweather.agents.controller import Controller, ControllerPolicy, WorldModel
 from allweather.agents.setup import Setup
@@ -152,8 +151,7 @@ class Plan:
         for episode in stored.read(self.setup.task.size):
             frames = episode["unrepaired"] = episode["frames"]
             if self.setup.adapter:
-                transform = RestoreTransform(self.setup.adapter)
-                episode["frames"] = np.stack([transform.restore(frame)[0] for frame in frames])
+                episode["frames"] = self.setup.adapter.stream()(frames)
             yield episode
 
     def _play(self) -> Iterator[Columns]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.scaling import TILE
 from allweather.compute.devices import keep_freed_memory
@@ -34,7 +33,9 @@ def resolve(
     device: str = "auto",
     task: str | None = None,
 ) -> Mapper:
-    """Repairs a video, an image or a folder of them, frame by frame and at their own size.
+    """Repairs a video, an image or a folder of them, at their own size.
+
+    Each video or sequence is one stream, whose earlier frames help with the later ones.
 
     Args:
         source: A video, an image, or a folder, which is searched with its subfolders.
@@ -42,8 +43,10 @@ def resolve(
             gets a record beside it, with .jsonl added to its name.
         adapter: A run folder, a file, a shipped adapter's name or module:callable.
         scale: The adapter runs on frames scaled by this, and its enlarged correction is added to
-            each frame. 1 is their own resolution. The default is the adapter's working size.
-        tile: The side of the tiles in which a large frame is done. Smaller ones need less memory.
+            each frame. 1 is their own resolution. That is the default, but for an adapter with
+            one working size.
+        tile: The side of the tiles in which such an adapter, or someone else's restorer, does a
+            large frame. Smaller ones need less memory.
         side_by_side: Writes each input frame on the left of its repair.
         fps: Treats the images in each folder as one sequence at this frame rate. The output may
             then be a video.
@@ -67,12 +70,14 @@ def resolve(
 
     def make_map(name: str) -> FrameMap:
         keep_freed_memory()
-        transform = RestoreTransform(restorer)
+        stream = restorer.stream()
 
         def repair(frame: np.ndarray, seconds: float) -> tuple[np.ndarray, Mapping[str, Any]]:
-            pixels, confidence = transform.restore(frame)
+            pixels, confidence = stream.with_confidence(frame)
             shown = np.hstack([frame, pixels]) if side_by_side else pixels
-            fields: dict[str, Any] = {"confidence": confidence and round(confidence, 4)}
+            fields: dict[str, Any] = {
+                "confidence": None if confidence is None else round(float(confidence), 4)
+            }
             if restorer.hash is None:
                 fields[FRAME_HASH] = short_hash(pixels.tobytes())
             return shown, fields

@@ -40,6 +40,11 @@ class Sample:
     places: dict[str, list[int]] = field(default_factory=dict)
     added: Info = field(default_factory=dict)
 
+    @property
+    def follows_reset(self) -> bool:
+        """Whether `reset` gave it: as an episode's first, or after a lost life in a scored game."""
+        return self.is_first or self.info.get("restarted") is True
+
 
 Transform = Callable[[Sequence[Sample]], None]
 
@@ -112,7 +117,7 @@ class FrameTransform(abc.ABC):
         if len(parts) > 1:
             key = sample.member, camera.name
             memory = self._stacks.setdefault(key, StackMemory(camera.layout))
-            slots, places = memory.match(parts, sample.is_first)
+            slots, places = memory.match(parts, sample.follows_reset)
             parts = parts[places]
         frames = camera.layout.to_rgb(parts)
         sample.frames[camera.name] = frames

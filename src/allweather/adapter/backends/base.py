@@ -1,6 +1,6 @@
 """What does an `Adapter`'s work: our network, or someone else's restorer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -22,6 +22,8 @@ class Traits:
     Attributes:
         fixed_size: Whether it takes no other size than `size`.
         any_size: Whether it takes each frame whole, at the frame's own size.
+        one_by_one: Whether it is to be given one frame at a time, since a batch would round
+            differently.
         stride: Shifting a frame by a multiple of this many pixels shifts its repair alike.
         reach: How many pixels away a change can still alter a repaired pixel.
         device: Where it takes its frames. `Adapter` describes the other fields.
@@ -31,6 +33,7 @@ class Traits:
     size: Size | None = None
     fixed_size: bool = False
     any_size: bool = False
+    one_by_one: bool = False
     tasks: tuple[str, ...] = ()
     scenes: tuple[str, ...] = ()
     hash: str | None = None
@@ -59,3 +62,8 @@ class Restorer(Protocol):
             names: As far as the traits allow: any `Output`, which is like `frames`; "mask",
                 (B, 1, H, W) in [0, 1]; and "confidence", (B,).
         """
+
+
+def join_states(states: Sequence[State]) -> State:
+    """Joins the states of batches into that of one. A lone state is not copied."""
+    return states[0] if len(states) == 1 else tuple(map(torch.cat, zip(*states, strict=True)))

@@ -93,6 +93,7 @@ class MenderNetwork(Network):
     ) -> None:
         super().__init__(weights, device, task)
         self.traits.any_size = True
+        self.traits.one_by_one = self.device.type == "cpu"
         self._net = net.to(self.device).eval().requires_grad_(False)
         self._graphed = Graphed(self._infer_on_gpu)
 
@@ -100,16 +101,22 @@ class MenderNetwork(Network):
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
         x = to_unit(frames)
-        memory = [part * ~is_first.view(-1, 1, 1, 1) for part in state or self._net.blank(x)]
+        memory = self.recall(x, state, is_first)
         if x.is_cuda:
-            repair, after = self._graphed(x, *memory)
+            repair, memory = self._graphed(x, *memory)
             # The graph's next call overwrites what it returned.
             results = {name: read_off(name, x, repair).clone() for name in names}
-            return results, tuple(part.clone() for part in after)
-        rows = zip(x.split(1), *(part.split(1) for part in memory), strict=True)
-        mended = [(one, self._net(one, Memory(*last))) for one, *last in rows]
-        results = {n: torch.cat([read_off(n, one, m.repair) for one, m in mended]) for n in names}
-        return results, tuple(map(torch.cat, zip(*(m.memory for _, m in mended), strict=True)))
+            return results, tuple(part.clone() for part in memory)
+        repair, memory = self._net(x, memory)[:2]
+        return {name: read_off(name, x, repair) for name in names}, memory
+
+    def recall(self, frames: Tensor, state: State, is_first: Tensor) -> Memory:
+        """Returns the state as a memory, which is blank for the streams that start."""
+        if not state:
+            return self._net.blank(frames)
+        if not is_first.any():
+            return Memory(*state)
+        return Memory(*(part.masked_fill(is_first.view(-1, 1, 1, 1), 0) for part in state))
 
     def _infer_on_gpu(self, x: Tensor, *memory: Tensor) -> tuple[Repair, Memory]:
         with autocast(self.device):
