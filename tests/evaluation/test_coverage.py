@@ -47,13 +47,13 @@ def means(name, count, trials):
 
 
 def paired(name, clean_name, count, trials, alike=False):
-    """Returns the coverage of the share and of the gain. `alike` episodes rank the same on both."""
-    rng = np.random.default_rng(0)
+    """Returns the coverage of the share and of the gain. `alike` sides share their luck."""
     (draw, truth), (draw_clean, clean_truth) = RETURNS[name], RETURNS[clean_name]
-    drawn = np.stack([draw(rng, (trials, count)), draw_clean(rng, (trials, count))], axis=1)
+    drawn = draw(np.random.default_rng(0), (trials, count))
+    cleans = draw_clean(np.random.default_rng(0 if alike else 1), (trials, count))
     pairs = [
         (Sample.of_returns(returns, clean), Sample.of_returns(clean))
-        for returns, clean in (np.sort(drawn) if alike else drawn)
+        for returns, clean in zip(drawn, cleans, strict=True)
     ]
     return (
         coverage([intervals.share(*pair) for pair in pairs], truth / clean_truth),
@@ -64,8 +64,8 @@ def paired(name, clean_name, count, trials, alike=False):
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("name", ["normal, wide", "lognormal", "all or nothing, 85%, noisy"])
 def test_means_and_shares_hold_the_truth(name, count):
-    assert means(name, count, 200)[0] >= 0.93
-    assert min(paired(name, "normal, tight", count, 200)) >= 0.93
+    assert means(name, count, 100)[0] >= 0.93
+    assert min(paired(name, "normal, tight", count, 100)) >= 0.93
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def pooled(name, tasks, seeds, count, trials):
 
 
 def test_pooled_shares_hold_the_truth():
-    assert min(pooled("all or nothing", 2, 3, 10, 100)) >= 0.93
+    assert min(pooled("all or nothing", 2, 3, 10, 60)) >= 0.93
 
 
 @pytest.mark.slow

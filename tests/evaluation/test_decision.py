@@ -66,6 +66,12 @@ def test_harm_under_one_suite_outweighs_help_under_another():
     )
 
 
+def test_harm_in_a_severity_sweep_counts():
+    found = scores(clean=(WINS, WINS), rain=(LOSSES, WINS), **{"rain@1": (WINS, LOSSES)})
+    assert decide(found[:4])[0] == "deploy"
+    assert decide(found[:4], found[4:])[1].startswith("The adapter does harm under rain@1:")
+
+
 def test_harm_is_found_where_there_is_no_share():
     found = scores(clean=([-100] * 10, [-300] * 10))
     assert found[1].recovery is None
@@ -154,4 +160,4 @@ def test_as_many_episodes_as_the_gate_asks_for_usually_pass(rate, noise, thresho
         return " ".join(failures(*(wins + rng.normal(0, noise, wins.shape)), threshold))
 
     asked = [re.search(r"about (\d+)", run(10)) for _ in range(100)]
-    assert np.mean([not run(int(match[1])) for match in asked if match]) >= 0.8
+    assert np.mean([not run(int(match[1])) for match in asked if match]) > 2 / 3

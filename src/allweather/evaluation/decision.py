@@ -74,8 +74,13 @@ class Change:
         return f"{self.figures}, and {side} in {count} of {len(self.gains)} paired episodes"
 
 
-def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
-    """Returns the decision and a sentence that says why, or two Nones if there is no adapter."""
+def decide(
+    scores: Sequence[Score], swept: Sequence[Score] = ()
+) -> tuple[Decision | None, str | None]:
+    """Returns the decision and a sentence that says why, or two Nones if there is no adapter.
+
+    The scores of a severity sweep, `swept`, count only where they show harm.
+    """
     if not (paired := pairs(scores)):
         return None, None
     changes = [_score_change(bare, adapted, scores) for bare, adapted in paired]
@@ -84,7 +89,10 @@ def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
         watched += [_success_change(bare, adapted, scores[0]) for bare, adapted in paired]
     # Clean input has half of the 5% of false alarms, and the suites share the other half.
     suites = len(changes) - 1
-    if harms := [c for c in watched if c.harms(TAIL if c.suite == "clean" else TAIL / suites)]:
+    harms = [c for c in watched if c.harms(TAIL if c.suite == "clean" else TAIL / suites)]
+    steps = [_score_change(bare, adapted, scores) for bare, adapted in pairs(swept)]
+    harms += [change for change in steps if change.harms(TAIL / (suites + len(steps)))]
+    if harms:
         return "do not deploy", f"The adapter does harm {_where(harms)} {harms[0]}."
     if doubts := [change for change in watched if change.may_harm()]:
         return "undecided", (
@@ -92,10 +100,7 @@ def decide(scores: Sequence[Score]) -> tuple[Decision | None, str | None]:
             "more episodes."
         )
     if len(scores[0].returns) < MIN_EPISODES:
-        return (
-            "undecided",
-            f"It takes {MIN_EPISODES} episodes or more to show that an adapter helps.",
-        )
+        return "undecided", f"It takes {MIN_EPISODES} episodes or more to judge an adapter."
     changes.sort(key=lambda change: change.loss)
     if helps := [change for change in changes if change.helps(2 * TAIL / len(changes))]:
         return "deploy", f"The adapter shows no harm, and helps {_where(helps)} {helps[0]}."

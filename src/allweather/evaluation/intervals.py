@@ -128,11 +128,13 @@ def _furthest(values: np.ndarray, played: np.ndarray) -> float:
 
 def _unseen_pairs(first: Sample, second: Sample) -> list[Range]:
     """Pairs each limit of one side with the seen score of the other that is furthest from it."""
+    low, high = first.values.min(), first.values.max()
+    other_low, other_high = second.values.min(), second.values.max()
     return [
-        (first.limits[0], second.values.max()),
-        (first.limits[1], second.values.min()),
-        (first.values.max(), second.limits[0]),
-        (first.values.min(), second.limits[1]),
+        (min(first.limits[0], other_low), other_high),
+        (max(first.limits[1], other_high), other_low),
+        (high, min(second.limits[0], low)),
+        (low, max(second.limits[1], high)),
     ]
 
 

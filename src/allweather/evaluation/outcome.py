@@ -65,7 +65,7 @@ class Evaluation:
             rows.append(row)
         scores = summarise(rows, design.metric, design.from_baseline)
         tabled, sweeps = scores[: design.tabled], read_severities(design.severities, scores)
-        decision, reason = decide(tabled)
+        decision, reason = decide(tabled, scores[design.tabled :])
         findings, failures = verdict(tabled, sweeps), []
         if decision:
             findings.insert(0, f"{decision.capitalize()}. {reason}")

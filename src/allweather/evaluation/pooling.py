@@ -55,7 +55,7 @@ def mean(tasks: Tasks) -> Estimate | None:
     as does each of its runs, whatever its episodes.
     """
     scored = [_score(runs) for runs in tasks]
-    value = np.mean([task.value for task in scored])
+    value = float(np.mean([task.value for task in scored]))
     if not np.isfinite(value):
         return None
     below, above = np.linalg.norm(_margins(scored), axis=1) / len(tasks)

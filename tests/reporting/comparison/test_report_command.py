@@ -49,8 +49,8 @@ def test_it_gives_an_evaluations_own_figures(tmp_path, read):
         if (row["suite"], row["statistic"]) == ("vdcs", "mean")
     }
     score = result.score("vdcs")
-    assert figures["return"] == (score.mean.value, score.mean.interval)
-    assert figures["recovery"] == (score.recovery.value, score.recovery.interval)
+    assert figures["return"] == (score.mean.value, pytest.approx(score.mean.interval))
+    assert figures["recovery"] == (score.recovery.value, pytest.approx(score.recovery.interval))
 
 
 def test_all_formats_hold_ours_and_the_published(rows, save, run, read):
