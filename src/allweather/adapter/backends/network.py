@@ -16,10 +16,11 @@ from allweather.adapter.models.aco_moe import (
     to_unit,
 )
 from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.frozen_mender import freeze_for_cpu
 from allweather.adapter.models.mender import Memory, Mender, MenderShape
 from allweather.adapter.models.monitor import Monitor
 from allweather.compute.acceleration import Graphed
-from allweather.compute.devices import autocast, make_fork_safe, pick_device
+from allweather.compute.devices import autocast, channels_last, make_fork_safe, pick_device
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 
@@ -94,9 +95,11 @@ class MenderNetwork(Network):
         super().__init__(weights, device, task)
         self.traits.any_size = True
         self.traits.one_by_one = self.device.type == "cpu"
-        self._net = net.to(self.device).eval().requires_grad_(False)
+        net = channels_last(net, self.device).eval().requires_grad_(False)
+        self._net = freeze_for_cpu(net) if self.device.type == "cpu" else net
         self._graphed = Graphed(self._infer_on_gpu)
 
+    @torch.inference_mode()
     def step(
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:

@@ -1,4 +1,4 @@
-"""The network as it runs in use: BatchNorm folded away, and one expert for each frame."""
+"""ACO-MoE as it runs in use: BatchNorm folded away, and one expert for each frame."""
 
 import copy
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch.func import functional_call, stack_module_state
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from allweather.adapter.models.aco_moe import AcoMoe, Repair, compose
+from allweather.adapter.models.fused import fuse_convs
 from allweather.adapter.models.monitor import evidence
 from allweather.compute.devices import channels_last
 
@@ -30,12 +31,8 @@ class Frozen:
             if isinstance(module, nn.Sequential):
                 _fold_batch_norm(module)
         channels_last(self.net, device).requires_grad_(False).zero_grad()
-        if not (gather or portable) and device.type == "cpu" and _has_fused_kernels():
-            for module in list(self.net.modules()):
-                if isinstance(module, nn.Sequential) and isinstance(module[0], nn.Conv2d):
-                    fused = [_FusedConv(one) for one in module if isinstance(one, nn.Conv2d)]
-                    del module[:]
-                    module.extend(fused)
+        if not (gather or portable) and device.type == "cpu":
+            fuse_convs(self.net)
         self._portable = portable
         self._stacked = stack_module_state(list(self.net.experts))[0] if gather else None
 
@@ -89,32 +86,3 @@ def _fold_batch_norm(layers: nn.Sequential) -> None:
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
             layers[index - 1] = fuse_conv_bn_eval(conv, norm)
             del layers[index]
-
-
-class _FusedConv(nn.Module):
-    """A 3×3 convolution and SiLU as one oneDNN call, on weights that are laid out once.
-
-    On one frame that is a third quicker than PyTorch's usual route, and its result does not depend
-    on the size of the batch.
-    """
-
-    def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self._geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        self._conv = conv
-        self._laid_out: dict[torch.Size, Tensor] = {}  # the best layout depends on the input
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.shape not in self._laid_out:
-            self._laid_out[x.shape] = torch.ops.mkldnn._reorder_convolution_weight(
-                self._conv.weight, *self._geometry, x.shape
-            )
-        return torch.ops.mkldnn._convolution_pointwise(
-            x, self._laid_out[x.shape], self._conv.bias, *self._geometry, "swish", [], ""
-        )
-
-
-def _has_fused_kernels() -> bool:
-    names = "_reorder_convolution_weight", "_convolution_pointwise"
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return on_x86 and all(hasattr(torch.ops.mkldnn, name) for name in names)

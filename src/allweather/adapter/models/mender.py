@@ -12,6 +12,7 @@ would shut on whatever is not learnt yet. Images are (B, 3, H, W) in [−1, 1].
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class MenderShape:
         >>> MenderShape((8, 8), 96, 0, False).small_size(480, 640)
         (96, 128)
         """
-        short = min(height, width)
+        short = _least(height, width)
         height, width = (2 * ((n * self.side + short) // (2 * short)) for n in (height, width))
         return height, width
 
@@ -100,6 +101,7 @@ class Mender(nn.Module):
         super().__init__()
         self.shape = shape
         self.monitor: nn.Module | None = None
+        self.resample: Callable[..., Tensor] = resample  # a frozen copy has a quicker one
         widths = shape.widths
         pairs = itertools.pairwise((4 * _INPUTS, *widths))
         self.encoder = nn.ModuleList(_convs(a, b, b) for a, b in pairs)
@@ -122,10 +124,10 @@ class Mender(nn.Module):
     def forward(self, x: Tensor, memory: Memory | None = None) -> Mended:
         last, last_small = memory or self.blank(x)
         size, small_size = x.shape[-2:], last_small.shape[-2:]
-        small = resample(x, small_size)
+        small = self.resample(x, small_size)
         last_input, last_restored, last_mask, known = last_small.split([3, 3, 1, 1], 1)
         compared = [known * (last_input - small), known * (last_restored - small), last_mask]
-        inputs = torch.cat([small, *compared, known, *_clues(x, small_size)], 1)
+        inputs = torch.cat([small, *compared, known, *self._clues(x, small_size)], 1)
         features, code, bottleneck = self._unet(inputs)
 
         fields = F.pixel_shuffle(self.head(features) / 2, 2).float().contiguous()
@@ -137,7 +139,7 @@ class Mender(nn.Module):
         # What the small frame lacks gets a gain of its own, which is lower where it is noise.
         contrast = (gain + sharpness).clamp(max=3).exp() - 1
         fields = torch.cat([contrast, level - contrast * small, known * keep.tanh()], 1)
-        contrast, offset, keep = resample(fields, size).split([1, 3, 1], 1)
+        contrast, offset, keep = self.resample(fields, size).split([1, 3, 1], 1)
         y = torch.lerp(torch.addcmul(offset, 1 + contrast, x), last, keep)
         if self.detail:
             change = known[..., :1, :1] * (last - y.detach())
@@ -147,19 +149,34 @@ class Mender(nn.Module):
         is_foreign = foreign_logit > FOREIGN_LOGIT
         gate = self.strength * (gate_logit.detach() / 2 + 0.5).clamp(0, 1) * ~is_foreign
         gated = torch.lerp(x, y.detach(), gate)
-        small_repair = _repair(resample(gated, small_size), mask_logit.detach())
+        small_repair = _repair(self.resample(gated, small_size), mask_logit.detach())
         kept = [small, small_repair.restored, small_repair.mask_logit.sigmoid()]
         memory = Memory(gated, torch.cat([*kept, torch.ones_like(known)], 1))
         if not self.training:
             y, mask_logit = gated, mask_logit.masked_fill(is_foreign, 30)
         repair = small_repair._replace(restored=y, foreground=y)
         if self.shape.masks:
-            repair = _repair(y, resample(mask_logit, size))
+            repair = _repair(y, self.resample(mask_logit, size))
         clues = evidence(small, small_repair, bottleneck.detach())
         if self.monitor:
             confidence = self.monitor(clues).sigmoid() * ~is_foreign.flatten()
             repair = repair._replace(confidence=confidence)
         return Mended(repair, memory, clues, gate_logit.flatten(), foreign_logit.flatten())
+
+    def _clues(self, x: Tensor, size: tuple[int, ...]) -> list[Tensor]:
+        """What the small frame hides: the roughness of light and colour, JPEG's grid, the row."""
+        green = x[:, 1:2]
+        planes = torch.cat([green, x[:, :1] - x[:, 2:]], 1)
+        across = planes[..., 1:] - planes[..., :-1]
+        # A difference along both axes leaves little of a picture but its noise.
+        rough = F.pad((across[..., 1:, :] - across[..., :-1, :]).abs(), (0, 1, 0, 1))
+        rough = (self.resample(rough, size) + 0.01).log() / 2 + 1
+        steps = across[:, 0].abs().clamp(max=0.05).mean(1) + 1e-4
+        on_grid = (torch.arange(steps.shape[1], device=x.device) % 8 == 7).float()
+        grid = (steps @ on_grid + steps.mean(1)) / (on_grid.sum() + 1) / steps.mean(1)
+        rows = (2 * torch.arange(size[0], device=x.device) + 1) / size[0] - 1
+        clues = 4 * grid.log().view(-1, 1, 1, 1), rows[:, None]
+        return [rough, *(clue.expand_as(rough[:, :1]) for clue in clues)]
 
     def _unet(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the first level's features, a code of the whole frame, and the bottleneck."""
@@ -175,7 +192,7 @@ class Mender(nn.Module):
         h = self._steered(-1, h, code)
         for number, stage in enumerate(self.decoder):
             skip = levels[-2 - number]
-            h = stage(torch.cat([F.interpolate(h, skip.shape[-2:]), skip], 1))
+            h = stage(torch.cat([nearest(h, skip.shape[-2:]), skip], 1))
             h = self._steered(-2 - number, h, code)
         return h, code, bottleneck
 
@@ -198,7 +215,7 @@ class Detail(nn.Module):
 
     def forward(self, y: Tensor, change: Tensor, features: Tensor) -> Tensor:
         h = self.first(torch.cat([y, change], 1).contiguous(memory_format=torch.channels_last))
-        h = self.second(F.silu(h) * F.interpolate(1 + self.steer(features), h.shape[-2:]))
+        h = self.second(F.silu(h) * nearest(1 + self.steer(features), h.shape[-2:]))
         height, width = y.shape[-2:]
         return F.pixel_shuffle(self.last(h).contiguous(), 2)[..., 1 : 1 + height, 1 : 1 + width]
 
@@ -213,30 +230,31 @@ def resample(x: Tensor, size: tuple[int, ...]) -> Tensor:
     if x.shape[-2:] == size:
         return x
     with torch.autocast(x.device.type, enabled=False):
-        return _weights(x, x.shape[-2], size[0]) @ (x @ _weights(x, x.shape[-1], size[1]).T)
+        return resampling_matrix(x, x.shape[-2], size[0]) @ (
+            x @ resampling_matrix(x, x.shape[-1], size[1]).T
+        )
 
 
-def _weights(like: Tensor, old: int, new: int) -> Tensor:
+def resampling_matrix(like: Tensor, old: int, new: int) -> Tensor:
     """Returns (new, old): a triangle about each new pixel, as wide as the larger of the pixels."""
     before, after = ((torch.arange(n, device=like.device) + 0.5) / n for n in (old, new))
-    triangles = (1 - (after[:, None] - before).abs() * min(old, new)).clamp(min=0)
+    triangles = (1 - (after[:, None] - before).abs() * _least(old, new)).clamp(min=0)
     return triangles / triangles.sum(1, keepdim=True)
 
 
-def _clues(x: Tensor, size: tuple[int, ...]) -> list[Tensor]:
-    """What the small frame hides: how rough brightness and colour are, JPEG's grid, and the row."""
-    green = x[:, 1:2]
-    planes = torch.cat([green, x[:, :1] - x[:, 2:]], 1)
-    across = planes[..., 1:] - planes[..., :-1]
-    # A difference along both axes leaves little of a picture but its noise.
-    rough = F.pad((across[..., 1:, :] - across[..., :-1, :]).abs(), (0, 1, 0, 1))
-    rough = (resample(rough, size) + 0.01).log() / 2 + 1
-    steps = across[:, 0].abs().clamp(max=0.05).mean(1) + 1e-4
-    on_grid = (torch.arange(steps.shape[1], device=x.device) % 8 == 7).float()
-    grid = (steps @ on_grid + steps.mean(1)) / (on_grid.sum() + 1) / steps.mean(1)
-    rows = (2 * torch.arange(size[0], device=x.device) + 1) / size[0] - 1
-    like = rough[:, :1]
-    return [rough, 4 * grid.log().view(-1, 1, 1, 1).expand_as(like), rows[:, None].expand_as(like)]
+def nearest(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Scales by repeating pixels."""
+    if not torch.jit.is_tracing():
+        return F.interpolate(x, size)
+    # ONNX's own operator rounds otherwise, and at some sizes picks the neighbouring pixel.
+    for axis, new in zip((3, 2), size[::-1], strict=True):
+        x = x.index_select(axis, (torch.arange(new) * (x.shape[axis] / new)).long())
+    return x
+
+
+def _least(a: int, b: int) -> int:
+    """`min` without a branch, so that an exported graph holds for every size."""
+    return (a + b - abs(a - b)) // 2
 
 
 def _convs(*widths: int) -> nn.Sequential:
