@@ -81,7 +81,10 @@ def test_a_memorised_background_gains_nothing_on_moving_pixels(footage, tmp_path
     assert clean["without"]["psnr"] == 60
     assert result.verdict[0].startswith("Under low_light the adapter loses")
     assert result.verdict[1] == "It makes frames worse under low_light@0.7."
-    assert result.verdict[2].startswith("It damages clean frames: they come out at 19.9 dB (4.3 dB")
+    assert f"({dark['without']['psnr']:.1f} to 19.9) over the whole frame" in result.verdict[0]
+    assert result.verdict[2].startswith(
+        "It damages clean frames: they go in exact and come out at 19.9 dB (4.3 dB"
+    )
     page = result.report.read_text()
     assert f"<h1>{result.verdict[0]}</h1>" in page
     assert "frames 6 to 11 of &lt;clip&gt;" in page

@@ -8,11 +8,10 @@ from PIL import Image
 import allweather as aw
 from allweather.cli import main
 from allweather.core.files import read_rows
-from allweather.data.episodes import EpisodeFile
-from allweather.fitting.recordings import split
+from allweather.data.episodes import EpisodeFile, write_episodes
+from allweather.fitting import recordings
 from allweather.fitting.trainer import Trainer
 from allweather.media.panels import write_clip
-from allweather.media.recordings import Recording
 
 pytest.importorskip("av")
 
@@ -46,23 +45,6 @@ def inputs(tmp_path, monkeypatch):
     write_clip(Path("in/a.mkv"), square()[0], 10)
 
 
-def recording(name, length):
-    return Recording(Path(name), name, length, (16, 24), 10.0, name)
-
-
-def test_one_recording_is_split_in_time_with_a_gap():
-    (training,), (held,), description = split([recording("a", 795)], 0)
-    assert (training[1:], held[1:]) == ((0, 616), (636, 795))
-    assert "split in time: frames 0 to 615 train and, after a gap, 636 to 794" in description
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_several_are_split_whole_and_the_longest_trains(seed):
-    training, held, _ = split([recording(str(n), 10 + n) for n in range(10)], seed)
-    assert sorted(span.length for span in training + held) == list(range(10, 20))
-    assert (len(held), training[-1].length) == (2, 19)
-
-
 def test_the_command_samples_fits_and_reports_with_no_simulator(python):
     line = "fit --videos in --out run --max-frames 5 --steps 2 --batch-size 2 --widths 4 4"
     result = python(
@@ -73,16 +55,17 @@ def test_the_command_samples_fits_and_reports_with_no_simulator(python):
     )
     assert result.returncode == 0, result.stderr
     assert "split in time" in result.stderr
+    assert "It learns from 5 of 15 frames" in result.stderr
     assert "Under haze the adapter" in result.stdout
     header, parts = episodes()
     assert header["held_out"] == [1]
     assert [part["frames"][:, 0, 0, 0].tolist() for part in parts] == [
-        [1, 4, 7, 10, 13],
+        [5, 6, 7, 8, 9],
         [16, 17, 18, 19],
     ]
     adapter = aw.Adapter.load("run")
     assert (adapter.size, adapter.output, adapter.has_mask) == ((16, 24), "restored", False)
-    again = aw.score("in", "run", "again", suites=["haze"], start=16, size=16)
+    again = aw.score("in", "run", "again", suites=["haze"], start=16)
     assert again.rows == read_rows(Path("run/scores.jsonl"))
     assert all(0 <= row["confidence"] <= 1 for row in read_rows(Path("b.mkv.jsonl")))
 
@@ -117,6 +100,59 @@ def test_imported_masks_follow_their_frames_at_any_shape(caplog):
     np.testing.assert_array_equal(b["masks"], b["frames"][..., 1] > 154)
     assert aw.Adapter.load("run").has_mask
     assert "Skipped a recording: in/junk.mp4" in caplog.text
+
+
+def stored(videos, masks=None, size=None, max_frames=None):
+    footage = recordings.FootageSplit(Path(videos), masks, size, max_frames, 0)
+    footage.write(Path("frames.h5"))
+    return footage, *episodes(".")
+
+
+def test_each_camera_is_learnt_at_its_own_size():
+    for episode, length in enumerate((12, 16)):
+        write_folder(f"robot/{episode}/top", square(length, (32, 24))[0])
+        write_folder(f"robot/{episode}/wrist", square(length)[0])
+    aw.fit(videos="robot", out="run", **TINY)
+    header, parts = episodes()
+    assert header["recordings"] == ["1/top", "1/wrist", "0/top", "0/wrist"]
+    assert header["held_out"] == [2, 3]
+    assert [part["frames"].shape[1:3] for part in parts] == [(32, 24), (16, 24)] * 2
+    assert "held out: 0/top, 0/wrist" in Path("run/report.html").read_text()
+
+
+def test_large_footage_is_bounded_unless_asked(monkeypatch):
+    monkeypatch.setattr(recordings, "DEFAULT_SIDE", 16)
+    monkeypatch.setattr(recordings, "DEFAULT_PIXELS", 24 * 16 * 24)
+    write_folder("large", square(100, (32, 48))[0])
+    footage, header, parts = stored("large")
+    assert "short side of 16 (--size). It learns from 24 of 75 frames" in footage.description
+    assert header["starts"] == [12, 48, 80]
+    assert [part["frames"].shape[:3] for part in parts[:2]] == [(12, 16, 24)] * 2
+    footage, header, parts = stored("large", size=32, max_frames=72)
+    assert (footage.side, header["starts"]) == (None, [0, 80])
+    assert parts[0]["frames"][:, 0, 0, 0].tolist() == list(range(72))
+
+
+def test_photographs_of_many_sizes_are_cut_to_a_few_with_their_masks():
+    pairs = [square(1, (16 + n, 40 - n)) for n in range(20)]
+    write_folder("photos", [frames[0] for frames, _ in pairs])
+    write_folder("masks", [masks[0] for _, masks in pairs])
+    footage, _, parts = stored("photos", "masks")
+    assert footage.description.startswith("Holding out 4 of 20 photographs: 16.png")
+    assert [len(part["frames"]) for part in parts] == [1] * 20
+    assert len({part["frames"].shape for part in parts}) <= 6
+    for part in parts:
+        assert (part["masks"] == (part["frames"][..., 1] > 154)).mean() > 0.995
+    aw.fit(videos="photos", out="run", **TINY)
+    assert read_rows(Path("run/scores.jsonl"))[0]["frames"] == 4
+
+
+def test_a_stored_split_by_files_is_not_scored_on_what_it_learnt():
+    write_clip(Path("in/b.mkv"), square()[0], 10)
+    with write_episodes(Path("old.h5"), {"recordings": ["a.mkv", "b.mkv"], "held_out": [1]}) as add:
+        add({"frames": square()[0]})
+    with pytest.raises(aw.InputError, match=r"learnt from a\.mkv"):
+        stored("in")[0].check_unseen(Path("old.h5"))
 
 
 def test_masks_that_cover_everything_are_refused():
@@ -165,7 +201,7 @@ def test_bad_input_is_one_error_before_any_work(line, message, capsys):
     masks = square()[1]
     write_folder("few", masks[:19])
     write_folder("small", masks[:, ::2, ::2])
-    write_folder("mixed", [masks[0, ::2, ::2], masks[0]])
+    write_folder("mixed", [masks[0, ::2, ::2], *masks])
     write_folder("short", masks[:2])
     write_folder("empty", [])
     shutil.copytree("empty", "junk")

@@ -17,7 +17,7 @@ from allweather.data.hdf5 import Hdf5Writer, read_hdf5, write_hdf5
 from allweather.media.frames import Size, resize_frames, resize_masks
 from allweather.rollout.runner import Columns
 
-FORMAT = 1
+FORMAT = 2  # a file whose frames have one size is of format 1
 _ROWS_PER_CHUNK = 32
 _BYTES_PER_CHUNK = 2**22
 _NEEDED = ("frames", "actions", "rewards", "terminated")
@@ -65,7 +65,8 @@ def _new_file(path: Path, header: Mapping[str, Any]) -> Iterator[Hdf5Writer]:
             file.create_group("episodes")
         yield writer
         with writer.editing() as file:
-            file.attrs["allweather"] = to_json({"format": FORMAT, **header})
+            version = FORMAT if len(set(_frame_shapes(file))) > 1 else 1
+            file.attrs["allweather"] = to_json({"format": version, **header})
 
 
 def _add_episode(writer: Hdf5Writer, columns: Mapping[str, Column]) -> None:
@@ -90,6 +91,11 @@ def _next_name(file: h5py.File) -> str:
     return f"episodes/{len(file['episodes']):06d}"
 
 
+def _frame_shapes(file: h5py.File) -> list[tuple[int, ...]]:
+    groups = file["episodes"].values()
+    return [group["frames"].shape[1:] if "frames" in group else () for group in groups]
+
+
 class EpisodeFile:
     """Reads an episode file.
 
@@ -112,7 +118,7 @@ class EpisodeFile:
                 raise InputError(f"{path} holds no episode. Collect it again.")
             self.lengths = [len(next(iter(group.values()))) for group in groups]
             self.shapes = {name: column.shape[1:] for name, column in groups[0].items()}
-            self.frame_shapes = [g["frames"].shape[1:] if "frames" in g else () for g in groups]
+            self.frame_shapes = _frame_shapes(file)
 
     def read(self, names: Sequence[str] | None = None) -> Iterator[Columns]:
         """Yields the named columns, or all, of each episode in turn."""

@@ -1,4 +1,4 @@
-"""Scoring an adapter on clean footage under synthetic corruption, a frame at a time."""
+"""Scoring an adapter on clean footage under synthetic corruption, in runs of frames."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
 from allweather.fitting.recordings import MOTION_THRESHOLD, Background
 from allweather.media.panels import grid, panel
-from allweather.media.recordings import Span, digest, shrunk, spread
+from allweather.media.recordings import Span, digest, shrunk, spread_runs
 
 MAX_PSNR = 60.0
 _SIGMA, _RADIUS = 1.5, 5
@@ -34,6 +34,7 @@ PAGE = "page/page.json"
 SPANS_NAMED = 8
 FRAMES = 96
 RUN = 6
+BRIEF_PIXELS = 30_000_000  # in all conditions together
 PANEL_WIDTH = 256
 
 
@@ -145,7 +146,7 @@ class FootageProtocol:
             "seed": self.seed,
             "size": self.side,
             "scale": self.scale,
-            "frames": sum(len(run) for _, runs in self._runs() for run in runs),
+            "frames": sum(run.length for runs in self._runs().values() for run in runs),
         }
 
     def run(self) -> tuple[list[dict[str, Any]], list[list[np.ndarray]]]:
@@ -192,23 +193,23 @@ class FootageProtocol:
         ]
         return rows, pictures
 
-    def _runs(self) -> Iterator[tuple[Span, list[range]]]:
-        """Cuts the spans into runs of `RUN` frames, and picks among them evenly."""
-        length = min(RUN, self.frames)
-        counts = [max(span.length // length, 1) for span in self.spans]
-        for span, places in zip(self.spans, spread(counts, self.frames // length), strict=True):
-            starts = (span.start + length * place for place in places)
-            if places:
-                yield span, [range(start, min(start + length, span.stop)) for start in starts]
+    def brief(self) -> "FootageProtocol":
+        """Returns the same with as few runs as keep it short beside a fit, and at least two."""
+        pixels = max(math.prod(shrunk(span.recording.size, self.side)) for span in self.spans)
+        frames = BRIEF_PIXELS // (pixels * len(list_conditions(self.suites)))
+        return dataclasses.replace(self, frames=min(max(frames, 2 * RUN), self.frames))
+
+    def _runs(self) -> dict[Span, list[Span]]:
+        return spread_runs(self.spans, self.frames, RUN)
 
     def _frames(self) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
         """Yields clean frames, their moving pixels, and whether each follows the one before."""
-        for (recording, _, _), runs in self._runs():
+        for (recording, _, _), runs in self._runs().items():
             # The whole recording, so that what the training part shows does not count as moving.
             background = Background(Span(recording, 0, recording.length), self.side)
-            indices = (index for run in runs for index in run)
+            indices = (index for run in runs for index in range(run.start, run.stop))
             frames = recording.read(indices, shrunk(recording.size, self.side))
-            follows = (index > run.start for run in runs for index in run)
+            follows = (index > run.start for run in runs for index in range(run.start, run.stop))
             for frame, is_next in zip(frames, follows, strict=True):
                 yield frame, background.moving(frame), is_next
 

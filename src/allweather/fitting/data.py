@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from allweather.core.errors import InputError
 from allweather.core.machine import check_fits
 from allweather.core.seeds import derive_rng
 from allweather.data.episodes import EpisodeFile
+from allweather.fitting.sizes import largest_size
 from allweather.media.frames import Size, resize_frames, resize_masks
 from allweather.rollout.runner import Columns
 
@@ -111,11 +112,6 @@ def open_files(paths: Sequence[Path]) -> list[EpisodeFile]:
 
 def task_names(files: Sequence[EpisodeFile]) -> list[str]:
     return sorted({file.header["task"] for file in files if file.header.get("task")})
-
-
-def largest_size(sizes: Iterable[Size]) -> Size:
-    """Returns the first of the sizes with the most pixels."""
-    return max(sizes, key=math.prod)
 
 
 def load_by_size(files: Sequence[EpisodeFile], seed: int) -> tuple[list[Frames], list[Frames]]:

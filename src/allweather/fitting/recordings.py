@@ -1,8 +1,11 @@
-"""Clean recordings as an episode file: split, sampled, masked, and scaled to one working size."""
+"""Clean recordings as an episode file: runs of consecutive frames, with any masks."""
 
 import collections
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,23 +15,25 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.machine import check_fits
 from allweather.core.progress import progress
-from allweather.core.seeds import derive_rng
-from allweather.data.episodes import write_episodes
+from allweather.data.episodes import EpisodeFile, write_episodes
+from allweather.fitting.holdout import split
+from allweather.fitting.sizes import common_sizes, cut_to, largest_size, nearest_size
 from allweather.media import recordings as media
 from allweather.media.clips import clip_files, named_clips
 from allweather.media.frames import Size
-from allweather.media.images import IMAGE_SUFFIXES
 from allweather.media.masks import read_masks
-from allweather.media.recordings import Recording, Span
-from allweather.media.video import VIDEO_SUFFIXES
+from allweather.media.recordings import Recording, Span, clip_key
 
-HELD_OUT_SHARE = 0.2
-GAP_SECONDS = 2.0
-LARGEST_GAP_SHARE = 0.05
+log = logging.getLogger(__name__)
+
+DEFAULT_SIDE = 480
+DEFAULT_FRAMES = 2000
+DEFAULT_PIXELS = 2**28  # 0.75 GiB of frames
+RUN_LENGTH = 12
+VALIDATION_FRAMES = 96
+VALIDATION_RUN_LENGTH = 8
 LARGEST_MOVING_SHARE = 0.5
 LARGEST_MASK_SHARE = 0.999
-FEWEST_FRAMES = 10
-VALIDATION_FRAMES = 64
 MOTION_THRESHOLD = 25
 MEDIAN_FRAMES = 31
 MEDIAN_SIDE = 288
@@ -38,127 +43,153 @@ class FootageSplit:
     """Footage with a part held out, checked and not yet decoded. The arguments are `fit`'s.
 
     Attributes:
-        size: The (H, W) that most training frames have once scaled down, and that all are given.
+        side: The short side that frames are scaled down to, or None if none are.
+        size: The (H, W) of the largest frames that are stored.
+        description: What is held out, and what is scaled or left out unasked.
         config: What a resumed run must share.
     """
 
     def __init__(
-        self, videos: Path, masks: StrPath | None, side: int, max_frames: int, seed: int
+        self,
+        videos: Path,
+        masks: StrPath | None,
+        side: int | None,
+        max_frames: int | None,
+        seed: int,
     ) -> None:
         folder = None if masks is None or masks == "motion" else Path(masks)
         recordings = media.find_recordings(videos, apart_from=folder)
-        self._mask_source, self._side = masks, side
+        self._mask_source = masks
         self._masks = _find_masks(folder, recordings) if folder else {}
         self.training, self.held_out, self.description = split(recordings, seed)
-        sizes: collections.Counter[Size] = collections.Counter()
-        for span in self.training:
-            sizes[media.shrunk(span.recording.size, side)] += span.length
-        self.size = sizes.most_common(1)[0][0]
-        self._samples = _sample(self.training, max_frames)
-        self._samples |= _sample(self.held_out, VALIDATION_FRAMES)
-        self._count = sum(map(len, self._samples.values()))
-        needed = 7 * self._count * self.size[0] * self.size[1]
+
+        limit = side or DEFAULT_SIDE
+        self.side = limit if any(min(each.size) > limit for each in recordings) else None
+        if self.side and not side:
+            self.description += f" Frames are scaled down to a short side of {limit} (--size)."
+        self._sizes = self._choose_sizes(recordings)
+
+        total = sum(span.length for span in self.training)
+        held = min(DEFAULT_FRAMES, max(DEFAULT_PIXELS * total // self._pixels(self.training), 2))
+        self._runs = _sample(self.training, max_frames or held, RUN_LENGTH)
+        if (count := sum(run.length for runs in self._runs.values() for run in runs)) < total:
+            self.description += f" It learns from {count} of {total} frames (--max-frames)."
+        self._runs |= _sample(self.held_out, VALIDATION_FRAMES, VALIDATION_RUN_LENGTH)
+        stored = [run for runs in self._runs.values() for run in runs]
+        self.size = largest_size(self._sizes[run.recording] for run in stored)
+        self._count = sum(run.length for run in stored)
+        needed = 7 * self._pixels(stored)
         check_fits(f"{self._count} frames", needed, "Lower --max-frames or --size.")
+
         hashes = (media.files_hash(clip_files(clip)) for clip in self._masks.values())
         self.config = {
             "footage": media.digest(recording.hash for recording in recordings),
             "masks": media.digest(hashes) if folder else masks,
             "size": self.size,
-            "max_frames": max_frames,
+            "max_frames": max_frames or held,
             "seed": seed,
+            "held_out": media.digest(f"{s.recording.hash} {s.start}" for s in self.held_out),
         }
 
     def write(self, path: Path, **header: Any) -> None:
-        """Writes evenly spread frames of each span as an episode, with the split in the header."""
-        size, count, share = self.size, self._count, 0.0
-        header["recordings"] = [span.recording.name for span in self._samples]
-        header["held_out"] = [i for i, span in enumerate(self._samples) if span in self.held_out]
-        with write_episodes(path, header) as add, progress("Sampling", count) as bar:
-            for span, indices in self._samples.items():
-                # A recording of another shape is scaled to cover the working size, and cut to it.
-                height, width = span.recording.size
-                scale = max(size[0] / height, size[1] / width)
-                cover = round(scale * height), round(scale * width)
-                top, left = (cover[0] - size[0]) // 2, (cover[1] - size[1]) // 2
-                middle = np.s_[top : top + size[0], left : left + size[1]]
-                frames = []
-                for frame in span.recording.read(indices, cover):
-                    frames.append(frame)
-                    bar.advance()
-                columns = {"frames": np.stack([frame[middle] for frame in frames])}
-                if self._mask_source:
-                    masks = self._masks_of(span, frames, cover)
-                    columns["masks"] = np.stack([mask[middle] for mask in masks])
-                    share += columns["masks"].mean() * len(frames) / count
-                add(columns)
-            if self._masks and not 0 < share <= LARGEST_MASK_SHARE:
-                fault = "cover every pixel" if share else "are all empty"
-                raise InputError(
-                    f"The masks in {self._mask_source} {fault}. Draw the foreground in white on "
-                    "black."
-                )
-            if self._mask_source == "motion" and not 0 < share <= LARGEST_MOVING_SHARE:
-                raise InputError(
-                    "Masks from motion need a fixed camera with something moving before it, and "
-                    f"{share:.0%} of this footage's pixels move. Import masks, or drop --masks."
-                )
+        """Writes each run as an episode, with the split in the header."""
+        stored = [(span, run) for span, runs in self._runs.items() for run in runs]
+        held_out = set(self.held_out)
+        header["recordings"] = [run.recording.name for _, run in stored]
+        header["starts"] = [run.start for _, run in stored]
+        header["held_out"] = [i for i, (span, _) in enumerate(stored) if span in held_out]
+        share = 0.0
+        with write_episodes(path, header) as add, progress("Sampling", self._count) as bar:
+            for span, runs in self._runs.items():
+                rows = self._rows(span)
+                for run in runs:
+                    images = collections.defaultdict(list)
+                    for row in itertools.islice(rows, run.length):
+                        for name, image in row.items():
+                            images[name].append(image)
+                        bar.advance()
+                    add({name: np.stack(column) for name, column in images.items()})
+                    share += sum(mask.mean() for mask in images["masks"]) / self._count
+            self._check_mask_share(share)
 
-    def _masks_of(self, span: Span, frames: Sequence[np.ndarray], size: Size) -> list[np.ndarray]:
+    def check_unseen(self, path: Path) -> None:
+        """Refuses a file of an earlier release that trains on what is held out now."""
+        header = EpisodeFile(path).header
+        if "starts" in header or len({s.recording for s in self.training + self.held_out}) == 1:
+            return
+        learnt = {n for i, n in enumerate(header["recordings"]) if i not in header["held_out"]}
+        if seen := learnt & {span.recording.name for span in self.held_out}:
+            raise InputError(
+                f"The fit in {path.parent} learnt from {min(seen)}, which is now held out with the "
+                "rest of its episode, so it cannot be scored. Choose another output folder."
+            )
+
+    def _choose_sizes(self, recordings: Sequence[Recording]) -> dict[Recording, Size]:
+        counts: collections.Counter[Size] = collections.Counter()
+        for span in self.training:
+            counts[media.shrunk(span.recording.size, self.side)] += span.length
+        sizes = common_sizes(counts)
+        return {r: nearest_size(media.shrunk(r.size, self.side), sizes) for r in recordings}
+
+    def _pixels(self, spans: Sequence[Span]) -> int:
+        return sum(span.length * math.prod(self._sizes[span.recording]) for span in spans)
+
+    def _rows(self, span: Span) -> Iterator[Mapping[str, np.ndarray]]:
+        """Yields each frame of a span's runs, and its mask, in one pass over the recording."""
+        recording = span.recording
+        cover, middle = cut_to(recording.size, self._sizes[recording])
+        indices = [i for run in self._runs[span] for i in range(run.start, run.stop)]
+        frames = recording.read(indices, cover)
         if self._masks:
-            masks, chosen = read_masks(self._masks[span.recording]), set(self._samples[span])
-            return [media.scale_mask(mask, size) for i, mask in enumerate(masks) if i in chosen]
-        background = Background(span, self._side)
-        return [ndimage.median_filter(background.moving(f), 3) for f in frames]  # drops specks
+            chosen = set(indices)
+            masks = (m for i, m in enumerate(read_masks(self._masks[recording])) if i in chosen)
+            for frame, mask in zip(frames, masks, strict=True):
+                yield {"frames": frame[middle], "masks": media.scale_mask(mask, cover)[middle]}
+        elif self._mask_source:
+            background = Background(span, self.side)
+            for frame in frames:
+                mask = ndimage.median_filter(background.moving(frame), 3)  # drops specks
+                yield {"frames": frame[middle], "masks": mask[middle]}
+        else:
+            yield from ({"frames": frame[middle]} for frame in frames)
+
+    def _check_mask_share(self, share: float) -> None:
+        if self._masks and not 0 < share <= LARGEST_MASK_SHARE:
+            fault = "cover every pixel" if share else "are all empty"
+            raise InputError(
+                f"The masks in {self._mask_source} {fault}. Draw the foreground in white on black."
+            )
+        if self._mask_source == "motion" and not 0 < share <= LARGEST_MOVING_SHARE:
+            raise InputError(
+                "Masks from motion need a fixed camera with something moving before it, and "
+                f"{share:.0%} of this footage's pixels move. Import masks, or drop --masks."
+            )
 
 
-def split(recordings: Sequence[Recording], seed: int) -> tuple[list[Span], list[Span], str]:
-    """Holds out a fifth of the recordings, or the end of one.
-
-    Returns:
-        What trains, what is held out, and a sentence that says so.
-    """
-    if len(recordings) == 1:
-        return _split_in_time(recordings[0])
-    spans = [Span(recording, 0, recording.length) for recording in recordings]
-    longest = max(spans, key=lambda span: span.length)  # too much of the footage to hold out
-    order = [spans[i] for i in derive_rng(seed, "split").permutation(len(spans))]
-    held = [span for span in order if span != longest][: max(round(HELD_OUT_SHARE * len(spans)), 1)]
-    held.sort(key=spans.index)
-    names = ", ".join(map(str, held[:5])) + (", ..." if len(held) > 5 else "")
-    description = f"Holding out {len(held)} of {len(spans)} recordings: {names}."
-    return [span for span in spans if span not in held], held, description
-
-
-def _split_in_time(recording: Recording) -> tuple[list[Span], list[Span], str]:
-    length = recording.length
-    if length < FEWEST_FRAMES:
-        raise InputError(
-            f"{recording.path} is too short to hold a part out: it needs {FEWEST_FRAMES} frames, "
-            f"and has {length}. Give more footage."
-        )
-    start = length - round(HELD_OUT_SHARE * length)
-    stop = start - max(round(min(GAP_SECONDS * recording.fps, LARGEST_GAP_SHARE * length)), 1)
-    description = (
-        f"There is one recording, so it is split in time: frames 0 to {stop - 1} train and, after "
-        f"a gap, {start} to {length - 1} are held out. Add recordings to test on other scenes."
-    )
-    return [Span(recording, 0, stop)], [Span(recording, start, length)], description
-
-
-def _sample(spans: Sequence[Span], count: int) -> dict[Span, list[int]]:
-    """Returns the indices of the frames to store."""
-    places = zip(spans, media.spread([span.length for span in spans], count), strict=True)
-    return {span: [span.start + i for i in offsets] for span, offsets in places if offsets}
+def _sample(spans: Sequence[Span], count: int, length: int) -> dict[Span, list[Span]]:
+    """Returns the runs to store of each span. Those that touch are joined."""
+    if sum(span.length for span in spans) <= count:
+        return {span: [span] for span in spans}
+    samples = {}
+    for span, (first, *rest) in media.spread_runs(spans, count, length).items():
+        samples[span] = joined = [first]
+        for run in rest:
+            start = joined.pop().start if run.start == joined[-1].stop else run.start
+            joined.append(run._replace(start=start))
+    return samples
 
 
 def _find_masks(source: Path, recordings: Sequence[Recording]) -> dict[Recording, Path]:
     """Returns each recording's masks, which match it in length and in size."""
-    clips = {_key(name): clip for name, clip in named_clips(source).items()}
+    clips = {clip_key(name): clip for name, clip in named_clips(source).items()}
     if len(clips) == len(recordings) == 1:
-        clips = {_key(recordings[0].name): clips.popitem()[1]}
+        clips = {clip_key(recordings[0].name): clips.popitem()[1]}
+    if any(recording.length == 1 for recording in recordings):  # a photograph's mask is an image
+        images = (file for clip in clips.values() if clip.is_dir() for file in clip_files(clip))
+        clips = {clip_key(file.relative_to(source).as_posix()): file for file in images} | clips
     matches = {}
     for recording in recordings:
-        if (key := _key(recording.name)) not in clips:
+        if (key := clip_key(recording.name)) not in clips:
             raise InputError(
                 f"{source} holds no masks for {recording.name}. Add a video or a frame folder "
                 f"named {key}, or drop --masks."
@@ -183,15 +214,6 @@ def _check_masks(masks: Path, recording: Recording) -> None:
             f"The masks in {masks} are {found} pixels, and the frames of {recording.path} "
             f"are {wanted}. Export the masks at the frames' size."
         )
-
-
-def _key(name: str) -> str:
-    """Returns a clip's name without a file's suffix, or "." for the searched folder's own."""
-    if name.endswith("/"):
-        return "."
-    path = PurePosixPath(name)
-    is_file = path.suffix.lower() in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES)
-    return str(path.with_suffix("")) if is_file else name
 
 
 class Background:

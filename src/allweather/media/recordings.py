@@ -1,10 +1,11 @@
 """Surveying videos and frame folders, and reading chosen frames of them."""
 
+import collections
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from allweather.media.clips import clip_files, named_clips
 from allweather.media.footage import Footage, check_min_side
 from allweather.media.frames import Size
 from allweather.media.images import (
+    IMAGE_SUFFIXES,
     find_white,
     is_animation,
     is_image,
@@ -29,10 +31,11 @@ from allweather.media.video import VIDEO_SUFFIXES, open_video
 log = logging.getLogger(__name__)
 
 FOLDER_FPS = 10.0
+STRAY_SHARE = 0.1
 
 
 class Recording(NamedTuple):
-    """A video or a folder of frames, which has been read through once.
+    """A video, a folder of frames or a photograph, which has been read through once.
 
     Attributes:
         name: Its path within the folder that was searched, or else its own name.
@@ -52,7 +55,7 @@ class Recording(NamedTuple):
 
     def read(self, indices: Iterable[int], size: Size | None = None) -> Iterator[np.ndarray]:
         """Yields the frames at rising indices as (H, W, 3) uint8, scaled to `size` if given."""
-        if self.path.is_dir():
+        if self.path.is_dir() or (self.length == 1 and is_image(self.path)):
             files = clip_files(self.path)
             for index in indices:
                 yield scale_frame(read_image(files[index], self.white), size or self.size)
@@ -105,9 +108,12 @@ def find_recordings(source: Path, apart_from: Path | None = None) -> list[Record
             try:
                 found.append(survey(clip, name))
             except InputError as error:
-                if clip == source and len(clips) == 1:
+                if clip.is_dir() and (photographs := _survey_photographs(clip, source)):
+                    found += photographs
+                elif clip == source and len(clips) == 1:
                     raise
-                errors.append(error)
+                else:
+                    errors.append(error)
             bar.advance()
     if not found:
         fix = f"Give a folder of videos ({', '.join(VIDEO_SUFFIXES[:5])}, ...) or of frame folders."
@@ -133,6 +139,39 @@ def survey(path: Path, name: str) -> Recording:
     return Recording(path, name, len(shapes), (height, width), fps, files_hash(files), white)
 
 
+def _survey_photographs(folder: Path, source: Path) -> list[Recording]:
+    """Returns each image as a recording, if they differ in size by more than a few stray frames."""
+    found = []
+    errors = []
+    for path in clip_files(folder):
+        try:
+            white = find_white([path])
+            height, width, _ = read_image(path, white).shape
+            check_min_side(path, width, height)
+        except InputError as error:
+            errors.append(error)
+            continue
+        name = path.relative_to(source).as_posix()
+        found.append(Recording(path, name, 1, (height, width), FOLDER_FPS, file_hash(path), white))
+    sizes = collections.Counter(photograph.size for photograph in found)
+    are_turned = any(height != width and (width, height) in sizes for height, width in sizes)
+    if not are_turned and max(sizes.values(), default=0) >= (1 - STRAY_SHARE) * len(found):
+        return []
+    log.info("The images in %s differ in size, so each is taken as a photograph.", folder)
+    for skipped in errors:
+        log.warning("Skipped a photograph: %s", skipped)
+    return found
+
+
+def clip_key(name: str) -> str:
+    """Returns a clip's name without a file's suffix, or "." for the searched folder's own."""
+    if name.endswith("/"):
+        return "."
+    path = PurePosixPath(name)
+    is_file = path.suffix.lower() in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES)
+    return str(path.with_suffix("")) if is_file else name
+
+
 def files_hash(files: Iterable[Path]) -> str:
     """Returns 12 hex digits that stand for the content of a clip's files, in order."""
     return digest(map(file_hash, files))
@@ -155,6 +194,22 @@ def spread(lengths: Sequence[int], count: int) -> list[list[int]]:
     places = (2 * np.arange(count) + 1) * total // (2 * count)
     parts = np.split(places, np.searchsorted(places, edges[1:-1]))
     return [(part - edge).tolist() for part, edge in zip(parts, edges, strict=False)]
+
+
+def spread_runs(spans: Sequence[Span], count: int, length: int) -> dict[Span, list[Span]]:
+    """Cuts spans into runs of `length` frames, and picks evenly among them up to `count` frames."""
+    length = min(length, count)
+    pieces = [max(span.length // length, 1) for span in spans]
+    frames = sum(n * min(length, span.length) for n, span in zip(pieces, spans, strict=True))
+    number = min(count, frames) * sum(pieces) // frames
+    while True:
+        runs = {}
+        for span, places in zip(spans, spread(pieces, number), strict=True):
+            if starts := [span.start + length * place for place in places]:
+                runs[span] = [Span(span.recording, i, min(i + length, span.stop)) for i in starts]
+        if sum(run.length for some in runs.values() for run in some) <= count:
+            return runs
+        number -= 1  # short spans had lowered the mean length
 
 
 def shrunk(size: Size, side: int | None) -> Size:

@@ -93,12 +93,11 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     moves = rows[0]["with"]["moving_psnr"] is not None
     name, lines = "moving_psnr" if moves else "psnr", []
     for _, row in _by_suite(rows):
-        decibels = (round(gain(row, key) or 0, 1) for key in (name, "psnr"))
-        first, whole = (f"{'loses' if db < 0 else 'gains'} {abs(db):.1f} dB" for db in decibels)
+        change = f"{_change(row, 'psnr')} over the whole frame"
         if moves:
-            verb = first.split()[0] + " "
-            whole = f"{first} on moving pixels, and {whole.removeprefix(verb)}"
-        lines.append(f"Under {row['suite']} the adapter {whole} over the whole frame.")
+            first = _change(row, name)
+            change = f"{first} on moving pixels, and {change.removeprefix(first.split()[0] + ' ')}"
+        lines.append(f"Under {row['suite']} the adapter {change}.")
     if not moves:
         lines.append("Nothing moves in this footage, so a memorised scene would score as well.")
     if worse := [row["corruption"] for row in rows[1:] if (gain(row, name) or 0) < -NOTABLE_DB]:
@@ -110,7 +109,18 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     if lowest >= MAX_PSNR:
         return [*lines, "It leaves clean frames as they are."]
     harm = "damages clean frames" if lowest < HARMLESS_PSNR else "changes clean frames slightly"
-    return [*lines, f"It {harm}: they come out at {psnr}, with an SSIM of {clean['ssim']:.3f}."]
+    ssim = f"an SSIM of {clean['ssim']:.3f}"
+    return [*lines, f"It {harm}: they go in exact and come out at {psnr}, with {ssim}."]
+
+
+def _change(row: Row, name: str) -> str:
+    decibels = round(gain(row, name) or 0, 1)
+    before, after = (_psnr(row[side][name]) for side in ("without", "with"))
+    return f"{'loses' if decibels < 0 else 'gains'} {abs(decibels):.1f} dB ({before} to {after})"
+
+
+def _psnr(value: float) -> str:
+    return "exact" if value >= MAX_PSNR else f"{value:.1f}"
 
 
 def _cells(row: Row, row_class: str = "") -> list[str | Entry]:
@@ -118,8 +128,7 @@ def _cells(row: Row, row_class: str = "") -> list[str | Entry]:
         values = row["without"][name], row["with"][name]
         if None in values:
             return "-"
-        exact = name.endswith("psnr")
-        return " → ".join("exact" if exact and v >= MAX_PSNR else f"{v:.{digits}f}" for v in values)
+        return " → ".join(_psnr(v) if name.endswith("psnr") else f"{v:.{digits}f}" for v in values)
 
     change = None if row["corruption"] == "clean" else gain(row)
     return [

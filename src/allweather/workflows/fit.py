@@ -38,8 +38,6 @@ from allweather.workflows.score import check_outside
 
 log = logging.getLogger(__name__)
 
-SIZE = 128
-MAX_FRAMES = 2000
 MAX_CLIPS = 1024
 
 Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
@@ -68,8 +66,8 @@ def resolve(
     *,
     videos: StrPath | None = None,
     masks: StrPath | None = None,
-    size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] = SIZE,
-    max_frames: Annotated[int, Ge(2)] = MAX_FRAMES,
+    size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] | None = None,
+    max_frames: Annotated[int, Ge(2)] | None = None,
     minutes: Minutes | None = None,
     suites: Sequence[str] = ("vdcs",),
     backgrounds: StrPath | None = None,
@@ -85,11 +83,13 @@ def resolve(
         data: Episode files from `collect`. Their frames may differ in size.
         out: The run folder, for the adapter, `metrics.jsonl` and the picture panels. Required.
         videos: Clean footage, in place of `data`: a video, a frame folder, or a folder of either.
-            A part is held out, and scored in `report.html` and `scores.jsonl`.
+            Whole episodes are held out, and scored in `report.html` and `scores.jsonl`.
         masks: For `videos`: a parallel folder of mask videos or frame folders, or "motion" for a
             fixed camera. Without masks only the repair is trained.
-        size: For `videos`: the short side that frames are scaled down to.
-        max_frames: For `videos`: the most frames to learn from. They are spread evenly.
+        size: For `videos`: the short side that frames are scaled down to. By default they keep
+            their own size, up to a short side of 480.
+        max_frames: For `videos`: the most frames to learn from, in runs spread evenly. The default
+            is 2000, or fewer where they are large.
         minutes: A budget in time for the training, in place of one in steps.
         suites: The corruptions to learn. Clean frames are always among them.
         backgrounds: A folder of clips for video suites, of which only the training split is
@@ -108,7 +108,7 @@ def resolve(
         raise InputError("Name the run folder with --out.")
     if (data is None) == (videos is None):
         raise InputError("Give either --data, from `allweather collect`, or --videos.")
-    if videos is None and (masks, size, max_frames) != (None, SIZE, MAX_FRAMES):
+    if videos is None and (masks, size, max_frames) != (None, None, None):
         raise InputError("--masks, --size and --max-frames are for --videos. Drop them.")
     if videos is not None:
         settings["foreground_share"] = 0  # footage has only the full scene
@@ -264,14 +264,16 @@ def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
                 if not (out / "config.json").exists():  # the fix may reuse this folder
                     (out / "footage.json").unlink()
                 raise
+        if not (out / SCORES).exists():
+            footage.check_unseen(frames)
         path = _fit_files(plan, open_files([frames]))
         if not all((out / name).exists() for name in (SCORES, PAGE)):
             adapter = Adapter.load(out, "restored", plan.device)
             suites = [name for name in plan.suites if not get_suite(name).scene] or ["vdcs"]
-            side, fixed_pixels = min(footage.size), plan.recipe.fixed_pixels
+            side, fixed_pixels = footage.side, plan.recipe.fixed_pixels
             protocol = FootageProtocol(
                 footage.held_out, adapter, suites, plan.seed, side, fixed_pixels=fixed_pixels
             )
-            write_scores(out, protocol, facts, footage.training)
+            write_scores(out, protocol.brief(), facts, footage.training)
         write_footage_page(out)
     return path
