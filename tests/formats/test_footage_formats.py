@@ -17,7 +17,8 @@ def test_version_1_opens():
     scores = FootageScores.read(V1)
     assert [row["corruption"] for row in scores.rows] == ["clean", "haze@0.6"]
     assert scores.verdict[0] == (
-        "Under haze the adapter gains 0.0 dB on moving pixels, and 0.0 dB over the whole frame."
+        "Under haze the adapter gains 0.0 dB (35.5 to 35.5) on moving pixels, and 0.0 dB (18.0 to "
+        "18.0) over the whole frame."
     )
     assert first_row(V1 / "dry.png")["adapter"] == "numpy:copy"
 

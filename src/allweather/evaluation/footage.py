@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.runtime import Adapter
 from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
@@ -153,7 +152,7 @@ class FootageProtocol:
         """Returns a row for each condition, and its comparisons over one run of frames."""
         conditions = list_conditions(self.suites)
         adapter = self.adapter.with_output("restored").with_scale(self.scale)
-        transforms = [RestoreTransform(adapter) for _ in conditions]
+        restorers = [adapter.stream() for _ in conditions]
         streams = [Stream(alone, fixed_pixels=self.fixed_pixels) for _, alone in conditions]
         tallies = [(Tally(), Tally()) for _ in conditions]
         pictures: list[list[np.ndarray]] = [[] for _ in conditions]
@@ -168,9 +167,10 @@ class FootageProtocol:
                 for i, (_, alone) in enumerate(conditions):
                     if not follows:
                         streams[i].reset(derive_seed(self.seed, "score", alone.name, number))
+                        restorers[i].reset()
                     # The truth moves with the frame where the camera shakes.
                     seen, truth = streams[i].step(clean, {"clean": clean, "mask": moving})
-                    repaired, _ = transforms[i].restore(seen, is_first=not follows)
+                    repaired = restorers[i](seen)
                     for tally, frame in zip(tallies[i], (seen, repaired), strict=True):
                         tally.add(frame, truth["clean"], truth["mask"], follows)
                     if not number:

@@ -70,8 +70,9 @@ class FootageSplit:
         self._sizes = self._choose_sizes(recordings)
 
         total = sum(span.length for span in self.training)
-        held = min(DEFAULT_FRAMES, max(DEFAULT_PIXELS * total // self._pixels(self.training), 2))
-        self._runs = _sample(self.training, max_frames or held, RUN_LENGTH)
+        affordable = max(DEFAULT_PIXELS * total // self._pixels(self.training), 2)
+        max_frames = max_frames or min(DEFAULT_FRAMES, affordable)
+        self._runs = _sample(self.training, max_frames, RUN_LENGTH)
         if (count := sum(run.length for runs in self._runs.values() for run in runs)) < total:
             self.description += f" It learns from {count} of {total} frames (--max-frames)."
         self._runs |= _sample(self.held_out, VALIDATION_FRAMES, VALIDATION_RUN_LENGTH)
@@ -86,7 +87,7 @@ class FootageSplit:
             "footage": media.digest(recording.hash for recording in recordings),
             "masks": media.digest(hashes) if folder else masks,
             "size": self.size,
-            "max_frames": max_frames or held,
+            "max_frames": max_frames,
             "seed": seed,
             "held_out": media.digest(f"{s.recording.hash} {s.start}" for s in self.held_out),
         }

@@ -8,6 +8,7 @@ import numpy as np
 from allweather.media.frames import Size
 
 MAX_SIZES = 6
+_OPTIONS = 256
 
 
 def largest_size(sizes: Iterable[Size]) -> Size:
@@ -24,7 +25,8 @@ def common_sizes(counts: Mapping[Size, int], most: int = MAX_SIZES) -> list[Size
     if len(counts) <= most:
         return list(counts)
     sizes, weights = np.array(list(counts)), np.array(list(counts.values()))
-    options = np.unique([sizes.min(0), *sizes], axis=0)  # the first fits in all
+    commonest = sizes[np.argsort(-weights, kind="stable")[:_OPTIONS]]
+    options = np.array([sizes.min(0), *commonest])  # the first fits in all
     fits = (options[:, None] <= sizes).all(-1)
     kept = fits * options.prod(1)[:, None] / sizes.prod(1)
     chosen = [0]
