@@ -154,7 +154,7 @@ def print_table(table: Table, notes: bool = False) -> None:
     for name in table.heads[: table.labels]:
         grid.add_column(name, overflow="fold")
     for name in table.heads[table.labels :]:
-        grid.add_column(name, justify="right", no_wrap=True)
+        grid.add_column(name, justify="right", overflow="fold")
     for row in table.rows:
         grid.add_row(*(f"{c.text} ({c.note})" if notes and c.note else c.text for c in row))
     _console().print(grid)

@@ -17,7 +17,7 @@ MAX_CLIPS = 8
 # Any episode may be the worst, so whole batches are filmed, within this many pixels. Long episodes
 # lose frames to fit. Where fewer than the least would be left, the worst is played again instead.
 MAX_FILM_PIXELS = 24_000_000
-MIN_FRAMES, MAX_FRAMES = 64, 512
+MIN_FRAMES, MAX_FRAMES = 64, 320
 
 Clip = dict[str, Any]
 Key = tuple[Condition, int]

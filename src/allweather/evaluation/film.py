@@ -21,6 +21,7 @@ from allweather.wrappers.transform import Sample
 _IMAGES = ("frames", "output", "restored", "mask")
 _TEXTS = ("captions", "corruptions", "fallback")
 _FALLBACKS = {"hold": "HELD", "pass": "NOT REPAIRED"}
+_INNER_COLUMNS = 3
 WIDTH = 226
 
 Views = dict[str, dict[str, Any]]
@@ -244,8 +245,8 @@ def side_by_side(
         columns = [_column(title, film, step) for title, film in films.items()]
         rows = list(zip(*columns, strict=True))
         inner = tuple(_inside_adapter(last, last.index(step)))
-        for start in range(0, len(inner), len(films)):
-            row = inner[start : start + len(films)]
+        for start in range(0, len(inner), _INNER_COLUMNS):
+            row = inner[start : start + _INNER_COLUMNS]
             rows.append((banner("", WIDTH),) * (len(films) - len(row)) + row)  # under the last run
         yield grid(rows)
 

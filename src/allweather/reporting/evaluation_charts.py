@@ -98,5 +98,5 @@ def _figure(height: float, top: float) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.6, height))
-    figure.subplots_adjust(0.13, 0.55 / height, 0.98, 1 - top / height, wspace=0.12, hspace=0.45)
+    figure.subplots_adjust(0.13, 0.55 / height, 0.98, 1 - top / height, wspace=0.12, hspace=0.55)
     return figure

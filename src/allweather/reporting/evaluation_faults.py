@@ -20,6 +20,7 @@ SHARED_FLAGS = {
     *("batch", "metric", "vecnormalize", "env-kwargs", "max-steps", "masks", "cameras", "layout"),
     *("value-range", "preprocess", "stochastic", "trust", "shared-weather", "unseeded"),
 }
+_ARROW = " →\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,11 @@ def rank_sweeps(sweeps: Sequence[SeveritySweep]) -> Table:
     by_operator = grouped(sweeps, lambda sweep: sweep.operator).values()
     rows = []
     for sides in sorted(by_operator, key=lambda s: fmean(one.mean.value for one in s[0].scores)):
-        row: list[str | Entry] = [sides[0].operator, " → ".join(map(_half, sides))]
+        row: list[str | Entry] = [sides[0].operator, _ARROW.join(map(_half, sides))]
         for scores in zip(*(sweep.scores[1:] for sweep in sides), strict=True):
             shares = [score.recovery.value for score in scores if score.recovery]
-            text = " → ".join(f"{share:z.0%}" for share in shares)
-            row.append(Entry(text or MISSING, share=shares[0] if shares else None))
+            text = _ARROW.join(f"{share:z.0%}" for share in shares)
+            row.append(Entry(text or MISSING, share=min(shares, default=None)))
         rows.append(row)
     severities = [f"At {severity:g}" for severity in sweeps[0].severities[1:]]
     return Table.of(["Operator", "Loses half at", *severities], rows)
@@ -163,7 +164,8 @@ def _by_step(
     if not clearest:
         finding = (
             f"The rewards of these episodes do not tell the faults of {suite} apart, so they are "
-            "not ranked. They may do equal damage or none, or the rewards may be too rare or late."
+            "not ranked. They may do equal damage or none, or the episodes may be too few for "
+            "rewards that come rarely or late."
         )
         return Ranking(finding, command=command)
     leading, window = clearest[0]
