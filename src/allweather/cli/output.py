@@ -33,13 +33,16 @@ def show_evaluation(result: Evaluation) -> int:
     """Prints the decision, the findings and the tables. Returns 1 if a check failed."""
     from allweather.evaluation.latency import Latency
     from allweather.reporting.evaluation_faults import rank_sweeps, rank_within_suites
-    from allweather.reporting.evaluation_page import describe_latency, scores_table
+    from allweather.reporting.evaluation_page import describe_latency, folded, scores_table
 
     headline, *findings = result.verdict
     _console().print(headline, style=_DECISION_STYLES[result.decision], soft_wrap=True)
     for finding in findings:
         print(finding)
-    print_table(scores_table(result.scores))
+    table = scores_table(result.scores)
+    if _console().width < table.width:
+        table = folded(table)
+    print_table(table, notes=True)
     if result.sweeps:
         print_table(rank_sweeps(result.sweeps))
     for ranking in rank_within_suites(result):
@@ -156,7 +159,7 @@ def print_table(table: Table, notes: bool = False) -> None:
     for name in table.heads[table.labels :]:
         grid.add_column(name, justify="right", overflow="fold")
     for row in table.rows:
-        grid.add_row(*(f"{c.text} ({c.note})" if notes and c.note else c.text for c in row))
+        grid.add_row(*(f"{c.text}\n{c.note}" if notes and c.note else c.text for c in row))
     _console().print(grid)
 
 

@@ -49,7 +49,7 @@ def write_evaluation_page(folder: Path) -> Path:
         breakdowns=list(rank_within_suites(results)),
         latency=latency,
         latency_finding=latency and describe_latency(latency),
-        table=_folded(scores_table(scores)),
+        table=folded(scores_table(scores)),
         chart=returns_chart(scores),
         worst=clips.pop(),
         clips=clips,
@@ -97,8 +97,8 @@ def _cells(estimate: Estimate | None, style: str) -> tuple[str, str]:
     return format(estimate.value, style), format_interval(estimate, style)
 
 
-def _folded(table: Table) -> Table:
-    """Puts each interval under its value, and the adapter and scene under the suite, for phones."""
+def folded(table: Table) -> Table:
+    """Narrows `scores_table`: intervals go under their values, and labels under the suite."""
     suites, adapters, scenes, *numbers = zip(*table.rows, strict=True)
     notes = []
     if len(set(adapters)) > 1:

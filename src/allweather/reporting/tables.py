@@ -52,6 +52,12 @@ class Table:
     def rows(self) -> list[Sequence[Entry]]:
         return [row for group in self.groups for row in group]
 
+    @property
+    def width(self) -> int:
+        """The characters that a line takes, with two between columns and no notes."""
+        columns = zip(map(Entry, self.heads), *self.rows, strict=True)
+        return sum(2 + max(len(cell.text) for cell in column) for column in columns)
+
 
 @dataclass(frozen=True)
 class Section:
