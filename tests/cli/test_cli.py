@@ -58,7 +58,7 @@ def test_parsing_runs_nothing_and_passes_only_the_settings_that_were_typed(tmp_p
         ("preview --out a.txt", "Choose from: .png"),
         ("train --task walker-walk", "Name the agent first"),
         ("train distil --task walker-walk --out run", "Did you mean distill"),
-        ("fit --data a.h5 --out run --preset small", "compact, paper"),
+        ("fit --data a.h5 --out run --preset small", "compact, moe, paper"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(line, message, capsys, tmp_path, monkeypatch):

@@ -83,9 +83,9 @@ def test_the_paper_preset_trains_every_expert(small_data):
 
 
 def test_the_memory_check_leaves_no_graph_to_spoil_a_cuda_capture(monkeypatch):
-    net = Trainer(PRESETS["compact"], [CLEAN], 0, torch.device("cpu")).net
+    net = Trainer(PRESETS["moe"], [CLEAN], 0, torch.device("cpu")).net
     monkeypatch.setattr("allweather.fitting.trainer.build_net", lambda *_: net)
-    check_memory(PRESETS["compact"], (32, 32), torch.device("cpu"))
+    check_memory(PRESETS["moe"], (32, 32), torch.device("cpu"))
     weight = next(net.parameters())
     get_gradient_edge(weight).node.metadata["seen"] = True
     assert "seen" not in get_gradient_edge(weight).node.metadata

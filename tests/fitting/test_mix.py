@@ -12,7 +12,7 @@ from allweather.fitting.data import load_split, open_files
 from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer
 
-RECIPE = dataclasses.replace(PRESETS["compact"], foreground_share=0)
+RECIPE = dataclasses.replace(PRESETS["moe"], foreground_share=0)
 BLUE = torch.tensor([0, 0, 255], dtype=torch.uint8).expand(1, 32, 32, 3)
 
 

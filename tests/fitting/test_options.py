@@ -70,7 +70,7 @@ def test_large_frames_are_cropped_with_their_targets_and_often_on_the_mask():
     y, x = torch.meshgrid(torch.arange(100), torch.arange(200), indexing="ij")
     full = torch.stack([y, x, 0 * x], -1).to(torch.uint8).expand(50, -1, -1, -1)
     frames = Frames(full, masks=((y == 70) & (x == 30)).expand(50, -1, -1))
-    recipe = dataclasses.replace(PRESETS["compact"], crop=16, foreground_share=0)
+    recipe = dataclasses.replace(PRESETS["moe"], crop=16, foreground_share=0)
     batch = make_batch(frames, {CLEAN: 50}, recipe, torch.Generator().manual_seed(0))
     seen = (127.5 * (batch.x + 1)).round()
     assert seen.shape == (200, 3, 16, 16)
@@ -158,7 +158,7 @@ def test_the_single_expert_has_the_parameters_of_all_nine():
 
 def test_ablations_and_the_foreground_weight_set_the_terms_of_the_loss():
     def loss(ablation, **settings):
-        recipe = resolve_recipe("compact", {"widths": (4, 4), "ablation": ablation, **settings})
+        recipe = resolve_recipe("moe", {"widths": (4, 4), "ablation": ablation, **settings})
         trainer = Trainer(recipe, [CLEAN], 0, torch.device("cpu"))
         head = trainer.net.experts[0].decoders[0].head.requires_grad_(False)
         head.weight.zero_(), head.bias.zero_()  # ô = x and m = ½
@@ -231,7 +231,7 @@ def test_settings_that_conflict_with_init_are_refused(trained, tmp_path, capsys)
 def test_the_monitor_learns_on_whole_frames(tmp_path, monkeypatch):
     sizes = set()
     monkeypatch.setattr(
-        "allweather.fitting.loop.evidence",
+        "allweather.fitting.moe.evidence",
         lambda x, *others: sizes.add(x.shape[2:]) or evidence(x, *others),
     )
     data = write(tmp_path / "e.h5", frames=FRAMES.repeat(2, 1).repeat(2, 2))

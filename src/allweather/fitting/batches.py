@@ -15,11 +15,11 @@ from allweather.core.progress import progress
 from allweather.corruptions import operators
 from allweather.corruptions.backgrounds import Clips
 from allweather.corruptions.imaging import Draws, colour
-from allweather.corruptions.schedule import Chain, Mode
+from allweather.corruptions.schedule import Chain, Mode, even_transitions
 from allweather.corruptions.suites import STOCK_PALETTE, Colours, SceneChange, Video, get_suite
 from allweather.fitting.data import Frames
 from allweather.fitting.recipe import Recipe
-from allweather.media.frames import Size, channels_first
+from allweather.media.frames import Size, channels_first, resize
 
 # A video hides the true background, so restoring that is guesswork and counts for little.
 HIDDEN_BACKGROUND_WEIGHT = 0.1
@@ -70,6 +70,16 @@ def build_mix(suites: Sequence[str]) -> list[MixEntry]:
         else:
             mix.append(CLEAN._replace(scene=suite.scene, group=group))
     return list(dict.fromkeys(mix))
+
+
+def harder_mix(mix: Sequence[MixEntry]) -> list[MixEntry]:
+    """Each entry as it is, and with one and two more of the mix's operators at high severities."""
+    modes = tuple(dict.fromkeys(entry.mode for entry in mix if entry.mode.severity))
+    if not modes:
+        return list(mix)
+    harsh = Chain(modes, even_transitions(len(modes), 0), band=(0.3, 1.0))
+    more = [entry._replace(then=entry.then + (harsh,) * n) for n in range(3) for entry in mix]
+    return list(dict.fromkeys(more))
 
 
 class Batch(NamedTuple):
@@ -245,6 +255,7 @@ def swap_background(o: Tensor, mask: Tensor, video: Video, stills: Tensor, draw:
     picture = channels_first(
         stills[(len(stills) * draw.uniform()).long().clamp(max=len(stills) - 1)]
     )
+    picture = picture if picture.shape[-2:] == o.shape[-2:] else resize(picture, o.shape[-2:])
     for axis in (-2, -1):
         picture = torch.where(draw.uniform(1, 1, 1) < 0.5, picture.flip(axis), picture)
     picture = picture * torch.exp(0.2 * draw.normal(1, 1, 1) + 0.1 * draw.normal(3, 1, 1))

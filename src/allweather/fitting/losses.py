@@ -15,15 +15,15 @@ def log_error(image: Tensor, clean: Tensor, weight: Tensor) -> Tensor:
     return ((weight * (image - clean).square()).mean((1, 2, 3)) / ERROR_FLOOR).log1p()
 
 
-def gate_error(logit: Tensor, image: Tensor, x: Tensor, clean: Tensor) -> Tensor:
+def gate_error(logit: Tensor, image: Tensor, x: Tensor, clean: Tensor, weight: Tensor) -> Tensor:
     """The cross-entropy of the gate, which should open where `image` is nearer than `x`.
 
     A frame counts by what is at stake in it, and a clean one most of all.
     """
-    after, before = ((one.detach() - clean).square().mean((1, 2, 3)) for one in (image, x))
+    after, before = ((weight * (one.detach() - clean) ** 2).mean((1, 2, 3)) for one in (image, x))
     stake = ((before + 1e-9) / (after + 1e-9)).log()
-    weight = stake.abs().clamp(0.1, 2)
-    return F.binary_cross_entropy_with_logits(logit, (stake > 0).float(), weight, reduction="none")
+    target, share = (stake > 0).float(), stake.abs().clamp(0.1, 2)
+    return F.binary_cross_entropy_with_logits(logit, target, share, reduction="none")
 
 
 def structure_error(image: Tensor, clean: Tensor) -> Tensor:

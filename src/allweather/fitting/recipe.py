@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,7 @@ from annotated_types import Ge, Interval
 
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
+from allweather.adapter.models.mender import Mender, MenderShape
 from allweather.adapter.runtime import load_weights
 from allweather.core.bounds import Count, Share, check_fields, log_departures, resolve_preset
 from allweather.core.errors import InputError
@@ -28,8 +29,10 @@ class Recipe(Architecture):
     """The shape of an adapter and its training.
 
     Attributes:
+        model: The network: mender, or moe for ACO-MoE.
         steps: The budget in updates, unless one in minutes is given.
-        batch_size: Frames in an update. None means 16 on a CPU and 256 on a GPU.
+        batch_size: Frames in an update. None means 12 on a CPU and 64 on a GPU, or 16 and 256 for
+            ACO-MoE. A Mender takes fewer where they are larger than `side`.
         rate: The peak learning rate.
         weight_decay: The decoupled weight decay.
         anneal: Warms the rate up, then lowers it linearly to 0.
@@ -57,6 +60,7 @@ class Recipe(Architecture):
             drops the loss on the restored frame, and rgb-only the loss on the mask.
     """
 
+    model: Literal["mender", "moe"] = "moe"
     steps: Count = 15_000
     batch_size: Annotated[int, Ge(2)] | None = 1024
     rate: Share = 1e-4
@@ -95,7 +99,8 @@ class Recipe(Architecture):
             raise InputError("There is one expert already. Use the preset paper, or set experts.")
 
     def batch_size_on(self, device: torch.device) -> int:
-        return self.batch_size or (256 if device.type == "cuda" else 16)
+        on_cpu, on_gpu = (12, 64) if self.model == "mender" else (16, 256)
+        return self.batch_size or (on_gpu if device.type == "cuda" else on_cpu)
 
     @property
     def architecture(self) -> Architecture:
@@ -121,6 +126,21 @@ def _single_expert(shape: Architecture) -> Architecture:
 
 PRESETS = {
     "compact": Recipe(
+        model="mender",
+        widths=(24, 32, 48, 64),
+        experts=1,
+        steps=5000,
+        batch_size=None,
+        rate=4e-3,
+        weight_decay=0.02,
+        anneal=True,
+        muon=True,
+        flips=False,
+        severity_spread=0.2,
+        from_zero_share=0.4,
+        fixed_pixels=False,
+    ),
+    "moe": Recipe(
         widths=(24, 32, 48, 64),
         experts=1,
         unshuffle=2,
@@ -142,29 +162,51 @@ PRESETS = {
 }
 
 
+# The settings that only one of the networks has.
+MOE_ONLY = (
+    *("experts", "unshuffle", "shared_trunk", "decoder_convs", "decoder_gain"),
+    *("task_heads", "specialist", "ablation", "favour_hard", "crop"),
+)
+MENDER_ONLY = ("augment", "side", "detail", "structure_weight")
+
+
+def choose_preset(preset: str, settings: Mapping[str, Any]) -> str:
+    """Turns compact into moe where the settings call for ACO-MoE, and back if `init` does not."""
+    if init := settings.get("init"):
+        model = load_weights(init).config.get("model", "moe")
+    else:
+        model = settings.get("model", "moe" if settings.keys() & MOE_ONLY else "mender")
+    if preset == "compact" and model == "moe":
+        return "moe"
+    return "compact" if preset == "moe" and init and model == "mender" else preset
+
+
 def resolve_recipe(preset: str, settings: Mapping[str, Any]) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
-    recipe = resolve_preset(PRESETS, preset, settings)
-    if recipe.specialist and len(_load_plain(recipe.specialist).experts) > 1:
-        raise InputError(
-            f"The specialist {recipe.specialist} must have one expert. Fit it with the preset "
-            "compact."
-        )
-    if not recipe.init:
-        return recipe
-    shape = vars(_load_plain(recipe.init).shape)
+    recipe = resolve_preset(PRESETS, choose_preset(preset, settings), settings)
+    if recipe.specialist:
+        specialist = _load_plain(recipe.specialist)
+        if not isinstance(specialist, AcoMoe) or len(specialist.experts) > 1:
+            raise InputError(
+                f"The specialist {recipe.specialist} must be ACO-MoE with one expert. Fit it with "
+                "the preset moe."
+            )
+    shape = _shape_of(recipe.init) if recipe.init else {}
     for name, value in shape.items():
         if name in settings and getattr(recipe, name) != value:
             raise InputError(
                 f"The adapter {recipe.init} has {name}={value}, and init keeps its shape; got "
                 f"{name}={getattr(recipe, name)}. Drop one of the two settings."
             )
-    return dataclasses.replace(recipe, **shape)
+    recipe = dataclasses.replace(recipe, **shape)
+    if foreign := sorted(settings.keys() & _foreign_settings(recipe)):
+        raise InputError(f"The {recipe.model} network has no {foreign[0]}. Drop that setting.")
+    return recipe
 
 
 def log_recipe(preset: str, recipe: Recipe) -> None:
     """Says where a recipe departs from its preset, and which shape `init` brought."""
-    shape = vars(recipe.architecture) if recipe.init else {}
+    shape = _shape_of(recipe.init) if recipe.init else {}
     log_departures(preset, dataclasses.replace(PRESETS[preset], **shape), recipe)
     if shape:
         listed = ", ".join(f"{name}={value}" for name, value in shape.items())
@@ -173,7 +215,30 @@ def log_recipe(preset: str, recipe: Recipe) -> None:
 
 def describe_recipe(recipe: Recipe) -> dict[str, Any]:
     """What a resumed run must share. `init` is known by its weights, wherever they lie."""
-    return dataclasses.asdict(recipe) | {"init": recipe.init and load_weights(recipe.init).hash}
+    settings = {k: v for k, v in vars(recipe).items() if k not in _foreign_settings(recipe)}
+    return settings | {"init": recipe.init and load_weights(recipe.init).hash}
+
+
+def _foreign_settings(recipe: Recipe) -> tuple[str, ...]:
+    return MOE_ONLY if recipe.model == "mender" else MENDER_ONLY
+
+
+def _shape_of(source: str) -> dict[str, Any]:
+    net = _load_plain(source)
+    shape = {name: value for name, value in vars(net.shape).items() if name != "masks"}
+    return shape | {"model": "mender" if isinstance(net, Mender) else "moe"}
+
+
+def build_mender(recipe: Recipe, seed: int, size: Sequence[int], masks: bool) -> Mender:
+    """Returns the Mender before its first update, for frames up to `size`."""
+    side = recipe.side if recipe.init else min(recipe.side, *size)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
+        net = Mender(MenderShape(recipe.widths, side, recipe.detail, masks))
+    if recipe.init:
+        net.load_state_dict(_load_plain(recipe.init).state_dict())
+        net.forget_foreign()
+    return net
 
 
 def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
@@ -186,10 +251,10 @@ def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
         return AcoMoe(recipe.architecture, num_tasks if recipe.task_heads else 1, specialist)
 
 
-def _load_plain(source: str) -> AcoMoe:
+def _load_plain(source: str) -> Any:
     """Loads a trained network to build on. Its monitor would not suit the result."""
     net = load_net(load_weights(source))
-    if net.mask_heads > 1 or net.specialist:
+    if isinstance(net, AcoMoe) and (net.mask_heads > 1 or net.specialist):
         raise InputError(
             f"{source} has task heads or a specialist, so it cannot be built on. Name an adapter "
             "that has neither."

@@ -63,7 +63,8 @@ class Streams(nn.Module):
 
     Args:
         batch_size: How many move on at each update.
-        square: Cuts a square of the short side from each frame. Weather keeps its scale in that.
+        training: Keeps spare streams, and cuts a square of the short side from each frame, in which
+            weather has the same scale. Otherwise the same streams go on, with whole frames.
     """
 
     cursors: Tensor
@@ -79,7 +80,7 @@ class Streams(nn.Module):
         shape: MenderShape,
         batch_size: int,
         device: torch.device,
-        square: bool = True,
+        training: bool = True,
     ) -> None:
         super().__init__()
         self.frames = frames
@@ -87,9 +88,10 @@ class Streams(nn.Module):
         self._mix = mix
         self._recipe = recipe
         self._device = device
+        self._lengths = LENGTHS if training else LENGTHS[-1:]
         height, width = frames.full.shape[1:3]
-        self.size = (min(height, width),) * 2 if square else (height, width)
-        count = STREAMS_PER_FRAME * batch_size
+        self.size = (min(height, width),) * 2 if training else (height, width)
+        count = batch_size * (STREAMS_PER_FRAME if training else 1)
         self._ahead = frames.ahead.cpu() if frames.ahead is not None else None
         # By stream: its row, its stride, the frames that it has left, and its entry.
         self.register_buffer("cursors", torch.zeros(count, 4, dtype=torch.long))
@@ -141,7 +143,7 @@ class Streams(nn.Module):
             row = int(rng.integers(len(self.frames.full)))
             stride = rng.choice(STRIDES) if self._recipe.augment else 1
             ahead = 0 if self._ahead is None else int(self._ahead[row])
-            left = min(rng.choice(LENGTHS) - 1, ahead // max(stride, 1))
+            left = min(rng.choice(self._lengths) - 1, ahead // max(stride, 1))
             entry = rng.choice(len(shares), p=shares / shares.sum())
             self.held[member] = torch.from_numpy(rng.random((3, _HELD)))
             self.restored[member], self.small[member] = 0, 0

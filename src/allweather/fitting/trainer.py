@@ -1,4 +1,4 @@
-"""One update of the adapter."""
+"""One update of ACO-MoE, and the memory that an update of either network needs."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from allweather.core.machine import memory_limit
 from allweather.core.seeds import derive_rng
 from allweather.fitting.batches import Batch, MixEntry, allocate, cropping, make_batch
 from allweather.fitting.data import Frames
-from allweather.fitting.recipe import Recipe, build_net
+from allweather.fitting.recipe import Recipe, build_mender, build_net
 
 STEPS_BETWEEN_SHARES = 50
 
@@ -104,7 +104,13 @@ def check_memory(
     recipe: Recipe, size: Sequence[int], device: torch.device, num_tasks: int = 1
 ) -> None:
     """Refuses a batch whose activations cannot fit, and names one that can."""
-    net = channels_last(build_net(recipe, 0, num_tasks), device).eval()
+    net: nn.Module
+    if recipe.model == "mender":  # its batch shrinks as frames grow
+        net = build_mender(recipe, 0, size, masks=True)
+        size = [net.shape.side] * 2
+    else:
+        net = build_net(recipe, 0, num_tasks).eval()
+    net = channels_last(net, device)
     saved = {}
 
     def count(tensor: Tensor) -> Tensor:

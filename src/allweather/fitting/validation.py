@@ -58,6 +58,7 @@ class Validation:
         for name, batch in self._batches.items():
             repair = frozen(batch.x, batch.task)
             scores = {"restored_psnr": psnr(repair.restored, batch.clean)}
+            scores["input_psnr"] = psnr(batch.x, batch.clean)
             if self._has_masks:
                 scores["mask_iou"] = mask_iou(repair.mask_logit > 0, batch.mask > 0)
                 scores["foreground_psnr"] = psnr(repair.foreground, batch.foreground)
@@ -65,21 +66,25 @@ class Validation:
                 by_entry[key][name] = score.mean().item()
             chosen = F.one_hot(repair.routing.argmax(-1), len(net.experts))
             by_entry["experts"][name] = chosen.float().mean(0).tolist()
-            columns.append(_column(name, batch, repair, self._has_masks))
+            columns.append(column(name, batch, repair, self._has_masks))
         metrics: dict[str, Any] = {key: np.mean(list(by_entry[key].values())) for key in scores}
         main = "mask_iou" if self._has_masks else "restored_psnr"
         metrics[f"{main}_by_mode"] = by_entry[main]
         metrics["experts_used"] = int(np.any(list(by_entry["experts"].values()), 0).sum())
         if len(net.experts) > 1:
             metrics["experts_by_mode"] = by_entry["experts"]
-        blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
-        return metrics, grid([row for block in blocks for row in zip(*block, strict=True)])
+        return metrics, contact_sheet(columns)
 
 
 def headline(metrics: Mapping[str, Any]) -> str:
-    if "mask_iou" in metrics:
-        return f"mask IoU {metrics['mask_iou']:.3f}"
-    return f"PSNR {metrics['restored_psnr']:.1f} dB"
+    gain = f"PSNR {metrics['restored_psnr']:.1f} dB, from {metrics['input_psnr']:.1f}"
+    return f"mask IoU {metrics['mask_iou']:.3f}, {gain}" if "mask_iou" in metrics else gain
+
+
+def contact_sheet(columns: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Sets the panels of `column` side by side."""
+    blocks = [columns[i : i + PANEL_COLUMNS] for i in range(0, len(columns), PANEL_COLUMNS)]
+    return grid([row for block in blocks for row in zip(*block, strict=True)])
 
 
 def write_routing(path: Path, shares: Mapping[str, Sequence[float]]) -> None:
@@ -98,7 +103,8 @@ def write_routing(path: Path, shares: Mapping[str, Sequence[float]]) -> None:
         figure.savefig(scratch, dpi=110)
 
 
-def _column(name: str, batch: Batch, repair: Repair, has_masks: bool) -> list[np.ndarray]:
+def column(name: str, batch: Batch, repair: Repair, has_masks: bool) -> list[np.ndarray]:
+    """Returns panels of a batch's first frame: the input, the outputs and the truth."""
     shown = [(name, batch.x), ("restored", repair.restored)]
     if has_masks:
         shown.append(("mask", 2 * repair.mask_logit.sigmoid().expand_as(batch.x) - 1))

@@ -1,5 +1,6 @@
 """`fit`: training an adapter on episode files or on recordings."""
 
+import dataclasses
 import logging
 import os
 import time
@@ -17,7 +18,7 @@ from allweather.compute.devices import describe_device, keep_freed_memory, pick_
 from allweather.compute.weights import Weights
 from allweather.core.bounds import Minutes, Natural, checked
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath, file_hash
+from allweather.core.files import StrPath, file_hash, read_json
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import Clips, clips_for
@@ -25,9 +26,19 @@ from allweather.corruptions.suites import get_suite, suite_names
 from allweather.data.episodes import EpisodeFile
 from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
 from allweather.fitting.batches import build_mix, split_stills
-from allweather.fitting.data import DataSpec, load_split, open_files, task_names
-from allweather.fitting.loop import train, train_monitor
-from allweather.fitting.recipe import PRESETS, Recipe, describe_recipe, log_recipe, resolve_recipe
+from allweather.fitting.data import DataSpec, load_by_size, load_split, open_files, task_names
+from allweather.fitting.loop import Fit, train
+from allweather.fitting.mending import MenderFit
+from allweather.fitting.moe import MoeFit
+from allweather.fitting.recipe import (
+    PRESETS,
+    Recipe,
+    build_mender,
+    choose_preset,
+    describe_recipe,
+    log_recipe,
+    resolve_recipe,
+)
 from allweather.fitting.recordings import FootageSplit
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import Validation, headline, write_routing
@@ -39,6 +50,7 @@ from allweather.workflows.score import check_outside
 log = logging.getLogger(__name__)
 
 MAX_CLIPS = 1024
+CONFIGS = ("config.json", "harden.json")
 
 Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
 
@@ -94,7 +106,7 @@ def resolve(
         suites: The corruptions to learn. Clean frames are always among them.
         backgrounds: A folder of clips for video suites, of which only the training split is
             used. The default is generated scenes.
-        preset: The shape and the recipe: compact or paper.
+        preset: The shape and the recipe: compact, the Mender; or moe or paper, ACO-MoE.
         output: What the adapter gives unless told otherwise. The default is foreground for a
             simulator's frames with masks, and otherwise restored.
         seed: Fixes the initial weights, the split and the batches.
@@ -112,7 +124,10 @@ def resolve(
         raise InputError("--masks, --size and --max-frames are for --videos. Drop them.")
     if videos is not None:
         settings["foreground_share"] = 0  # footage has only the full scene
+    preset = choose_preset(preset, settings | stored_model(Path(out)))
     recipe = resolve_recipe(preset, settings)
+    if videos is not None and recipe.model == "mender" and "augment" not in settings:
+        recipe = dataclasses.replace(recipe, augment=True)
     if minutes is not None and recipe.steps != PRESETS[preset].steps:
         raise InputError("Give the budget in steps or in minutes, not both.")
     out, suites, where = Path(out), suite_names(suites), pick_device(device)
@@ -150,6 +165,13 @@ def run(plan: Plan) -> Path:
 
 
 fit = command(resolve, run)
+
+
+def stored_model(folder: Path) -> dict[str, str]:
+    """The network of the run in a folder, which goes on with it whatever compact now stands for."""
+    stored = [read_json(path) for name in CONFIGS if (path := folder / name).exists()]
+    recipes = [one["config"] for one in stored if one.get("job") in ("fit", "harden")]
+    return {"model": recipes[0].get("model", "moe")} if recipes else {}
 
 
 def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
@@ -207,31 +229,19 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             log.info("%s is finished already.", result)
             return result
         keep_freed_memory()
-        frames, held_out = load_split(files, seed)
-        stills = held_stills = None
-        if plan.clips:
-            # About a twentieth of a short budget goes to generating backgrounds.
-            count = int(100 * plan.minutes if plan.minutes else recipe.steps / 2) + 1
-            parts = split_stills(plan.clips, min(count, MAX_CLIPS), spec.size)
-            stills, held_stills = (part.to(device) for part in parts)
-        mix = build_mix(plan.suites)
-        trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(tasks), stills)
-        validation = Validation(held_out, trainer, held_stills)
-        frames = frames.nearest(device)
-        counters = train(trainer, frames, validation, folder, plan.minutes, started)
-        net, last = trainer.net, folder.logged()[-1]
+        fit = _open_fit(plan, files, spec)
+        counters = train(fit, folder, plan.minutes, started)
+        net, last = fit.trainer.net, folder.logged()[-1]
         if recipe.monitor:
-            net.monitor = train_monitor(trainer, frames, counters.updates)
+            net.monitor = fit.train_monitor(counters.updates)
         if "experts_by_mode" in last:
             write_routing(plan.out / "experts.png", last["experts_by_mode"])
         shares = {"full": 1 - recipe.foreground_share, "foreground": recipe.foreground_share}
         described = {
-            "architecture": vars(net.shape),
+            **fit.describe(),
             "size": spec.size,
             "output": plan.output,
             "tasks": tasks,
-            "task_heads": net.mask_heads > 1,
-            "specialist": net.specialist and vars(net.specialist.shape),
             "masks": spec.has_masks,
             "monitor": recipe.monitor,
             "scenes": [scene for scene, share in shares.items() if share],
@@ -240,12 +250,32 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         budget = {
             "updates": counters.updates,
             "seconds": counters.seconds,
-            "batch_size": trainer.batch_size,
+            "batch_size": fit.trainer.batch_size,
         }
         facts |= {"budget": budget, "validation": last}
         Weights("adapter", net.state_dict(), described, facts).save(result, half=True)
     log.info("Saved %s: %d updates, %s.", result, counters.updates, headline(last))
     return result
+
+
+def _open_fit(plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec) -> Fit:
+    """Loads the frames and the backgrounds, and builds the network."""
+    recipe, seed, device, mix = plan.recipe, plan.seed, plan.device, build_mix(plan.suites)
+    stills = held_stills = None
+    if plan.clips:
+        # About a twentieth of a short budget goes to generating backgrounds.
+        count = int(100 * plan.minutes if plan.minutes else recipe.steps / 2) + 1
+        parts = split_stills(plan.clips, min(count, MAX_CLIPS), spec.size)
+        stills, held_stills = (part.to(device) for part in parts)
+    if recipe.model == "mender":
+        net = build_mender(recipe, seed, spec.size, spec.has_masks)
+        by_size = load_by_size(files, seed)
+        return MenderFit(
+            net, recipe, mix, *by_size, seed, device, plan.output, (stills, held_stills)
+        )
+    frames, held_out = load_split(files, seed)
+    trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(task_names(files)), stills)
+    return MoeFit(trainer, frames.nearest(device), Validation(held_out, trainer, held_stills))
 
 
 def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:

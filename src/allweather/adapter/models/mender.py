@@ -14,7 +14,7 @@ would shut on whatever is not learnt yet. Images are (B, 3, H, W) in [−1, 1].
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ _FIELDS = (3, 1, 1, 1, 1)  # offset, gain, sharpness, keep, and the mask's logit
 _CODE = 64
 # To pass one of its own frames through costs a policy more than to repair a foreign one.
 FOREIGN_LOGIT = 2.0
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,6 @@ class Mended(NamedTuple):
 class Mender(nn.Module):
     """Repairs the next frame of each of a batch of streams."""
 
-    strength: Tensor
-
     def __init__(self, shape: MenderShape) -> None:
         super().__init__()
         self.shape = shape
@@ -113,8 +113,6 @@ class Mender(nn.Module):
         # The two logits, and a gain and an offset for the whole frame.
         self.overall = _zeroed(nn.Linear(_CODE, 4))
         self.detail = Detail(shape.detail, widths[0]) if shape.detail else None
-        # A fit lowers this where the whole correction would do harm.
-        self.register_buffer("strength", torch.ones(()))
 
     def blank(self, x: Tensor) -> Memory:
         """The memory of streams that start with `x`."""
@@ -130,24 +128,25 @@ class Mender(nn.Module):
         inputs = torch.cat([small, *compared, known, *self._clues(x, small_size)], 1)
         features, code, bottleneck = self._unet(inputs)
 
-        fields = F.pixel_shuffle(self.head(features) / 2, 2).float().contiguous()
+        fields = F.pixel_shuffle(self.head(features) / 8, 2).float().contiguous()
         offset, gain, sharpness, keep, mask_logit = fields.split(_FIELDS, 1)
+        mask_logit = 8 * mask_logit
         overall = self.overall(code).float()[..., None, None]
         gate_logit, foreign_logit, all_gain, all_offset = overall.split(1, 1)
-        all_offset, gain = all_offset / 4, (gain + all_gain / 4).clamp(max=3)
+        all_offset, gain = all_offset / 32, (gain + all_gain / 16).clamp(max=3)
         level = (offset + all_offset).tanh() + (gain.exp() - 1) * (small + 1)
         # What the small frame lacks gets a gain of its own, which is lower where it is noise.
-        contrast = (gain + sharpness).clamp(max=3).exp() - 1
-        fields = torch.cat([contrast, level - contrast * small, known * keep.tanh()], 1)
+        contrast = (gain + 4 * sharpness).clamp(max=3).exp() - 1
+        fields = torch.cat([contrast, level - contrast * small, known * (2 * keep).tanh()], 1)
         contrast, offset, keep = self.resample(fields, size).split([1, 3, 1], 1)
         y = torch.lerp(torch.addcmul(offset, 1 + contrast, x), last, keep)
         if self.detail:
             change = known[..., :1, :1] * (last - y.detach())
-            y = y.add(self.detail(y.detach(), change, features), alpha=1 / 8)
+            y = y.add(self.detail(y.detach(), change, features), alpha=1 / 32)
         y = y.clamp(-1, 1)
 
         is_foreign = foreign_logit > FOREIGN_LOGIT
-        gate = self.strength * (gate_logit.detach() / 2 + 0.5).clamp(0, 1) * ~is_foreign
+        gate = opening(gate_logit.detach()) * ~is_foreign
         gated = torch.lerp(x, y.detach(), gate)
         small_repair = _repair(self.resample(gated, small_size), mask_logit.detach())
         kept = [small, small_repair.restored, small_repair.mask_logit.sigmoid()]
@@ -162,6 +161,16 @@ class Mender(nn.Module):
             confidence = self.monitor(clues).sigmoid() * ~is_foreign.flatten()
             repair = repair._replace(confidence=confidence)
         return Mended(repair, memory, clues, gate_logit.flatten(), foreign_logit.flatten())
+
+    @torch.no_grad()
+    def lower_gate(self, logits: float) -> None:
+        """Makes the gate open less readily."""
+        self.overall.bias[0] -= logits
+
+    @torch.no_grad()
+    def forget_foreign(self) -> None:
+        """Makes it take every picture as its own again."""
+        self.overall.weight[1], self.overall.bias[1] = 0, 0
 
     def _clues(self, x: Tensor, size: tuple[int, ...]) -> list[Tensor]:
         """What the small frame hides: the roughness of light and colour, JPEG's grid, the row."""
@@ -197,7 +206,7 @@ class Mender(nn.Module):
         return h, code, bottleneck
 
     def _steered(self, level: int, h: Tensor, code: Tensor) -> Tensor:
-        scale, shift = (self.steer[level](code) / 4)[..., None, None].chunk(2, 1)
+        scale, shift = (self.steer[level](code) / 8)[..., None, None].chunk(2, 1)
         return torch.addcmul(shift, h, 1 + scale)
 
 
@@ -218,6 +227,11 @@ class Detail(nn.Module):
         h = self.second(F.silu(h) * nearest(1 + self.steer(features), h.shape[-2:]))
         height, width = y.shape[-2:]
         return F.pixel_shuffle(self.last(h).contiguous(), 2)[..., 1 : 1 + height, 1 : 1 + width]
+
+
+def opening(gate_logit: Tensor) -> Tensor:
+    """The share of the correction that the gate lets through. It shuts fully."""
+    return (gate_logit / 2 + 0.5).clamp(0, 1)
 
 
 def _repair(restored: Tensor, mask_logit: Tensor) -> Repair:
@@ -266,7 +280,7 @@ def _convs(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def _zeroed(layer: nn.Module) -> nn.Module:
+def _zeroed(layer: Layer) -> Layer:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer

@@ -176,7 +176,7 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
         with torch.no_grad(), autocast(device) if x.is_cuda else torch.inference_mode():
             return ms(functools.partial(Graphed(net), x))
 
-    for preset in ("compact", "paper"):
+    for preset in ("moe", "paper"):
         net = AcoMoe(PRESETS[preset].architecture).to(device).eval()
         note = f"{sum(p.numel() for p in net.parameters()):,} parameters"
         frozen_ms = network_ms(Frozen(net, gather=x.is_cuda))
@@ -188,10 +188,10 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     batched_ms = ms(functools.partial(shipped, array)) / POSES
     yield Timing(f"adapter dmc, batch of {POSES}", batched_ms, "one by one", single_ms)
 
-    trainer = Trainer(PRESETS["compact"], build_mix(["vdcs"]), 0, device)
+    trainer = Trainer(PRESETS["moe"], build_mix(["vdcs"]), 0, device)
     stored, steps = frames.nearest(device), itertools.count()
     frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
-    yield Timing("fit, compact", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
+    yield Timing("fit, moe", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
 
 
 class Stock(NamedTuple):
