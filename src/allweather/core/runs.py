@@ -1,8 +1,9 @@
 """A run folder: its config, its log and its lock."""
 
 import contextlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from allweather.core.errors import InputError
 from allweather.core.formats import FORMAT, upgrade_settings
 
 REPORT = "report.html"
+SUPERSEDED = ".superseded"
 
 
 class RunFolder:
@@ -75,6 +77,17 @@ def open_run(
             # The outermost run has the last word.
             interrupt.__notes__ = [f"Finished work is in {folder}{advice}."]
             raise
+
+
+def set_aside(folder: Path, names: Iterable[str]) -> Path:
+    """Moves those of the named files that exist, in order, to a new folder that no report reads."""
+    numbered = (folder / SUPERSEDED / str(number) for number in itertools.count(1))
+    kept = next(path for path in numbered if not path.exists())
+    files.make_folder(kept)
+    for name in names:
+        if (folder / name).exists():
+            (folder / name).rename(kept / name)
+    return kept
 
 
 def _check_same(path: Path, record: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import InputError
+from allweather.corruptions.suites import get_suite
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, Row, row_key
 from allweather.rollout.check import fingerprint
 
@@ -23,19 +24,23 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
     """Leaves in the file, and returns, the rows that this protocol would give again."""
     rows = files.read_rows(path)
     _check_comparable(path, rows, protocol, conditions)
-    sources = {
+    sources: dict[str, Any] = {
         "format": FORMAT,
         "environment": None if unhashed(protocol) else fingerprint(protocol.task, protocol.config),
         "policy": protocol.policy.code,
+        "suites": {c.suite: code for c in conditions if (code := get_suite(c.suite).code)},
     }
-    if rows and (reason := _why_stale(path, rows, protocol, conditions, sources)):
+    stored = files.read_json(file) if (file := path.with_name(SOURCES)).exists() else sources
+    files.check_format(file, stored.get("format"), FORMAT)
+    if rows and (reason := _why_stale(rows, protocol, conditions, stored, sources)):
         names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
         kept = path.rename(next(name for name in names if not name.exists()))
         log.info("%s, so the old results moved to %s.", reason, kept)
         rows = []
     if rows:
         log.info("Keeping the %d finished episodes in %s.", len(rows), path)
-    files.write_json(path.with_name(SOURCES), sources)
+        sources["suites"] = stored.get("suites", {}) | sources["suites"]
+    files.write_json(file, sources)
     files.write_rows(path, rows)  # without any half-written last row
     return rows
 
@@ -72,19 +77,20 @@ def _check_comparable(
 
 
 def _why_stale(
-    path: Path,
     rows: Sequence[Row],
     protocol: Protocol,
     conditions: Sequence[Condition],
+    stored: dict[str, Any],
     sources: dict[str, Any],
 ) -> str | None:
     if part := unhashed(protocol):
         return f"The {part}'s code may have changed"
-    stored = files.read_json(file) if (file := path.with_name(SOURCES)).exists() else sources
-    files.check_format(file, stored.get("format"), FORMAT)
     for part in ("environment", "policy"):
         if stored.get(part) != sources[part]:
             return f"The {part} has changed"
+    for suite, code in sources["suites"].items():
+        if stored.get("suites", {}).get(suite, code) != code:
+            return f"The code of {suite} has changed"
     for key in _OPTIONAL:
         if any(row.get(key) != protocol.task.settings.get(key) for row in rows):
             return f"`{key}` has changed"
@@ -92,7 +98,7 @@ def _why_stale(
         return "`fallback` has changed"
     if protocol.metric == "success_once" and any(map(_lacks_success_once, rows)):
         return "The episodes do not tell of success at any step"
-    if protocol.task.code or protocol.policy.code:
+    if protocol.task.code or protocol.policy.code or sources["suites"]:
         asked = [row for row in rows if row_key(row)[0] in conditions and not row.get("baseline")]
         for row in asked[:1] + asked[1:][-1:]:
             if not _replays(row, protocol):

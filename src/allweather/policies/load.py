@@ -73,6 +73,8 @@ def load_policy(
         )
         policy.code = source_hash(reachable(policy, into_libraries=True))
         return policy
+    if path and path.suffix.lower() == ".zip":
+        raise InputError(f"There is no policy file {path}. Check its path.")
     if stochastic:
         raise InputError("`stochastic` goes with a Stable-Baselines3 policy, and no other.")
     if vecnormalize is not None:

@@ -82,27 +82,31 @@ class UserPolicy(Policy):
             self._target.check_spaces(observations, actions)
 
     def check_episodes(self, observe: Callable[[], Sequence[Any]], unseeded: bool) -> list[str]:
-        """Where the order of episodes changes its actions, puts its memory back before each."""
+        """Where one episode bears on the next, has its memory put back before each."""
         if self.batched:
             return []
-        obs = observe()
         self._found, self._forgets = Snapshot(reachable(self._target, into_libraries=False)), False
-        if not self._repeats(obs):
+        episodes, in_a_row = self._play_some(observe())
+        self._forgets = not self._reset
+        apart = self._play_backwards(episodes)
+        leaks = not _same(in_a_row, apart)
+        if leaks and self._reset:
             self._forgets = True
-            if self._repeats(obs):
-                log.info("%s remembers across episodes, so it starts each as it is now.", self.name)
-                return []
-            self.finish()
-            self._forgets = False
-            if not (self._reset or unseeded):
-                raise InputError(
-                    f"The policy {self.name} acts otherwise when it is shown the same episode "
-                    "again. If it keeps state, give it a `reset` method. If it samples, draw from "
-                    "the global generators, which are seeded, or pass --unseeded."
-                )
-            return [f"A seed does not fix the actions of {self.name}, so its scores do not repeat."]
+            apart = self._play_backwards(episodes)
+        repeats = not leaks or _same(apart, self._play_backwards(episodes))
         self.finish(trial=True)
-        return []
+        self._forgets = leaks and repeats
+        if self._forgets:
+            log.info("%s remembers across episodes, so it starts each as it is now.", self.name)
+        if repeats:
+            return []
+        if not (self._reset or unseeded):
+            raise InputError(
+                f"The policy {self.name} acts otherwise when it is shown the same episode again. "
+                "If it keeps state, give it a `reset` method. If it samples, draw from the global "
+                "generators, which are seeded, or pass --unseeded."
+            )
+        return [f"A seed does not fix the actions of {self.name}, so its scores do not repeat."]
 
     def read(self, obs: Any, infos: Sequence[Info]) -> Any:
         return self._target.read(obs, infos) if isinstance(self._target, Policy) else obs
@@ -151,21 +155,29 @@ class UserPolicy(Policy):
                 self._reset(seed=seed) if takes_seed else self._reset()
         return episode
 
-    def _repeats(self, obs: Sequence[Any]) -> bool:
-        """Plays made-up episodes, then the same in reverse order, and compares the actions."""
-        deadline, played = time.monotonic() + TRIAL_SECONDS / 2, []
+    def _play_some(self, obs: Sequence[Any]) -> tuple[list[list[Any]], list[np.ndarray]]:
+        """Makes up episodes and plays them, for about a second. Returns them and their actions."""
+        deadline, episodes, actions = time.monotonic() + TRIAL_SECONDS, [], []
         for number, length in enumerate(TRIAL_LENGTHS):
             first = number * len(obs) // len(TRIAL_LENGTHS)
-            shown = [obs[(first + t) % len(obs)] for t in range(length)]
-            played.append((shown, self._play(shown)))
+            episodes.append([obs[(first + t) % len(obs)] for t in range(length)])
+            actions.append(self._play(episodes[-1]))
             if number and time.monotonic() > deadline:
                 break
-        again = ((actions, self._play(shown)) for shown, actions in reversed(played))
-        return all(np.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True) for a, b in again)
+        return episodes, actions
 
-    def _play(self, obs: Sequence[Any]) -> list[np.ndarray]:
+    def _play_backwards(self, episodes: Sequence[Sequence[Any]]) -> list[np.ndarray]:
+        return [self._play(episode) for episode in reversed(episodes)][::-1]
+
+    def _play(self, obs: Sequence[Any]) -> np.ndarray:
         self.reset(seed=0)
-        return [self.act(one) for one in obs]
+        return np.concatenate([np.ravel(self.act(one)) for one in obs])
+
+
+def _same(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+    """Whether actions agree, as far as a GPU's rounding lets them."""
+    a, b = np.concatenate(first), np.concatenate(second)
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 def _reset_method(target: Any) -> Callable[..., Any] | None:

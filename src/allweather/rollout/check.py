@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -81,9 +82,8 @@ def fingerprint(task: Task, config: EnvConfig, policy: Policy | None = None) -> 
         return None
     trace = [] if task.unseeded else _Trial(task, config).seeded(0)
     cameras = task.cameras if task.policy_cameras is None else task.policy_cameras
-    sample: list[Any] = [
-        round(float(c.read(row["obs"]).mean())) for row in trace[:1] for c in cameras
-    ]
+    colours = [camera.read(row["obs"]).mean((0, 1, 2)) for row in trace[:1] for camera in cameras]
+    sample: list[Any] = [(colour // 4).tolist() for colour in colours]
     sample += [float(f"{row['reward']:.3g}") for row in trace]
     if policy and policy.code and not policy.hash:
         policy.reset(seed=0)
@@ -119,14 +119,15 @@ class _Trial:
         """Finds what sets an episode's start: the seed, a count of resets, chance, or nothing."""
         name, first = self._task.name, self.seeded(0)
         by_seed = by_count = 0
-        by_chance = distance(first, self.play([0]))
+        repeats = [self.play([0])]
         for number in range(1, SEEDS):
             by_seed = max(by_seed, distance(first, self.seeded(number)))
-            by_count = max(by_count, distance(first, self.play([0], resets=number)))
+            with contextlib.suppress(InputError):  # a wrapper may forbid an early reset
+                by_count = max(by_count, distance(first, self.play([0], resets=number)))
             if (by_seed or by_count) and not self._has_time():
                 break
-            by_chance = max(by_chance, distance(first, self.play([0])))
-        if by_chance > RENDER_NOISE * by_seed:
+            repeats.append(self.play([0]))
+        if not all(map(self._is_first, repeats)):
             if not self._task.unseeded:
                 raise InputError(
                     f"Two runs of {name} with one seed and the same actions differ, so episodes "
@@ -134,7 +135,7 @@ class _Trial:
                     "self.np_random, after super().reset(seed=seed), or pass --unseeded."
                 )
             return Findings(warnings=(f"A seed does not fix {name}, so episodes do not pair up.",))
-        if by_count > by_seed / 4:
+        if by_count > 2 * by_seed and self._resets_arrive():
             log.info("Its start follows a count of resets, so episode i comes after i resets.")
             return Findings(counts_resets=True)
         if not by_seed:
@@ -158,17 +159,14 @@ class _Trial:
         if missed:
             raise InputError(
                 "The corruption does not reach what the policy sees, because a wrapper of "
-                "`preprocess` takes its pictures from the simulator, as AtariPreprocessing does. "
-                "Use wrappers that work on the observation, such as Stable-Baselines3's "
-                "AtariWrapper, or move that one into the factory."
+                "`preprocess` takes its pictures from the simulator. Make it work on the "
+                "observation that it is given, or move it into the factory."
             )
 
     def is_independent(self) -> bool:
         """Whether an episode stays the same while another instance comes, plays and goes."""
-        changed = distance(self.seeded(0), self.seeded(1))
         try:
-            beside = self.play([0, 1])
-            independent = distance(self.seeded(0), beside) <= RENDER_NOISE * changed
+            independent = self._is_first(self.play([0, 1]))
         except InputError:
             independent = False
         if not independent:
@@ -206,6 +204,21 @@ class _Trial:
         self._last_env = env.unwrapped
         return env
 
+    def _is_first(self, trace: Trace) -> bool:
+        """Whether this is the first seed's episode again, but for a renderer's noise."""
+        first, other = self.seeded(0), self.seeded(1)
+        if distance(first, trace, images=False):
+            return False
+        return distance(first, trace) <= RENDER_NOISE * distance(first, other)
+
+    def _resets_arrive(self) -> bool:
+        """Whether a second reset starts anew. Atari's wrapper for lives makes it a step instead."""
+        with self._open(self._config, 0, resets=1) as env:
+            inner = env.unwrapped
+            with mock.patch.object(inner, "reset", wraps=inner.reset) as reset:
+                env.reset(seed=0)
+        return reset.called
+
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
@@ -218,7 +231,7 @@ class _FixedActions(RandomPolicy):
         return super().step(obs, None, streams)[0], streams
 
 
-def distance(a: Any, b: Any) -> int:
+def distance(a: Any, b: Any, images: bool = True) -> int:
     """Counts the values in which two observations, or lists of them, plainly differ.
 
     >>> distance({"eye": np.uint8([0, 9, 200]), "time": 1}, {"eye": np.uint8([1, 0, 0]), "time": 2})
@@ -228,6 +241,8 @@ def distance(a: Any, b: Any) -> int:
     count = 0
     for path in first.keys() | second.keys():
         x, y = np.asarray(first.get(path)), np.asarray(second.get(path))
+        if x.ndim > 1 and not images:
+            continue
         if x.shape != y.shape:
             count += max(x.size, y.size)
         elif {x.dtype.kind, y.dtype.kind} <= set("biuf"):

@@ -1,6 +1,8 @@
 """`harden`: collect, fit and evaluate in one call."""
 
 import functools
+import json
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -15,18 +17,24 @@ from allweather.compute.devices import describe_device
 from allweather.core.bounds import Natural, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, replacing
+from allweather.core.fingerprint import partial_hash
 from allweather.core.provenance import provenance
-from allweather.core.runs import open_run
+from allweather.core.runs import open_run, set_aside
+from allweather.corruptions.suites import get_suite
 from allweather.envs.external.task import Preprocess, pop_env_options
 from allweather.envs.make import TaskSource, find_task
 from allweather.envs.simulator import RenderMode
 from allweather.evaluation.outcome import Evaluation
+from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Metric
-from allweather.fitting.recipe import describe_recipe
+from allweather.fitting.recipe import choose_preset, describe_recipe
 from allweather.fitting.trainer import check_memory
 from allweather.policies.load import PolicySource, load_policy
+from allweather.rollout.check import fingerprint
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
+
+log = logging.getLogger(__name__)
 
 FRAMES_PER_MINUTE = 1000
 MAX_FRAMES = 30_000
@@ -92,7 +100,7 @@ def resolve(
         seed: Fixes all three steps. Those that are collected are never those that are scored.
         size: The side of a frame, for a policy that has no size of its own.
         render: fast or exact.
-        preset: The adapter's shape and recipe: compact or paper.
+        preset: The adapter's shape and recipe: compact, the Mender; or moe or paper, ACO-MoE.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
         batch: How many episodes of the evaluation run at once, up to 256.
@@ -153,7 +161,7 @@ def resolve(
         out=out / "fit",
         suites=suites,
         backgrounds=backgrounds if shows_video else None,
-        preset=preset,
+        preset=choose_preset(preset, settings | fit.stored_model(out)),
         output=output_for(bare.protocol.config.scene),
         seed=seed,
         device=device,
@@ -183,10 +191,18 @@ def run(plan: Plan) -> Evaluation:
     started, bare = time.monotonic(), plan.bare
     facts = provenance(describe_device(bare.device))
     outputs = ("config.json", "metrics.jsonl", "frames.h5", FILE_NAME, *evaluate.OUTPUTS)
+    sources = _sources(bare.protocol, bare.suites)
     with open_run(bare.out, "harden", plan.config, facts, outputs, "harden.json") as folder:
+        if any(row.get("sources", sources) != sources for row in folder.logged()):
+            # The log goes last, so that a stop in between is seen again.
+            made = sorted({*outputs, "fit"}, key="metrics.jsonl".__eq__)
+            kept = set_aside(folder.path, made)
+            log.info("The task, the policy or a suite has changed. Old work moved to %s.", kept)
         if not folder.logged():
             collect.run(plan.collection)
-            folder.log({"step": "collect", "seconds": time.monotonic() - started})
+            folder.log(
+                {"step": "collect", "seconds": time.monotonic() - started, "sources": sources}
+            )
         if not (adapter := folder.path / FILE_NAME).exists():
             left = max(plan.config["minutes"] - folder.logged()[0]["seconds"] / 60, 0.001)
             fitted = fit.run(plan.resolve_fit(data=plan.collection.out, minutes=left))
@@ -196,3 +212,11 @@ def run(plan: Plan) -> Evaluation:
 
 
 harden = command(resolve, run)
+
+
+def _sources(protocol: Protocol, suites: Sequence[str]) -> str:
+    """Hashes what the adapter is made from, beyond the names in the config."""
+    task, policy = protocol.task, protocol.policy
+    definitions = [(suite.hash(), suite.code) for suite in map(get_suite, suites)]
+    settings = json.dumps([task.settings, vars(policy.spec)], sort_keys=True)
+    return partial_hash(fingerprint(task, protocol.config, policy), settings, definitions)

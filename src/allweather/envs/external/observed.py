@@ -11,6 +11,7 @@ from allweather.core.imports import wrap_user_errors
 from allweather.envs.external.masks import Masker
 from allweather.media.frames import Size
 from allweather.wrappers.api import check_reset, check_step
+from allweather.wrappers.atari import show_screen
 from allweather.wrappers.base import render_frame
 from allweather.wrappers.cameras import frame_space
 from allweather.wrappers.transform import FrameTransform, Info, Sample, Transform
@@ -112,6 +113,8 @@ class Tap(gym.Wrapper):
         for transform in self._transforms:
             transform([sample])
         del sample.added["step"]
+        for frames in sample.frames.values():
+            show_screen(self.env, frames[-1])
         self.frames += 1
         self.latest = {key: info[key] for key in _CAMERA_INFO if key in info} | sample.added
         self.latest["camera_obs"] = sample.obs

@@ -45,7 +45,7 @@ class EnvOptions:
         masks: Where its foreground masks come from: auto, info, mujoco, colour, none, or
             module:function, a function of (obs, info).
         cameras: The keys of its cameras. The default is every entry that is plainly an image.
-        layout: Their axes, such as CHW or THW, where the shape does not settle them.
+        layout: Their axes, such as CHW, THW or VHWC (views), where the shape does not settle them.
         value_range: Their black and white, where the space's bounds do not settle them.
         shared_weather: Gives all its cameras the same operator and severity, as in one room.
         unseeded: Accepts an environment or a policy that a seed does not fix, such as a real robot.
