@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import constants
 
 import allweather as aw
-from allweather.adapter import export
+from allweather.adapter import graphs
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
 from allweather.adapter.runtime import find_file, load_weights
 from allweather.cli import main
@@ -85,7 +85,7 @@ def test_only_the_routed_expert_is_computed(tmp_path):
 
 
 def test_a_file_that_fails_the_parity_check_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "to_unit", lambda x: x / 120 - 1)
+    monkeypatch.setattr(graphs, "to_unit", lambda x: x / 120 - 1)
     with pytest.raises(aw.AllweatherError, match="does not match PyTorch"):
         aw.export("dmc", tmp_path / "a.onnx", output="restored")
     assert not list(tmp_path.iterdir())

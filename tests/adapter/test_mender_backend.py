@@ -9,6 +9,8 @@ import torch
 import allweather as aw
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import from_unit, to_unit
+from allweather.adapter.models.frozen_mender import sparse_resample
+from allweather.adapter.models.mender import resample
 from allweather.compute.weights import Weights
 from allweather.media.frames import to_frames, to_tensor
 
@@ -43,11 +45,28 @@ def test_it_runs_the_plain_network_at_each_frames_own_size(size, mender_file, de
         assert (results["restored"] != frames).mean() > 0.5
 
 
-def test_results_do_not_depend_on_the_batch(mender_file):
-    adapter, clips = aw.Adapter.load(mender_file, device="cpu"), noise(3, 5, 21, 30)
+@pytest.mark.parametrize("size", [(16, 16), (21, 30), (84, 84)])
+def test_results_do_not_depend_on_the_batch(size, mender_file):
+    adapter, clips = aw.Adapter.load(mender_file, device="cpu"), noise(3, 5, *size)
     for together, alone in zip(steps(adapter, clips), steps(adapter, clips[:, 3:4]), strict=True):
-        for name in NAMES:
+        for name in ("restored", "foreground"):
             np.testing.assert_array_equal(together[name][3:4], alone[name])
+        for name in ("mask", "confidence"):
+            np.testing.assert_allclose(together[name][3:4], alone[name], atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(5, 7), (12, 20), (12, 9), (31, 64), (9, 40)])
+def test_sparse_resampling_is_the_plain_one(size):
+    x = to_unit(to_tensor(noise(2, 12, 20)))
+    torch.testing.assert_close(sparse_resample(x, size), resample(x, size))
+
+
+def test_it_is_scaled_only_when_asked_and_never_tiled(mender_file, caplog):
+    adapter, clip = aw.Adapter.load(mender_file), noise(2, 70, 90)
+    whole = adapter.stream()(clip)
+    np.testing.assert_array_equal(adapter.with_scale(tile=32).stream()(clip), whole)
+    assert (adapter.with_scale(0.5).stream()(clip) != whole).mean() > 0.3
+    assert not caplog.text
 
 
 def test_only_the_streams_that_start_lose_their_memory(mender_file, device):

@@ -150,7 +150,7 @@ class Adapter(Traits):
         can_make["confidence"] = self.has_monitor
         parts: dict[str, list[np.ndarray]] = {n: [] for n in names if can_make.get(n, True)}
         pixels = max(size[0] * size[1], working[0] * working[1])
-        batch = 1 if self.one_by_one else max(_PIXELS_PER_PASS[device.type] // pixels, 1)
+        batch = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
         states = []
         for start in range(0, len(frames), batch):
             rows = slice(start, start + batch)

@@ -35,9 +35,9 @@ def resolve(
 ) -> Plan:
     """Writes an adapter as ONNX, and checks it against PyTorch.
 
-    The input `frames` and the first output are (B, H, W, 3) uint8 at the adapter's working size,
-    for any B. A second output is the `confidence`, (B,), if there is a monitor. Each frame goes
-    through its routed expert only.
+    The input `frames` and the first output are (B, H, W, C) uint8 of any size, RGB or grey. Then
+    come the `confidence`, (B,), if there is a monitor, and `next_state`, which is the optional
+    input `state` for the next frames. ACO-MoE has no state, and takes RGB at its working size.
 
     Args:
         adapter: A shipped adapter's name (dmc), a file, a run folder or hf:owner/name.

@@ -22,8 +22,6 @@ class Traits:
     Attributes:
         fixed_size: Whether it takes no other size than `size`.
         any_size: Whether it takes each frame whole, at the frame's own size.
-        one_by_one: Whether it is to be given one frame at a time, since a batch would round
-            differently.
         stride: Shifting a frame by a multiple of this many pixels shifts its repair alike.
         reach: How many pixels away a change can still alter a repaired pixel.
         device: Where it takes its frames. `Adapter` describes the other fields.
@@ -33,7 +31,6 @@ class Traits:
     size: Size | None = None
     fixed_size: bool = False
     any_size: bool = False
-    one_by_one: bool = False
     tasks: tuple[str, ...] = ()
     scenes: tuple[str, ...] = ()
     hash: str | None = None

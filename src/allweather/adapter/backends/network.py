@@ -94,7 +94,6 @@ class MenderNetwork(Network):
     ) -> None:
         super().__init__(weights, device, task)
         self.traits.any_size = True
-        self.traits.one_by_one = self.device.type == "cpu"
         net = channels_last(net, self.device).eval().requires_grad_(False)
         self._net = freeze_for_cpu(net) if self.device.type == "cpu" else net
         self._graphed = Graphed(self._infer_on_gpu)

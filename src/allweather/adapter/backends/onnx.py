@@ -14,7 +14,8 @@ from torch import Tensor
 
 from allweather.adapter.backends.base import Results, State, Traits
 from allweather.adapter.backends.foreign import ForeignRestorer
-from allweather.adapter.backends.network import Network
+from allweather.adapter.backends.network import MenderNetwork, Network
+from allweather.adapter.models.mender import Memory
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.core.files import file_hash, short_hash
@@ -23,6 +24,7 @@ from allweather.media.frames import to_frames, to_tensor
 
 _DTYPES = {"tensor(uint8)": "uint8", "tensor(float)": "float32", "tensor(float16)": "float16"}
 INPUT = "frames"
+STATE, NEXT_STATE = "state", "next_state"
 WEIGHTS_KEY = "allweather.weights"
 
 
@@ -68,7 +70,8 @@ class Session:
 class Exported:
     """One of our adapters as an ONNX file, which runs in ONNX Runtime.
 
-    The graph gives one output at one size. PyTorch serves whatever else is asked for.
+    The graph gives one output, and that of ACO-MoE at one size. PyTorch serves whatever else is
+    asked for.
     """
 
     def __init__(self, session: Session, network: Network) -> None:
@@ -76,21 +79,47 @@ class Exported:
         self.traits = dataclasses.replace(network.traits, hash=file_hash(session.path))
         self._session = session
         self._network = network
-        self._names = {output.name for output in session.graph.get_outputs()}
+        self._names = [output.name for output in session.graph.get_outputs()]
 
     def step(
         self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
     ) -> tuple[Results, State]:
+        fits = self.traits.any_size or frames.shape[2:] == self.traits.size
         # A session's threads do not survive a fork.
-        fits = frames.shape[2:] == self.traits.size and os.getpid() == self._session.pid
-        in_graph = [name for name in names if fits and name in self._names]
+        if not fits or self._names[0] not in names or os.getpid() != self._session.pid:
+            return self._network.step(frames, state, is_first, names)
         results: Results = {}
-        if others := [name for name in names if name not in in_graph]:
-            results, state = self._network.step(frames, state, is_first, others)
-        arrays = self._session.graph.run(in_graph, {INPUT: to_frames(frames)}) if in_graph else []
-        for name, array in zip(in_graph, arrays, strict=True):
-            results[name] = torch.from_numpy(array) if name == "confidence" else to_tensor(array)
-        return results, state
+        if others := [name for name in names if name not in self._names]:
+            results, _ = self._network.step(frames, state, is_first, others)
+        if isinstance(self._network, MenderNetwork):
+            made, state = self._run_streams(frames, self._network.recall(frames, state, is_first))
+        else:
+            made = self._run({INPUT: to_frames(frames)})
+        return {name: (results | made)[name] for name in names}, state
+
+    def _run_streams(self, frames: Tensor, memory: Memory) -> tuple[Results, Memory]:
+        """Runs each stream alone, since ONNX Runtime's rounding depends on the batch."""
+        rows = zip(to_frames(frames)[:, None], pack(memory).numpy()[:, None], strict=True)
+        steps = [self._run({INPUT: frame, STATE: state}) for frame, state in rows]
+        made = {name: torch.cat([step[name] for step in steps]) for name in self._names}
+        return made, unpack(made.pop(NEXT_STATE), memory)
+
+    def _run(self, inputs: dict[str, np.ndarray]) -> Results:
+        image, *others = self._session.graph.run(None, inputs)
+        tensors = to_tensor(image), *map(torch.from_numpy, others)
+        return dict(zip(self._names, tensors, strict=True))
+
+
+def pack(memory: Memory) -> Tensor:
+    """Returns a memory as an exported graph's state, (B, D)."""
+    return torch.cat([part.flatten(1) for part in memory], 1)
+
+
+def unpack(state: Tensor, like: Memory) -> Memory:
+    """Undoes `pack` for a memory of the given shapes."""
+    _, channels, height, width = like.restored.shape
+    cut = channels * height * width
+    return Memory(state[:, :cut].view_as(like.restored), state[:, cut:].view_as(like.small))
 
 
 class OnnxRestorer(ForeignRestorer):

@@ -14,13 +14,17 @@ from allweather.compute.devices import channels_last
 
 
 def freeze_for_cpu(net: Mender) -> Mender:
-    """Returns a quick copy of a network, for use only."""
+    """Returns a quick copy of a network, whose frames do not depend on the size of the batch."""
     net = channels_last(copy.deepcopy(net), torch.device("cpu")).eval().requires_grad_(False)
     net.resample = sparse_resample
     net.add_module("head", nn.Sequential(net.head))
     if net.detail:
         net.add_module("detail", _FrozenDetail(net.detail))
     fuse_convs(net)
+    for module in list(net.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.Linear):
+                module.add_module(name, _RowwiseLinear(child))
     return net
 
 
@@ -50,6 +54,17 @@ def _bags(planes: int, old: int, new: int) -> tuple[Tensor, Tensor, Tensor]:
     rows = is_used.nonzero()[:, 1] + old * torch.arange(planes)[:, None]
     counts = is_used.sum(1).repeat(planes)
     return rows.flatten(), counts.cumsum(0) - counts, matrix[is_used].repeat(planes)
+
+
+class _RowwiseLinear(nn.Module):
+    """A linear layer that adds in one order, where a matrix product's depends on the batch."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x[:, None] * self.weight).sum(2).add_(self.bias)
 
 
 class _FrozenDetail(nn.Module):

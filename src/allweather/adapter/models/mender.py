@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.adapter.models.aco_moe import Repair, on_black
+from allweather.adapter.models.aco_moe import Repair
 from allweather.adapter.models.monitor import evidence
 
 # The small frame, the last one, its repair and its mask, whether there was one, and four clues.
@@ -149,7 +149,7 @@ class Mender(nn.Module):
         gate = opening(gate_logit.detach()) * ~is_foreign
         gated = torch.lerp(x, y.detach(), gate)
         small_repair = _repair(self.resample(gated, small_size), mask_logit.detach())
-        kept = [small, small_repair.restored, small_repair.mask_logit.sigmoid()]
+        kept = [small, small_repair.restored, _sigmoid(small_repair.mask_logit)]
         memory = Memory(gated, torch.cat([*kept, torch.ones_like(known)], 1))
         if not self.training:
             y, mask_logit = gated, mask_logit.masked_fill(is_foreign, 30)
@@ -236,7 +236,12 @@ def opening(gate_logit: Tensor) -> Tensor:
 
 def _repair(restored: Tensor, mask_logit: Tensor) -> Repair:
     one_expert = torch.ones_like(restored[:, :1, 0, 0])
-    return Repair(restored, on_black(restored, mask_logit), mask_logit, one_expert)
+    return Repair(restored, (restored + 1) * _sigmoid(mask_logit) - 1, mask_logit, one_expert)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """PyTorch's own rounds a tensor's last values otherwise, so they would depend on the batch."""
+    return (x / 2).tanh() / 2 + 0.5
 
 
 def resample(x: Tensor, size: tuple[int, ...]) -> Tensor:
