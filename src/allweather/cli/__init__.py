@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from allweather.cli.commands import COMMANDS
-from allweather.cli.streams import any_encoding, say_last
+from allweather.cli.streams import lenient_streams, say_last
 from allweather.core import interrupts
 from allweather.core.errors import AllweatherError, check_choice
 from allweather.core.files import is_full_disk
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     SIGTERM.
     """
     args = list(sys.argv[1:] if argv is None else argv)
-    with any_encoding():
+    with lenient_streams():
         try:
             with interrupts.stoppable():
                 status = _run(args)

@@ -14,15 +14,25 @@ _HANDLER = "allweather.plain"
 
 
 @contextlib.contextmanager
-def any_encoding() -> Iterator[None]:
-    """Prints what the streams cannot encode as its plain form, or else as an escape."""
+def lenient_streams() -> Iterator[None]:
+    """Prints what the streams cannot encode as its plain form, or else as an escape.
+
+    What a full disk or a closed pipe has not taken by the end of the block is dropped. Python
+    would try it again at its exit, and change the status.
+    """
     codecs.register_error(_HANDLER, _plain)
-    with contextlib.ExitStack() as restoring:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                restoring.callback(_restore, stream, stream.errors)
-                stream.reconfigure(errors=_HANDLER)
+    streams = [s for s in (sys.stdout, sys.stderr) if isinstance(s, io.TextIOWrapper)]
+    for stream in streams:
+        with contextlib.suppress(OSError):
+            stream.reconfigure(errors=_HANDLER)
+    try:
         yield
+    finally:
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say_last(line: str) -> None:
@@ -36,11 +46,3 @@ def _plain(error: UnicodeError) -> tuple[str, int]:
         raise error
     character = error.object[error.start]
     return _PLAIN.get(character, ascii(character)[1:-1]), error.start + 1
-
-
-def _restore(stream: io.TextIOWrapper, errors: str | None) -> None:
-    try:
-        stream.reconfigure(errors=errors)
-    except OSError:
-        # Python would try to flush it again at its exit, and change the status.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
