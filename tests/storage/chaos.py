@@ -46,7 +46,7 @@ COMMANDS = {
     "train": (f"train drqv2 --task toy-dot --preset debug --out run --device cpu {TRAIN}", None),
     "corrupt": ("corrupt ../in/clips/0.mkv a.mkv --suite rain --overwrite", "--seed 1"),
     "corrupt-folder": ("corrupt ../in/clips wet --suite rain", None),
-    "restore": (f"restore ../in/clips/0.mkv a.mkv --adapter {ADAPTER} --overwrite", "--size 16"),
+    "restore": (f"restore ../in/clips/0.mkv a.mkv --adapter {ADAPTER} --overwrite", "--side-by-side"),
     "score": (f"score ../in/clips --adapter {ADAPTER} --suites haze --out run", None),
     "export": (f"export {ADAPTER} a.onnx --overwrite", "--output masked"),
     "report": ("report ../in/runs --out page", "../in/more"),
