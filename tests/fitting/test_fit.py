@@ -53,6 +53,16 @@ def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
         aw.fit(small_data, tmp_path / "broken", steps=65, **options)
 
 
+def test_a_fit_is_not_reused_after_its_suite_was_edited(small_data, tmp_path):
+    suite = tmp_path / "mine.toml"
+    options = {"out": tmp_path / "run", "steps": 1, "suites": [str(suite)], **TINY}
+    suite.write_text('modes = ["haze"]')
+    aw.fit(small_data, **options)
+    suite.write_text('modes = ["rain"]')
+    with pytest.raises(aw.InputError, match=r"the content of .*mine\.toml was"):
+        aw.fit(small_data, **options)
+
+
 def test_a_fit_that_is_told_to_save_and_stop_loses_no_update(small_data, tmp_path, monkeypatch):
     answers = iter([False] * 3 + [True])
     monkeypatch.setattr("allweather.fitting.loop.SAVE_AND_STOP.is_set", lambda: next(answers))

@@ -9,6 +9,7 @@ of its own, the trials fill it. Otherwise they limit the size of a file.
 import dataclasses
 import gc
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -18,6 +19,7 @@ import signal
 import sys
 import time
 import traceback
+import types
 from pathlib import Path
 
 import av
@@ -29,24 +31,29 @@ from allweather.compute.weights import Weights
 from allweather.core.files import read_rows
 from allweather.data.episodes import EpisodeFile
 from allweather.envs import simulated
+from allweather.evaluation import latency
 from allweather.training import loop
 from allweather.workflows import fit, harden
 
 ADAPTER = Path(__file__).resolve().parent.parent / "formats" / "v1" / "adapter.safetensors"
 TOY = "--task toy-dot --policy random --size 32"
-NET = "--widths 4 4 --batch-size 2 --experts 2 --suites haze --device cpu"
+NET = "--widths 4 4 --batch-size 2 --suites haze --device cpu"
 TRAIN = "--env-steps 60 --episode-steps 5 --warmup-steps 10 --replay-rows 20 --log-every 10"
 # A command, and what is added to it to make the older output that it replaces, if it has one.
 COMMANDS = {
     "collect": (f"collect {TOY} --frames 150 --episode-steps 9 --out a.h5 --overwrite", "--seed 1"),
     "fit": (f"fit --data ../in/a.h5 --out run --steps 8 {NET}", None),
+    "fit-moe": (f"fit --data ../in/a.h5 --out run --steps 8 --experts 2 {NET}", None),
     "fit-videos": (f"fit --videos ../in/clips --out run --steps 2 {NET}", None),
     "harden": (f"harden {TOY} --out run --minutes 100 --episodes 2 --no-video {NET}", None),
     "evaluate": (f"evaluate {TOY} --suites haze --episodes 4 --batch 2 --out run", None),
     "train": (f"train drqv2 --task toy-dot --preset debug --out run --device cpu {TRAIN}", None),
     "corrupt": ("corrupt ../in/clips/0.mkv a.mkv --suite rain --overwrite", "--seed 1"),
     "corrupt-folder": ("corrupt ../in/clips wet --suite rain", None),
-    "restore": (f"restore ../in/clips/0.mkv a.mkv --adapter {ADAPTER} --overwrite", "--side-by-side"),
+    "restore": (
+        f"restore ../in/clips/0.mkv a.mkv --adapter {ADAPTER} --overwrite",
+        "--side-by-side",
+    ),
     "score": (f"score ../in/clips --adapter {ADAPTER} --suites haze --out run", None),
     "export": (f"export {ADAPTER} a.onnx --overwrite", "--output masked"),
     "report": ("report ../in/runs --out page", "../in/more"),
@@ -139,6 +146,7 @@ class Run:
             os.dup2(writing, 2)
             if file_size is not None:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (file_size, file_size))
+            signal.alarm(300)  # a hang is a failure
             sys.addaudithook(count)
             status = main(line.split())
             gc.collect()  # HDF5 crashed as its objects were freed
@@ -252,7 +260,10 @@ class Trials:
         shutil.copytree("../old", ".", dirs_exist_ok=True)
         hit = fault(self)
         left = snapshot()
-        assert self.old.keys() <= left.keys(), f"lost: {self.old.keys() - left.keys()}"
+        lost = self.old.keys() - left.keys()
+        if fault.__name__.startswith("kill"):  # an old record goes just before its video does
+            lost -= {Path("a.mkv.jsonl")}
+        assert not lost, f"lost: {lost}"
         for path in left.keys() & self.whole.keys():
             versions = self.whole[path], self.old.get(path)
             assert path.name in UNFINISHED or left[path] in versions, f"partial: {path}"
@@ -280,18 +291,19 @@ def empty():
 
 
 def take_out_the_clock():
-    """`harden` has its budget in minutes, which would give each run other weights."""
+    """`harden` has its budget in minutes, and reports give speeds, which differ in each run."""
     train = fit.train
 
-    def train_in_steps(trainer, frames, validation, folder, minutes, started):
+    def train_in_steps(fitting, folder, minutes, started):
         if minutes:
-            trainer.recipe = dataclasses.replace(trainer.recipe, steps=2)
-        return train(trainer, frames, validation, folder, None, started)
+            fitting.trainer.recipe = dataclasses.replace(fitting.trainer.recipe, steps=2)
+        return train(fitting, folder, None, started)
 
     fit.train = train_in_steps
     harden.FRAMES_PER_MINUTE = 1
     loop.CHECKPOINT_SHARE = 1
     simulated.seconds_per_call = lambda *_: 1
+    latency.time = types.SimpleNamespace(perf_counter=itertools.count(0, 2**-10).__next__)
 
 
 def make_inputs():

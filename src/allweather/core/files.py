@@ -84,8 +84,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with locked(path):
         try:
             yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
+            sync(scratch)
             interrupts.check()  # code that has swallowed one may have given a wrong result
             scratch.replace(path)
         except OSError as error:

@@ -37,13 +37,16 @@ def to_uri(
     figure: Any, legend: Mapping[str, Any], fontsize: int = 10, columns: int = LEGEND_COLUMNS
 ) -> str:
     """Finishes a figure, with any legend above it."""
+    import matplotlib
+
     if legend:
         style = {"ncols": columns, "frameon": False, "fontsize": fontsize}
         figure.legend(legend.values(), legend, loc="upper center", **style)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    with matplotlib.rc_context({"svg.hashsalt": "allweather"}):  # or its ids would be random
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     return _data_uri("image/svg+xml", buffer.getvalue())
 
 

@@ -200,7 +200,7 @@ def _key(plan: Plan) -> str:
     return partial_hash(
         (__version__, policy.hash or partial_hash(policy), fingerprint(task, config, policy)),
         (task.name, task.settings, config.size, config.render, config.action_repeat),
-        (plan.tuples, config.suite.hash, config.clips and config.clips.hash),
+        (plan.tuples, config.suite.hash(), config.suite.code, config.clips and config.clips.hash),
         (plan.seed, plan.frames, plan.episode_steps),
     )
 

@@ -217,6 +217,7 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         "seed": seed,
         **describe_recipe(recipe),
         "batch_size": recipe.batch_size_on(device),
+        **_describe_own_suites(plan.suites),
     }
     sources = [file.header.get("provenance") for file in files]
     facts = provenance(describe_device(device), seed=seed, data=sources)
@@ -256,6 +257,16 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         Weights("adapter", net.state_dict(), described, facts).save(result, half=True)
     log.info("Saved %s: %d updates, %s.", result, counters.updates, headline(last))
     return result
+
+
+def _describe_own_suites(names: Sequence[str]) -> dict[str, str]:
+    """Hashes the suites whose file or code may change while their name stays."""
+    suites = {name: get_suite(name) for name in names}
+    return {
+        f"the content of {name}": suite.hash() + suite.code
+        for name, suite in suites.items()
+        if suite.code or ".toml" in name.lower()
+    }
 
 
 def _open_fit(plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec) -> Fit:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from allweather.core import files
+from allweather.core import files, interrupts
 from allweather.workflows.file_plan import record_path
 
 FORMAT = 1
@@ -36,7 +36,11 @@ def recording(output: Path) -> Iterator[tuple[Path, Callable[[Mapping[str, Any]]
     """
     record = record_path(output)
     first, second = (output, record) if output.exists() else (record, output)
-    with files.replacing(second) as later, files.replacing(first) as sooner:
+    with (
+        contextlib.ExitStack() as swapping,
+        files.replacing(second) as later,
+        files.replacing(first) as sooner,
+    ):
         scratch = {first: sooner, second: later}
         with scratch[record].open("w", encoding="utf-8") as rows:
             yield (
@@ -45,4 +49,6 @@ def recording(output: Path) -> Iterator[tuple[Path, Callable[[Mapping[str, Any]]
             )
         for path in scratch.values():
             files.sync(path)
+        swapping.enter_context(interrupts.deferred())
+        interrupts.check()
         record.unlink(missing_ok=True)
