@@ -69,6 +69,17 @@ def test_code_that_cannot_be_hashed_runs_again():
     assert (len(restore(lambda frame: lock and frame // 2).written), level()) == (2, 50)
 
 
+def test_an_operator_is_judged_by_all_its_code():
+    def register(gain):
+        aw.register_operator("mine", lambda frame, s, rng: frame * (gain if len(frame) == 8 else 1))
+
+    register(2)
+    aw.corrupt_files("in", "out", "mine")
+    assert len(aw.corrupt_files("in", "out", "mine").kept) == 2
+    register(0.5)
+    assert len(aw.corrupt_files("in", "out", "mine").failed) == 2
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -112,7 +112,10 @@ def resolve(
         "seed": seed,
         "stay_seconds": stay_seconds,
     }
-    return Mapper(files, make_map, settings, warn_if_unchanged)
+    if not (code := chosen.code):
+        return Mapper(files, make_map, settings, warn_if_unchanged)
+    settings["suite_code"] = code
+    return Mapper(files, make_map, settings, warn_if_unchanged, code_key="suite_code")
 
 
 corrupt_files = command(resolve, Mapper.run)
