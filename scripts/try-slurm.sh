@@ -223,16 +223,17 @@ mkdir unbroken
 (cd unbroken && "$allweather" sweep ../trial.toml)
 cmp "$rows" "unbroken/$rows" || fail "The rows differ."
 
-echo "Cancelling a job."
+echo "Cancelling a job that was once pre-empted."
 training=cancelled/agent/toy-dot_drqv2_seed=0
 "$allweather" sweep trial.toml --slurm --out cancelled &
 sweep=$!
-let_it_train 1
+await "training to start" has_said "replay takes" 1
 job=$(squeue --noheader --format=%i)
+preempt 1 graceful
 scancel "$job"
 ! wait $sweep || fail "The sweep passed."
 sweep=
-queue_is_empty && has_restarted 0 || fail "The cancelled job came back."
+queue_is_empty && has_restarted 1 || fail "The cancelled job came back."
 
 cat >scores.toml <<'END'
 [evaluate.scores]

@@ -206,7 +206,7 @@ def named_code(name: str) -> list[str]:
 
 def stored_suite(name: str, source: StrPath) -> str:
     """Returns the name of a suite that a file of data or weights gave. It may not name code."""
-    if code := _code_in([part for part in suite_parts(name) if not _is_toml(part)]):
+    if code := named_code(name):
         raise InputError(
             f"{source} was made under the suite {name}, which imports {', '.join(code)}. If you "
             "trust that code, name the suite yourself, with --suite."

@@ -182,6 +182,18 @@ def test_what_depends_on_a_changed_job_goes_with_it(scoring, write):
         assert read_rows(score.folder / "episodes.jsonl")[0]["policy_hash"] == old["policy_hash"]
 
 
+def test_a_job_without_hashes_is_kept_while_its_files_are_older(scoring, write):
+    text = '[collect.c]\ntask = "toy-dot"\npolicy = "random"\nframes = 20\ntuples = "W.TOML"'
+    (job,) = aw.sweep(write(text), jobs=0)
+    (job.folder / "job-inputs.json").unlink()
+    before = stamps()
+    aw.sweep("grid.toml", jobs=0)
+    assert stamps() == before
+    edit("W.TOML")
+    aw.sweep("grid.toml", jobs=0)
+    assert (job.folder / ".superseded/1/frames.h5").exists()
+
+
 @pytest.mark.parametrize(
     "options",
     [

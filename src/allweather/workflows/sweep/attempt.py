@@ -7,7 +7,7 @@ from allweather.core.errors import AllweatherError, InputError
 from allweather.core.provenance import COMMAND
 from allweather.workflows.inputs import Inputs, changes, read_inputs, write_inputs
 from allweather.workflows.sweep.jobs import COMMANDS, INPUTS, Job, logging_to, workflow
-from allweather.workflows.sweep.reuse import Reader, set_aside
+from allweather.workflows.sweep.reuse import CONFIRMED, Reader, is_untouched, set_job_aside
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,14 @@ def _bring_up_to_date(job: Job) -> None:
     for read in (reader.stored, reader.loaded):
         inputs |= read(job)
         if changed := changes(read_inputs(path) or {}, inputs):
-            set_aside(job, f"{changed[0]} has changed")
+            set_job_aside(job, f"{changed[0]} has changed")
     old = read_inputs(path)
     if old is None and job.has_result():
-        if _is_confirmed(job):
-            write_inputs(path, inputs)
+        if (job.is_finished() and is_untouched(job, inputs)) or _is_confirmed(job):
+            write_inputs(path, inputs | {CONFIRMED: None})
+            job.write_labels()
             return
-        set_aside(job, "what it read may have changed")
+        set_job_aside(job, "what it read may have changed")
     write_inputs(path, (old or {}) | inputs)  # an evaluation keeps the rows of its earlier suites
     job.write_labels()
     if not job.is_finished():
@@ -70,7 +71,6 @@ def _is_confirmed(job: Job) -> bool:
     except InputError as refusal:
         log.info("%s", refusal)
         return False
-    job.write_labels()
     return True
 
 

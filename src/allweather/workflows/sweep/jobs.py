@@ -157,7 +157,7 @@ class Job:
         if self.command in ("evaluate", "fit"):
             return options.get("suites", ["vdcs"])
         suite = options.get("tuples" if self.command == "collect" else "suite")
-        if suite is None and isinstance(source := options.get("data", options.get("run")), Job):
+        if suite is None and isinstance(source := options.get("data") or options.get("run"), Job):
             return source.suites
         return [suite or "clean"]
 

@@ -37,7 +37,8 @@ class Submission:
 
     def _on_terminate(self, *_: object) -> None:
         """Requeues first, as Slurm's SIGKILL may come before the work is saved."""
-        signal.signal(signal.SIGTERM, lambda *_: None)  # requeuing sends another
+        # More will come, and must spare squeue and scontrol too, which inherit this.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         number = os.environ["SLURM_JOB_ID"]
         if _is_wanted(number):
             log.warning("Job %s is preempted, and goes back to the queue.", number)

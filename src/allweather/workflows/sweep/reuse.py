@@ -5,6 +5,8 @@ import functools
 import itertools
 import json
 import logging
+import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from allweather.core.fingerprint import module_hash, partial_hash, path_hash
 from allweather.core.global_rngs import GlobalRngs
 from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.locks import LOCK, BusyError
+from allweather.core.runs import SUPERSEDED, set_aside
 from allweather.corruptions.suites import RESERVED, get_suite, suite_parts
 from allweather.envs.make import find_task
 from allweather.envs.registry import base_name
@@ -39,7 +42,8 @@ from allweather.workflows.sweep.jobs import INPUTS, LOG, RECORD, Job, listed
 
 log = logging.getLogger(__name__)
 
-SUPERSEDED = ".superseded"
+CONFIRMED = "the first release"
+"""Marks the inputs of a job that the first release did, and that has been found unchanged."""
 
 _PATHS = (*WEIGHTS, "data", "videos", "masks", "backgrounds", "vecnormalize")
 _ADAPTERS = ("adapter", "guide", "specialist", "init")
@@ -76,26 +80,12 @@ class Reader:
                 new |= self.loaded(job)
             except AllweatherError:  # as on a login node without OpenGL; the job will see
                 return dry_run
-        if old is not None:
-            return not changes(old, new)
-        # The first release kept no hashes. If one could matter, the job's command is to check.
-        is_ours = all(name.startswith((_RESULT, _SHIPPED)) for name in new)
-        return is_ours and not any((need.folder / INPUTS).exists() for need in job.needs)
+        return is_untouched(job, new) if old is None else not changes(old, new)
 
     def stored(self, job: Job) -> Inputs:
         """Hashes a job's files and the source of its modules. It imports nothing."""
         inputs: Inputs = {f"the code of {name}": self._module(name) for name in code_of(job)}
-        for key, value in _written(job):
-            if isinstance(value, Job):
-                inputs[_RESULT + value.id] = self._hash(key, value.result)
-            elif shipped := _shipped_file(key, value, job):
-                inputs[f"{_SHIPPED}{key} {value}"] = path_hash(shipped)
-            elif key in _PATHS:
-                if value not in _WORDS and (path := Path(value).expanduser()).exists():
-                    inputs[f"the {key} {value}"] = self._hash(key, path)
-            elif key not in _NAMES:
-                inputs |= {f"the file {path}": self._hash(key, path) for path in named_files(value)}
-        return inputs
+        return inputs | {name: self._hash(key, path) for name, key, path in _files(job)}
 
     def loaded(self, job: Job) -> Inputs:
         """Hashes what shows only once a job's code is imported: its values, and what it does."""
@@ -125,34 +115,68 @@ class Reader:
         return inputs
 
 
-def set_aside(job: Job, reason: str) -> None:
+def is_untouched(job: Job, inputs: Inputs) -> bool:
+    """Judges a job of the first release, which kept no hashes, by the times of its files."""
+    needs = (read_inputs(need.folder / INPUTS) for need in job.needs)
+    if not all(theirs is None or CONFIRMED in theirs for theirs in needs):
+        return False
+    paths = {name: [path] for name, _, path in _files(job)}
+    for suite in job.suites:
+        parts = [Path(part) for part in suite_parts(suite) if not _is_built_in(part)]
+        paths[f"the suite {suite}"] = parts
+    ended = (job.folder / RECORD).stat().st_mtime
+    return all(
+        name in paths and all(_last_change(path) < ended for path in paths[name])
+        for name in inputs
+        if not name.startswith((_RESULT, _SHIPPED))
+    )
+
+
+def _last_change(path: Path) -> float:
+    if not path.exists():
+        return math.inf
+    inside = [one for folder, _, found in files.walk(path) for one in (folder, *found)]
+    return max(max(s.st_mtime, s.st_ctime) for s in map(os.lstat, [path.resolve(), *inside]))
+
+
+def set_job_aside(job: Job, reason: str) -> None:
     """Moves a job's results to a hidden folder, which no report reads. The caller has the lock."""
-    kept = (SUPERSEDED, LOCK, LOG, "slurm")
-    paths = [path for path in job.folder.iterdir() if path.name not in kept]
-    folders = (job.folder / SUPERSEDED / str(number) for number in itertools.count(1))
-    folder = next(folder for folder in folders if not folder.exists())
-    files.make_folder(folder)
+    names = {path.name for path in job.folder.iterdir()} - {SUPERSEDED, LOCK, LOG, "slurm"}
     # If this is cut short, the job is not done, and still has the hashes that have it set aside.
-    for path in sorted(paths, key=lambda path: (path.name != RECORD, path.name == INPUTS)):
-        path.rename(folder / path.name)
+    folder = set_aside(job.folder, [RECORD, *(names - {RECORD, INPUTS}), INPUTS])
     log.warning("%s: %s. Its earlier results are now in %s.", job.id, reason, folder)
 
 
-def set_aside_dependants(job: Job, jobs: Sequence[Job]) -> None:
+def set_dependants_aside(job: Job, jobs: Sequence[Job]) -> None:
     """Sets aside what was made from an earlier result of a job, even if it is not run again now."""
-    reader = Reader()
     name = _RESULT + job.id
+    result_hash = functools.cache(lambda key: option_hash(key, job.result))
     for other in jobs:
-        if job not in other.needs or not other.folder.exists():
+        if job not in other.needs:
             continue
         if (old := read_inputs(other.folder / INPUTS)) is None:
-            is_stale = (other.folder / RECORD).exists() and (job.folder / SUPERSEDED).exists()
+            is_stale = other.has_result() and (job.folder / SUPERSEDED).exists()
         else:
-            is_stale = name in changes(old, reader.stored(other))
+            new = {name: result_hash(key) for key, value in _written(other) if value is job}
+            is_stale = bool(changes(old, new))
         if is_stale:
             with contextlib.suppress(BusyError), files.locked_folder(other.folder):
-                set_aside(other, f"{name} has changed")
-                set_aside_dependants(other, jobs)
+                set_job_aside(other, f"{name} has changed")
+                set_dependants_aside(other, jobs)
+
+
+def _files(job: Job) -> Iterator[tuple[str, str, Path]]:
+    """Yields each file or folder that a job reads, with its name as an input and its option."""
+    for key, value in _written(job):
+        if isinstance(value, Job):
+            yield _RESULT + value.id, key, value.result
+        elif shipped := _shipped_file(key, value, job):
+            yield f"{_SHIPPED}{key} {value}", key, shipped
+        elif key in _PATHS:
+            if value not in _WORDS and _path(value).exists():
+                yield f"the {key} {value}", key, _path(value)
+        elif key not in _NAMES:
+            yield from ((f"the file {path}", key, path) for path in named_files(value))
 
 
 def _written(job: Job) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import InProcess, Processes
-from allweather.workflows.sweep.reuse import Reader, set_aside_dependants
+from allweather.workflows.sweep.reuse import Reader, set_dependants_aside
 from allweather.workflows.sweep.slurm import Slurm
 
 log = logging.getLogger(__name__)
@@ -180,7 +180,7 @@ def _run_jobs(plan: Plan, launcher: Launcher) -> None:
             running -= 1
             job.status = "done" if error is None else "failed"
             job.error = error
-            set_aside_dependants(job, plan.all_jobs)
+            set_dependants_aside(job, plan.all_jobs)
             if error is not None:
                 log.warning("%s failed: %s", job.id, error)
             else:
