@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import logging
 import math
@@ -15,7 +14,7 @@ from allweather.adapter.runtime import HUB_PREFIX, Adapter
 from allweather.compute.weights import Weights, shipped_files, weights_file
 from allweather.core import files
 from allweather.core.errors import AllweatherError
-from allweather.core.fingerprint import module_hash, partial_hash, path_hash
+from allweather.core.fingerprint import module_hash, partial_hash
 from allweather.core.global_rngs import GlobalRngs
 from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.locks import LOCK, BusyError
@@ -38,7 +37,7 @@ from allweather.workflows.inputs import (
     restorer_sample,
 )
 from allweather.workflows.sweep.code import code_of, is_code
-from allweather.workflows.sweep.jobs import INPUTS, LOG, RECORD, Job, listed
+from allweather.workflows.sweep.jobs import COMMANDS, INPUTS, LOG, RECORD, Job, listed
 
 log = logging.getLogger(__name__)
 
@@ -116,20 +115,20 @@ class Reader:
 
 
 def is_untouched(job: Job, inputs: Inputs) -> bool:
-    """Judges a job of the first release, which kept no hashes, by the times of its files."""
+    """Judges a finished job of the first release, which kept no hashes."""
     needs = (read_inputs(need.folder / INPUTS) for need in job.needs)
     if not all(theirs is None or CONFIRMED in theirs for theirs in needs):
         return False
+    users = [name for name in inputs if not name.startswith((_RESULT, _SHIPPED))]
+    command = COMMANDS[job.command]
+    if command.resumes:  # it can check for itself, which is surer than the times of files
+        return not users
     paths = {name: [path] for name, _, path in _files(job)}
     for suite in job.suites:
         parts = [Path(part) for part in suite_parts(suite) if not _is_built_in(part)]
         paths[f"the suite {suite}"] = parts
-    ended = (job.folder / RECORD).stat().st_mtime
-    return all(
-        name in paths and all(_last_change(path) < ended for path in paths[name])
-        for name in inputs
-        if not name.startswith((_RESULT, _SHIPPED))
-    )
+    written = (job.folder / command.result).stat().st_mtime
+    return all(name in paths and max(map(_last_change, paths[name])) < written for name in users)
 
 
 def _last_change(path: Path) -> float:
@@ -157,8 +156,8 @@ def set_dependants_aside(job: Job, jobs: Sequence[Job]) -> None:
         if (old := read_inputs(other.folder / INPUTS)) is None:
             is_stale = other.has_result() and (job.folder / SUPERSEDED).exists()
         else:
-            new = {name: result_hash(key) for key, value in _written(other) if value is job}
-            is_stale = bool(changes(old, new))
+            key = [key for key, value in _written(other) if value is job][-1]
+            is_stale = bool(changes(old, {name: result_hash(key)}))
         if is_stale:
             with contextlib.suppress(BusyError), files.locked_folder(other.folder):
                 set_job_aside(other, f"{name} has changed")
