@@ -199,7 +199,7 @@ def test_a_long_worst_episode_is_kept_whole_in_fewer_frames(tmp_path, monkeypatc
 @pytest.mark.usefixtures("no_page")
 def test_a_replay_that_goes_otherwise_is_not_passed_off_as_the_scored_run(tmp_path, monkeypatch):
     monkeypatch.setattr(clips, "MAX_FILM_PIXELS", 1)
-    monkeypatch.setattr(clips, "shoot", lambda p, c, steps, _, **o: shoot(p, c, steps, 99, **o))
+    monkeypatch.setattr(clips, "shoot", lambda p, c, n, _, w, whole: shoot(p, c, n, 99, w, whole))
     result = evaluate(tmp_path, suites=["dim"], episodes=1, video=True)
     assert [clip["as_scored"] for clip in result.about["clips"]] == [True, False]
 

@@ -74,8 +74,8 @@ class Filming:
         if numbers[0] == 0 and condition in self._conditions(self._opened):
             self._opening = Recorder(protocol, condition, {0: CLIP_STEPS}, WIDTH)
         if condition in self._candidates and (frames := self._max_frames(len(numbers))):
-            members = dict.fromkeys(range(len(numbers)))
-            self._whole = Recorder(protocol, condition, members, WIDTH, frames)
+            members = dict.fromkeys(range(len(numbers)), frames)
+            self._whole = Recorder(protocol, condition, members, WIDTH, whole=True)
         return [recorder for recorder in (self._opening, self._whole) if recorder]
 
     def finish(self, key: Key, episode: Episode) -> None:
@@ -109,16 +109,14 @@ class Filming:
     def _clip(self, suite: str, number: int, steps: int | None) -> Clip:
         """A film is missing if its episode is from an earlier run, or its batch was too large."""
         films, is_true = {}, True
-        frames = None if steps else self._max_frames(1) or MIN_FRAMES
+        frames = steps or self._max_frames(1) or MIN_FRAMES
         for title, condition in compared(self._protocol, suite).items():
             path = self._path((condition, number), steps)
             if not path.exists():
-                film = shoot(
-                    self._protocol, condition, steps, number, width=WIDTH, max_frames=frames
-                )
+                film = shoot(self._protocol, condition, frames, number, WIDTH, whole=not steps)
                 film.save(path, still=not self._video)
             films[title] = path.name
-            is_true &= _agrees(Film.load(path), self._rows[condition, number], steps)
+            is_true &= _agrees(Film.load(path, images=False), self._rows[condition, number], steps)
         return {"suite": suite, "episode": number, "films": films, "as_scored": is_true}
 
     def _path(self, key: Key, steps: int | None) -> Path:
@@ -138,7 +136,7 @@ class Filming:
     def _max_frames(self, batch: int) -> int | None:
         """How many frames of each episode of a batch fit, or None if those are too few."""
         if not self._video:
-            return 2
+            return 1
         task = self._protocol.task
         sizes = [camera.layout.size for camera in (*task.cameras, *(task.policy_cameras or ()))]
         pixels = sum(height * width * min(WIDTH / width, 1) ** 2 for height, width in sizes)

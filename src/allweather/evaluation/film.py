@@ -1,9 +1,8 @@
 """Films: what each camera showed in an episode, kept while it runs and shown side by side."""
 
 import statistics
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from allweather.core.errors import InputError
 from allweather.corruptions.suites import get_suite
 from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.evaluation.protocol import Condition, Protocol
-from allweather.media.panels import banner, framed, grid, panel, shrink
+from allweather.evaluation.reel import Reel
+from allweather.media.panels import banner, framed, grid, panel
 from allweather.rollout.runner import Columns, Episode
 from allweather.wrappers.cameras import Camera
 from allweather.wrappers.transform import Sample
@@ -23,8 +23,6 @@ _TEXTS = ("captions", "corruptions", "fallback")
 _FALLBACKS = {"hold": "HELD", "pass": "NOT REPAIRED"}
 _INNER_COLUMNS = 3
 WIDTH = 226
-
-Views = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -65,10 +63,10 @@ class Film:
                 add(view | texts | last | {"steps": self.steps, "rewards": self.rewards})
 
     @classmethod
-    def load(cls, path: Path) -> "Film":
+    def load(cls, path: Path, images: bool = True) -> "Film":
         try:
             file = EpisodeFile(path)
-            views = list(file.read())
+            views = list(file.read(None if images else ["steps", "rewards"]))
         except InputError:
             raise InputError(
                 f"The film {path} is damaged. Delete it, and the same command films it again."
@@ -80,95 +78,57 @@ class Film:
         return cls(views[0]["steps"], views[0]["rewards"], cameras, inputs, file.header["fps"])
 
 
-@dataclass
-class _Reel:
-    """The last frames of every `stride`th step, and the newest, which alone are not yet shrunk."""
-
-    width: int | None
-    max_frames: int | None
-    stride: int = 1
-    rows: dict[int, Views] = field(default_factory=dict)
-    frames_per_step: Counter[int] = field(default_factory=Counter)
-
-    def add(self, step: int, views: Views) -> None:
-        self.frames_per_step[step] += 1
-        if self.rows:
-            last, newest = self.rows.popitem()
-            if last != step and last % self.stride == 0:
-                self.rows[last] = self._shrunk(newest)
-        self.rows[step] = views
-        if self.max_frames and len(self.rows) > self.max_frames:
-            self.stride *= 2
-            self.rows = {t: v for t, v in self.rows.items() if t % self.stride == 0 or t == step}
-
-    def columns(self) -> dict[str, Columns]:
-        rows = [self._shrunk(views) for views in self.rows.values()]
-        return {
-            name: {key: np.array([row[name][key] for row in rows]) for key in view}
-            for name, view in (rows[0] if rows else {}).items()
-        }
-
-    def _shrunk(self, views: Views) -> Views:
-        if self.width:
-            for view in views.values():
-                view |= {key: shrink(view[key], self.width) for key in _IMAGES if key in view}
-        return views
-
-
 class Recorder:
     """A `watch` for `Protocol.run`, which films some members of the batch.
 
     Args:
-        steps: By member, how many steps to film, or None for all.
+        steps: By member, how many steps to film.
         width: Wider images are shrunk to this.
-        max_frames: Keeps every second, fourth, ... step so as to stay within this many, and
-            leaves out the adapter's repair and mask.
+        whole: Films to the end instead, in as many frames, by leaving steps out. It also leaves
+            out the adapter's repair and mask.
     """
 
     def __init__(
         self,
         protocol: Protocol,
         condition: Condition,
-        steps: Mapping[int, int | None],
+        steps: Mapping[int, int],
         width: int | None = None,
-        max_frames: int | None = None,
+        whole: bool = False,
     ) -> None:
         self._protocol = protocol
         self._steps = steps
         self._has_scene = get_suite(condition.suite).scene is not None
-        self._is_detailed = max_frames is None
-        self._cameras: dict[int, _Reel] = defaultdict(lambda: _Reel(width, max_frames))
-        self._inputs: dict[int, _Reel] = defaultdict(lambda: _Reel(width, max_frames))
+        self._whole = whole
+        self._cameras = {member: Reel(count + 1, width) for member, count in steps.items()}
+        self._inputs = {member: Reel(count + 1, width) for member, count in steps.items()}
 
     def __call__(self, samples: Sequence[Sample]) -> None:
+        cameras = self._protocol.task.cameras
         for sample in samples:
-            reel = self._cameras[sample.member]
-            step = sample.added.get("step", len(reel.frames_per_step))
-            if self._covers(sample.member, step):
-                reel.add(step, {c.name: self._view(sample, c) for c in self._protocol.task.cameras})
+            if reel := self._cameras.get(sample.member):
+                step = sample.added.get("step", len(reel.calls))
+                if self._whole or step <= self._steps[sample.member]:
+                    reel.add(step, {c.name: self._view(sample, c) for c in cameras})
 
     def watch_policy(self, samples: Sequence[Sample]) -> None:
         """Films what the user's wrappers give the policy."""
         cameras = self._protocol.task.policy_cameras or ()
         for sample in samples:
-            reel = self._inputs[sample.member]
-            if self._covers(sample.member, step := len(reel.frames_per_step)):
-                reel.add(step, {c.name: {"frames": c.read(sample.obs)[-1].copy()} for c in cameras})
+            reel = self._inputs.get(sample.member)
+            if reel and (self._whole or len(reel.calls) <= self._steps[sample.member]):
+                views = {c.name: {"frames": c.read(sample.obs)[-1].copy()} for c in cameras}
+                reel.add(len(reel.calls), views)
 
     def film(self, episode: Episode) -> Film:
         """Hands over the film of an episode that has ended."""
-        reel, inputs = self._cameras.pop(episode.index), self._inputs[episode.index].columns()
-        del self._inputs[episode.index]
-        steps = np.array(list(reel.rows))
-        returns = np.cumsum([row["rewards"] for row in episode.rows])[steps]
+        reel = self._cameras.pop(episode.index)
+        cameras, inputs = reel.close(), self._inputs.pop(episode.index).close()
+        returns = np.cumsum([row["rewards"] for row in episode.rows])[reel.steps]
         seconds = frame_seconds(self._protocol)
-        skip = statistics.median_high([n for t, n in reel.frames_per_step.items() if t] or [1])
+        skip = statistics.median_high([n for step, n in reel.calls.items() if step] or [1])
         fps = 1 / (seconds * skip) if seconds else None
-        return Film(steps, np.diff(returns, prepend=0), reel.columns(), inputs, fps)
-
-    def _covers(self, member: int, step: int) -> bool:
-        last = self._steps.get(member, -1)
-        return last is None or step <= last
+        return Film(np.array(reel.steps), np.diff(returns, prepend=0), cameras, inputs, fps)
 
     def _view(self, sample: Sample, camera: Camera) -> dict[str, Any]:
         corruption, severity = sample.info["corruption"], sample.info["severity"]
@@ -184,7 +144,7 @@ class Recorder:
         trace = sample.added["adapter"][camera.name]
         view |= {"frames": trace["input"].copy(), "output": trace["output"].copy()}
         view |= {key: trace[key] for key in ("confidence", "fallback") if key in trace}
-        if self._is_detailed and "mask" in trace:
+        if "mask" in trace and not self._whole:
             view["restored"] = trace["restored"].copy()
             view["mask"] = np.rint(255 * trace["mask"]).astype(np.uint8)
         return view
@@ -197,13 +157,17 @@ def frame_seconds(protocol: Protocol) -> float | None:
 
 
 def shoot(
-    protocol: Protocol, condition: Condition, steps: int | None, number: int = 0, **options: Any
+    protocol: Protocol,
+    condition: Condition,
+    steps: int,
+    number: int = 0,
+    width: int | None = None,
+    whole: bool = False,
 ) -> Film:
-    """Runs an episode, or its first steps, for the sake of its film. `options` are `Recorder`'s."""
-    recorder = Recorder(protocol, condition, {0: steps}, **options)
-    (episode,) = protocol.run(
-        condition, [number], max_steps=steps, **watching(protocol, [recorder])
-    )
+    """Runs an episode for the sake of its film. The arguments are as for `Recorder`."""
+    recorder = Recorder(protocol, condition, {0: steps}, width, whole)
+    options = watching(protocol, [recorder])
+    (episode,) = protocol.run(condition, [number], max_steps=None if whole else steps, **options)
     return recorder.film(episode)
 
 

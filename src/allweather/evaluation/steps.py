@@ -2,20 +2,22 @@
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from allweather.core import files
-from allweather.evaluation.protocol import Row, row_key
+from allweather.evaluation.protocol import row_key
 from allweather.rollout.runner import Episode
 from allweather.wrappers.transform import Info
 
 STEPS = "steps"
 FORMAT = 1
 MAX_EPISODES = 100  # in a condition
+
+Row = Mapping[str, Any]
 
 
 class Steps(NamedTuple):
@@ -61,5 +63,5 @@ def remove_other_steps(folder: Path, rows: Iterable[Row]) -> None:
 
 def _path(folder: Path, row: Row) -> Path:
     """Is named after the episode's result too, so that it cannot pass for another run's."""
-    name = files.short_hash(json.dumps([row_key(row), row["return"], row.get("length")]))
+    name = files.short_hash(json.dumps([row_key(dict(row)), row["return"], row.get("length")]))
     return folder / STEPS / f"{name}.json"

@@ -46,7 +46,7 @@ def rank_suites(result: Evaluation) -> Ranking | None:
     if not (faults := [side[0] for side in ranked if side[0].suite != "clean"]):
         return None
     style = number_style(result.scores)
-    rows = [
+    rows: list[list[str | Entry]] = [
         [side[0].suite, *(_kept(score, style, is_clean=score is clean) for score in side)]
         for side in ranked
         if has_adapter or side[0] is not clean
