@@ -34,7 +34,7 @@ def play(
     for _ in range(max(round(frames / streams.batch_size), 1)):
         taken = streams.step(shares, rng, stills)
         with torch.no_grad(), autocast(taken.batch.x.device):
-            mended = net(taken.batch.x, taken.memory)
+            mended = net.eval()(taken.batch.x, taken.memory, gated=False)
         streams.remember(taken.members, mended.memory)
         yield taken, mended
 
@@ -52,7 +52,7 @@ class Trials:
         self._shown: dict[str, tuple[Batch, Mended]] = {}
 
     def add(self, name: str, batch: Batch, mended: Mended) -> None:
-        """Takes in a batch, and what the network in training mode made of it."""
+        """Takes in a batch, and what the network made of it with its gate open."""
         e, c = (batch.x - batch.clean) / 2, (mended.repair.restored - batch.x) / 2
         terms = [product.mean((1, 2, 3)) for product in (e * e, 2 * e * c, c * c)]
         self._terms[name].append(torch.stack([mended.gate_logit, *terms]))

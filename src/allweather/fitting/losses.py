@@ -10,9 +10,12 @@ ERROR_FLOOR = 4e-4
 EDGE_FLOOR = 2e-3
 
 
-def log_error(image: Tensor, clean: Tensor, weight: Tensor) -> Tensor:
-    """The logarithm of the squared error: a nearly clean frame counts as much as a ruined one."""
-    return ((weight * (image - clean).square()).mean((1, 2, 3)) / ERROR_FLOOR).log1p()
+def pixel_error(image: Tensor, clean: Tensor, weight: Tensor) -> Tensor:
+    """The fourth root of the squared error, so that a mild fault counts beside a ruinous one.
+
+    PSNR's logarithm would hold the network so near the identity that it learns little.
+    """
+    return 1.5 * (1 + (weight * (image - clean).square()).mean((1, 2, 3)) / ERROR_FLOOR) ** 0.25
 
 
 def gate_error(logit: Tensor, image: Tensor, x: Tensor, clean: Tensor, weight: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from allweather.fitting.batches import CLEAN, MixEntry, harder_mix
 from allweather.fitting.data import Frames
 from allweather.fitting.harm import MAX_FRAMES, SHUT, Trials, play
 from allweather.fitting.loop import MAX_MONITOR_FRAMES, MONITOR_SHARE, learn_monitor
-from allweather.fitting.losses import gate_error, log_error, structure_error
+from allweather.fitting.losses import gate_error, pixel_error, structure_error
 from allweather.fitting.recipe import Recipe
 from allweather.fitting.streams import Step, Streams
 from allweather.fitting.validation import mask_iou, psnr
@@ -36,7 +36,7 @@ ExtraLoss = Callable[[Streams, Step, Mended], Tensor]
 
 VARIANT_SHARE = 0.3  # beside that of its operator
 GATE_WEIGHT = 0.2
-# How much the paper's terms on the mask count beside the logarithmic error, by the output in use.
+# How much the paper's terms on the mask count beside the error of the pixels, by the output in use.
 MASK_WEIGHTS = {"restored": 3.0, "foreground": 50.0, "masked": 50.0}
 # A frame costs validation about half of what it costs training.
 VALIDATION_SHARE = 0.1
@@ -100,7 +100,7 @@ class MenderFit(nn.Module):
         streams = self._streams[rng.choice(len(self._streams), p=self._chances)]
         taken = streams.step(self._shares, rng, self._stills)
         with autocast(self.device):
-            mended = self.net(taken.batch.x, taken.memory)
+            mended = self.net.train()(taken.batch.x, taken.memory, gated=False)
         extra = [loss(streams, taken, mended) for loss in self._extra_losses]
         loss = sum(extra, self._losses(taken, mended)).mean()
         self.net.zero_grad()
@@ -162,7 +162,7 @@ class MenderFit(nn.Module):
     def _losses(self, taken: Step, mended: Mended) -> Tensor:
         x, clean, foreground, mask, weight, _ = taken.batch
         restored = mended.repair.restored
-        losses = log_error(restored, clean, weight)
+        losses = pixel_error(restored, clean, weight)
         losses = losses + GATE_WEIGHT * gate_error(mended.gate_logit, restored, x, clean, weight)
         if self.recipe.structure_weight:
             losses = losses + self.recipe.structure_weight * structure_error(restored, clean)

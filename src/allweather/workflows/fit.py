@@ -28,7 +28,7 @@ from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_s
 from allweather.fitting.batches import build_mix, split_stills
 from allweather.fitting.data import DataSpec, load_by_size, load_split, open_files, task_names
 from allweather.fitting.loop import Fit, train
-from allweather.fitting.mending import MenderFit
+from allweather.fitting.mending import ExtraLoss, MenderFit
 from allweather.fitting.moe import MoeFit
 from allweather.fitting.recipe import (
     PRESETS,
@@ -69,6 +69,7 @@ class Plan:
     preset: str
     out: Path
     source: Sequence[EpisodeFile] | FootageSplit | None
+    extra_losses: Sequence[ExtraLoss] = ()
 
 
 @checked
@@ -282,7 +283,15 @@ def _open_fit(plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec) -> Fit:
         net = build_mender(recipe, seed, spec.size, spec.has_masks)
         by_size = load_by_size(files, seed)
         return MenderFit(
-            net, recipe, mix, *by_size, seed, device, plan.output, (stills, held_stills)
+            net,
+            recipe,
+            mix,
+            *by_size,
+            seed,
+            device,
+            plan.output,
+            (stills, held_stills),
+            plan.extra_losses,
         )
     frames, held_out = load_split(files, seed)
     trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(task_names(files)), stills)

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import functional_call, stack_module_state
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from allweather.adapter.models.aco_moe import AcoMoe, Repair, compose
-from allweather.adapter.models.fused import fuse_convs
+from allweather.adapter.models.fused import fold_batch_norms, fuse_convs
 from allweather.adapter.models.monitor import evidence
 from allweather.compute.devices import channels_last
 
@@ -27,9 +26,7 @@ class Frozen:
     def __init__(self, net: AcoMoe, gather: bool = False, portable: bool = False) -> None:
         device = next(net.parameters()).device
         self.net = copy.deepcopy(net).eval()
-        for module in list(self.net.modules()):
-            if isinstance(module, nn.Sequential):
-                _fold_batch_norm(module)
+        fold_batch_norms(self.net)
         channels_last(self.net, device).requires_grad_(False).zero_grad()
         if not (gather or portable) and device.type == "cpu":
             fuse_convs(self.net)
@@ -78,11 +75,3 @@ class Frozen:
             first = self.net.decode(0, levels, x)
             decoded = torch.where(choice.view(-1, 1, 1, 1) == 0, first, decoded)
         return decoded
-
-
-def _fold_batch_norm(layers: nn.Sequential) -> None:
-    for index in reversed(range(1, len(layers))):
-        conv, norm = layers[index - 1], layers[index]
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-            layers[index - 1] = fuse_conv_bn_eval(conv, norm)
-            del layers[index]

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.adapter.models.fused import fuse_convs
+from allweather.adapter.models.fused import fold_batch_norms, fuse_convs
 from allweather.adapter.models.mender import Detail, Mender, nearest, resampling_matrix
 from allweather.compute.devices import channels_last
 
 
 def freeze_for_cpu(net: Mender) -> Mender:
     """Returns a quick copy of a network, whose frames do not depend on the size of the batch."""
-    net = channels_last(copy.deepcopy(net), torch.device("cpu")).eval().requires_grad_(False)
+    net = copy.deepcopy(net).eval()
+    fold_batch_norms(net)
+    channels_last(net, torch.device("cpu")).requires_grad_(False)
     net.resample = sparse_resample
     net.add_module("head", nn.Sequential(net.head))
     if net.detail:

@@ -4,8 +4,19 @@ import functools
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 _MAX_LAYOUTS = 32
+
+
+def fold_batch_norms(net: nn.Module) -> None:
+    """Merges each BatchNorm of a network in eval mode into the convolution before it."""
+    for layers in [module for module in net.modules() if isinstance(module, nn.Sequential)]:
+        for index in reversed(range(1, len(layers))):
+            conv, norm = layers[index - 1], layers[index]
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[index - 1] = fuse_conv_bn_eval(conv, norm)
+                del layers[index]
 
 
 def fuse_convs(net: nn.Module) -> None:

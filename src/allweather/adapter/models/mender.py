@@ -20,7 +20,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+<<<<<<< Updated upstream
 from allweather.adapter.models.aco_moe import Repair
+=======
+from allweather.adapter.models.aco_moe import Repair, block, on_black
+>>>>>>> Stashed changes
 from allweather.adapter.models.monitor import evidence
 
 # The small frame, the last one, its repair and its mask, whether there was one, and four clues.
@@ -79,7 +83,7 @@ class Mended(NamedTuple):
     """What a Mender makes of a batch.
 
     Attributes:
-        repair: In training mode, as if the gate were open.
+        repair: Of each frame.
         memory: For the next frame.
         evidence: (B, D), for a monitor.
         gate_logit: (B,): the log-odds that the repair improves on the frame.
@@ -104,11 +108,11 @@ class Mender(nn.Module):
         self.resample: Callable[..., Tensor] = resample  # a frozen copy has a quicker one
         widths = shape.widths
         pairs = itertools.pairwise((4 * _INPUTS, *widths))
-        self.encoder = nn.ModuleList(_convs(a, b, b) for a, b in pairs)
+        self.encoder = nn.ModuleList(block(a, b) for a, b in pairs)
         self.code = nn.Sequential(nn.Linear(2 * widths[-1] + 3 * _INPUTS, _CODE), nn.SiLU())
         self.steer = nn.ModuleList(_zeroed(nn.Linear(_CODE, 2 * width)) for width in widths)
         climb = itertools.pairwise(widths[::-1])
-        self.decoder = nn.ModuleList(_convs(below + skip, skip) for below, skip in climb)
+        self.decoder = nn.ModuleList(block(below + skip, skip, 1) for below, skip in climb)
         self.head = _zeroed(nn.Conv2d(widths[0], 4 * sum(_FIELDS), 1))
         # The two logits, and a gain and an offset for the whole frame.
         self.overall = _zeroed(nn.Linear(_CODE, 4))
@@ -119,7 +123,8 @@ class Mender(nn.Module):
         size = self.shape.small_size(*x.shape[-2:])
         return Memory(torch.zeros_like(x), x.new_zeros(x.shape[0], 8, *size))
 
-    def forward(self, x: Tensor, memory: Memory | None = None) -> Mended:
+    def forward(self, x: Tensor, memory: Memory | None = None, gated: bool = True) -> Mended:
+        """Without `gated`, the repair is as if the gate were open. The memory never is."""
         last, last_small = memory or self.blank(x)
         size, small_size = x.shape[-2:], last_small.shape[-2:]
         small = self.resample(x, small_size)
@@ -130,7 +135,7 @@ class Mender(nn.Module):
 
         fields = F.pixel_shuffle(self.head(features) / 8, 2).float().contiguous()
         offset, gain, sharpness, keep, mask_logit = fields.split(_FIELDS, 1)
-        mask_logit = 8 * mask_logit
+        mask_logit = 8 * mask_logit - 2
         overall = self.overall(code).float()[..., None, None]
         gate_logit, foreign_logit, all_gain, all_offset = overall.split(1, 1)
         all_offset, gain = all_offset / 32, (gain + all_gain / 16).clamp(max=3)
@@ -147,12 +152,21 @@ class Mender(nn.Module):
 
         is_foreign = foreign_logit > FOREIGN_LOGIT
         gate = opening(gate_logit.detach()) * ~is_foreign
+<<<<<<< Updated upstream
         gated = torch.lerp(x, y.detach(), gate)
         small_repair = _repair(self.resample(gated, small_size), mask_logit.detach())
         kept = [small, small_repair.restored, _sigmoid(small_repair.mask_logit)]
         memory = Memory(gated, torch.cat([*kept, torch.ones_like(known)], 1))
         if not self.training:
             y, mask_logit = gated, mask_logit.masked_fill(is_foreign, 30)
+=======
+        passed = torch.lerp(x, y.detach(), gate)
+        small_repair = _repair(self.resample(passed, small_size), mask_logit.detach())
+        kept = [small, small_repair.restored, small_repair.mask_logit.sigmoid()]
+        memory = Memory(passed, torch.cat([*kept, torch.ones_like(known)], 1))
+        if gated:
+            y, mask_logit = passed, mask_logit.masked_fill(is_foreign, 30)
+>>>>>>> Stashed changes
         repair = small_repair._replace(restored=y, foreground=y)
         if self.shape.masks:
             repair = _repair(y, self.resample(mask_logit, size))
@@ -217,7 +231,7 @@ class Detail(nn.Module):
         super().__init__()
         self.first = nn.Conv2d(6, width, 4, stride=2, padding=2)
         self.steer = nn.Conv2d(features, width, 1)
-        self.second = _convs(width, width)
+        self.second = block(width, width, 1)
         self.last = _zeroed(nn.Conv2d(width, 12, 3, padding=1))
         with torch.no_grad():  # it starts by looking at edges and noise, not at brightness
             self.first.weight.sub_(self.first.weight.mean((2, 3), keepdim=True)).mul_(8)
@@ -274,15 +288,6 @@ def nearest(x: Tensor, size: tuple[int, ...]) -> Tensor:
 def _least(a: int, b: int) -> int:
     """`min` without a branch, so that an exported graph holds for every size."""
     return (a + b - abs(a - b)) // 2
-
-
-def _convs(*widths: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(widths):
-        conv = nn.Conv2d(inputs, outputs, 3, padding=1)
-        nn.init.kaiming_normal_(conv.weight)
-        layers += [conv, nn.SiLU()]
-    return nn.Sequential(*layers)
 
 
 def _zeroed(layer: Layer) -> Layer:
