@@ -20,11 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-<<<<<<< Updated upstream
-from allweather.adapter.models.aco_moe import Repair
-=======
-from allweather.adapter.models.aco_moe import Repair, block, on_black
->>>>>>> Stashed changes
+from allweather.adapter.models.aco_moe import Repair, block
 from allweather.adapter.models.monitor import evidence
 
 # The small frame, the last one, its repair and its mask, whether there was one, and four clues.
@@ -152,21 +148,12 @@ class Mender(nn.Module):
 
         is_foreign = foreign_logit > FOREIGN_LOGIT
         gate = opening(gate_logit.detach()) * ~is_foreign
-<<<<<<< Updated upstream
-        gated = torch.lerp(x, y.detach(), gate)
-        small_repair = _repair(self.resample(gated, small_size), mask_logit.detach())
-        kept = [small, small_repair.restored, _sigmoid(small_repair.mask_logit)]
-        memory = Memory(gated, torch.cat([*kept, torch.ones_like(known)], 1))
-        if not self.training:
-            y, mask_logit = gated, mask_logit.masked_fill(is_foreign, 30)
-=======
         passed = torch.lerp(x, y.detach(), gate)
         small_repair = _repair(self.resample(passed, small_size), mask_logit.detach())
-        kept = [small, small_repair.restored, small_repair.mask_logit.sigmoid()]
+        kept = [small, small_repair.restored, _sigmoid(small_repair.mask_logit)]
         memory = Memory(passed, torch.cat([*kept, torch.ones_like(known)], 1))
         if gated:
             y, mask_logit = passed, mask_logit.masked_fill(is_foreign, 30)
->>>>>>> Stashed changes
         repair = small_repair._replace(restored=y, foreground=y)
         if self.shape.masks:
             repair = _repair(y, self.resample(mask_logit, size))
