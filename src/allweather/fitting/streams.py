@@ -156,7 +156,7 @@ class Streams(nn.Module):
         windows = [np.s_[y : y + self.size[0], x : x + self.size[1]] for y, x in corners]
 
         def cut(column: Tensor) -> Tensor:
-            if column.ndim == 1:
+            if column.ndim <= 2:
                 return column
             return torch.stack([one[window] for one, window in zip(column, windows, strict=True)])
 

@@ -257,7 +257,8 @@ def _step_seconds(env: gym.Env) -> float | None:
     if isinstance(dt := getattr(env.unwrapped, "dt", None), float) and dt > 0:
         return dt
     if hasattr(env.unwrapped, "ale"):  # its render_fps is not the console's 60
-        return float(np.mean(getattr(env.unwrapped, "_frameskip", 1))) / 60
+        skip = getattr(env.unwrapped, "_frameskip", 1)  # a pair is a half-open range
+        return float(np.mean(range(*skip)) if isinstance(skip, tuple) else skip) / 60
     return 1 / fps if (fps := env.metadata.get("render_fps")) else None
 
 
