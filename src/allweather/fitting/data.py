@@ -188,7 +188,7 @@ def _load(
 def _columns(file: EpisodeFile, episode: Columns, view: _View) -> Columns:
     """Checks an episode's images, scales them to the view's size, and adds what else is known."""
     time = np.arange(view.length)
-    columns = {
+    columns: Columns = {
         "tasks": np.full(view.length, view.task),
         "ahead": view.length - 1 - time,
         "cameras": np.full(view.length, view.camera),
