@@ -10,7 +10,7 @@ from allweather.cli import main
 from allweather.core.files import read_rows
 from allweather.data.episodes import EpisodeFile, write_episodes
 from allweather.fitting import recordings
-from allweather.fitting.trainer import Trainer
+from allweather.fitting.mending import MenderFit
 from allweather.media.panels import write_clip
 
 pytest.importorskip("av")
@@ -72,7 +72,7 @@ def test_the_command_samples_fits_and_reports_with_no_simulator(python):
 
 def test_a_stopped_fit_ends_as_an_unbroken_one(interrupt):
     whole = aw.Adapter.load(aw.fit(videos="in", out="whole", **TINY))
-    interrupt(Trainer, "update", 3)
+    interrupt(MenderFit, "update", 3)
     with pytest.raises(KeyboardInterrupt):
         aw.fit(videos="in", out="run", **TINY)
     assert aw.Adapter.load(aw.fit(videos="in", out="run", **TINY)).hash == whole.hash
