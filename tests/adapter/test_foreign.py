@@ -111,7 +111,7 @@ def test_a_callables_code_follows_its_weights():
     assert aw.Adapter.load(lambda frame: lock and frame).code is None
 
 
-@pytest.mark.parametrize("source", [None, 3, b"dmc", ["dmc"], {}, FRAME])
+@pytest.mark.parametrize("source", [None, "", 3, b"dmc", ["dmc"], {}, FRAME])
 def test_a_source_of_another_type_is_named(source):
     with pytest.raises(aw.InputError, match="a path or a callable; got"):
         aw.Adapter.load(source)

@@ -59,13 +59,25 @@ def test_deep_colour(white):
     assert np.array_equal(read_image(save_colour("a.png", picture * white // 255)), picture)
 
 
+def test_12_bit_colour_in_a_16_bit_ppm():
+    picture = np.dstack([RAMP, RAMP[:, ::-1], RAMP * 0])
+    Path("a.ppm").write_bytes(b"P6 16 8 65535 " + (picture * 4095 // 255).astype(">u2").tobytes())
+    assert np.array_equal(read_image(Path("a.ppm")), picture)
+
+
+def test_a_deep_tiff_that_would_be_inverted_is_refused():
+    Image.fromarray((RAMP * 257).astype("u2")).save("a.tif", tiffinfo={262: 0})
+    with pytest.raises(aw.InputError, match="with 0 as white"):
+        read_image(Path("a.tif"))
+
+
 def test_a_range_in_the_header_is_believed():
     Path("a.pgm").write_bytes(b"P5 8 8 4095 " + np.full(64, 160, ">u2").tobytes())
     assert (read_image(Path("a.pgm")) == 10).all()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "low", "high"), [("u2", 0, 3000), ("f4", -1, 1), ("f4", 0, 8), ("i4", 0, 10**6)]
+    ("dtype", "low", "high"), [("u2", 0, 3000), ("f4", -1, 1), ("f4", 0, 8), ("i4", 0, 70000)]
 )
 def test_a_range_in_doubt_is_refused(dtype, low, high):
     path = save("a.tif", np.linspace(low, high, 64).reshape(8, 8).astype(dtype))

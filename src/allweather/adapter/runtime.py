@@ -261,7 +261,7 @@ def source_name(source: Source) -> str:
 
 def find_file(source: StrPath) -> Path:
     """Returns the file of a shipped name, a path, a run folder or a Hugging Face repository."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or not source:
         raise InputError(
             f"An adapter is a name such as 'dmc', a path or a callable; got {reprlib.repr(source)}."
         )

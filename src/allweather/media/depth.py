@@ -18,8 +18,8 @@ from allweather.core.errors import InputError
 
 WHITE_16 = 65535
 _DEEP_COLOR = re.compile(r"(RGB[AX]?;16)([BLN])")
-_SENSOR_WHITES = (255, 1023, 4095, 16383)
-_OVERSHOOT = 0.25  # of white: how far a filter's ringing may leave the range
+_SENSOR_WHITES = (255, 1023, 4095, 16383, 32767)
+_OVERSHOOT = 0.25  # of white: how far a filter's ringing may take floats out of range
 _DIMMEST = 1 / 16  # of white: a recording that is never brighter would come out blank
 
 
@@ -42,7 +42,20 @@ class _Tile(NamedTuple):
 
 def is_deep(image: Any) -> bool:
     """Says whether an image that is not yet loaded holds more than 8 bits."""
-    return image.mode[0] in "IF" or any(_DEEP_COLOR.search(str(tile[3])) for tile in image.tile)
+    if image.mode[0] in "IF":
+        return True
+    if image.format == "PPM":  # any lower maximum is the range in use, and Pillow scales by it
+        return image.tile[0][0] == "ppm" and image.tile[0][3] == ("RGB", WHITE_16)
+    return any(_DEEP_COLOR.search(str(tile[3])) for tile in image.tile)
+
+
+def is_misread(image: Any) -> bool:
+    """Says whether an image is a kind of deep TIFF that Pillow garbles or inverts in silence."""
+    tags = image.tag_v2 if image.format == "TIFF" else {}
+    if max(tags.get(ExifTags.Base.BitsPerSample, [1])) <= 8:
+        return False
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return in_planes or tags.get(ExifTags.Base.PhotometricInterpretation) == 0
 
 
 def stored_values(image: Any) -> np.ndarray:
@@ -50,8 +63,11 @@ def stored_values(image: Any) -> np.ndarray:
     upright = np.asarray(ImageOps.exif_transpose(image))
     if upright.ndim == 2:
         return np.nan_to_num(upright, nan=0, posinf=np.inf, neginf=-np.inf)[..., None]
-    # Of colours Pillow keeps the high bytes. Told the other byte order, it keeps the low ones.
     with Image.open(image.filename, formats=[image.format]) as twin:
+        if image.format == "PPM":
+            values = np.fromfile(image.filename, ">u2", upright.size, offset=twin.tile[0][2])
+            return values.reshape(upright.shape)
+        # Of colours Pillow keeps the high bytes. Told the other byte order, it keeps the low ones.
         twin.seek(image.tell())
         tiles: Any = [_Tile(*tile[:3], _swap_bytes(tile[3])) for tile in twin.tile]
         twin.tile = tiles
@@ -68,8 +84,8 @@ def _swap_bytes(args: Any) -> Any:
 
 def measure(image: Any) -> Levels:
     """Returns the levels of a deep image that is not yet loaded."""
-    if image.format == "PPM" and image.tile[0][0] != "raw":  # Pillow scales it by its header
-        return Levels(0, WHITE_16, (WHITE_16,))
+    if image.format == "PPM" and image.mode == "I" and image.tile[0][0] != "raw":
+        return Levels(0, WHITE_16, (WHITE_16,))  # Pillow scales it by its header
     if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,):
         return Levels(0, 4095, (4095,))
     values = stored_values(image)
@@ -92,9 +108,10 @@ def choose_white(source: Path, pictures: Sequence[Levels]) -> int:
     smallest, *larger = pictures[0].whites
     # A sensor saturates somewhere, and then tells its depth.
     candidates = [int(high)] if high in _SENSOR_WHITES else [smallest, *larger]
+    slack = _OVERSHOOT if smallest == 1 else 0
     for white in candidates:
         is_plain = not high or (white == smallest and bool(larger))
-        in_range = -_OVERSHOOT * white <= low and high <= (1 + _OVERSHOOT) * white
+        in_range = -slack * white <= low and high <= (1 + slack) * white
         if in_range and (is_plain or high >= _DIMMEST * white):
             return white
     raise InputError(

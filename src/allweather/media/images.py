@@ -235,6 +235,9 @@ def _open(path: Path) -> Iterator[Any]:
             image = Image.open(path, formats=list(_FORMATS.values()))
         with image:
             check_sides(path, *image.size)
+            if depth.is_misread(image):
+                reason = "it has over 8 bits, in separate planes or with 0 as white"
+                raise _unreadable(path, reason, "Convert it to an ordinary PNG")
             yield image
     except InputError:
         raise
