@@ -26,22 +26,22 @@ BLOCKS = ("layer1.0", "layer1.1", "layer2.0", "layer2.1", "layer3.0")
 
 
 class FeatureLoss:
-    """The cosine distance of features at each place, on a crop."""
+    """The cosine distance of features at each place, on a crop of every other frame."""
 
     def __init__(self) -> None:
         self._weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
         self._folded: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, streams: Streams, step: Step, mended: Mended) -> Tensor:
-        spare = max(streams.size[0] - CROP, 0) + 1
+        spare = max(streams.size[0] - CROP, 0) + 2
         top, left = int(step.rows.sum()) % spare, int(step.rows.prod()) % spare
-        images = mended.repair.restored, step.batch.clean
+        images = mended.repair.restored[top % 2 :: 2], step.batch.clean[top % 2 :: 2]
         with autocast(step.batch.x.device):
             ours, true = (self._features(x[..., top:, left:][..., :CROP, :CROP]) for x in images)
         similar = [
             F.cosine_similarity(a.float(), b.float()) for a, b in zip(ours, true, strict=True)
         ]
-        return WEIGHT * torch.stack([1 - one.mean((1, 2)) for one in similar]).mean(0)
+        return WEIGHT * torch.stack([1 - one.mean() for one in similar]).mean()
 
     def _features(self, x: Tensor) -> list[Tensor]:
         x = (2.2 * x + 0.22).contiguous(memory_format=torch.channels_last)  # ImageNet's scale

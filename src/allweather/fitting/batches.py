@@ -255,7 +255,8 @@ def swap_background(o: Tensor, mask: Tensor, video: Video, stills: Tensor, draw:
     picture = channels_first(
         stills[(len(stills) * draw.uniform()).long().clamp(max=len(stills) - 1)]
     )
-    picture = picture if picture.shape[-2:] == o.shape[-2:] else resize(picture, o.shape[-2:])
+    if picture.shape[-2:] != o.shape[-2:]:
+        picture = resize(picture, (o.shape[-2], o.shape[-1]))
     for axis in (-2, -1):
         picture = torch.where(draw.uniform(1, 1, 1) < 0.5, picture.flip(axis), picture)
     picture = picture * torch.exp(0.2 * draw.normal(1, 1, 1) + 0.1 * draw.normal(3, 1, 1))
