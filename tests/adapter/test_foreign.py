@@ -99,6 +99,7 @@ def test_an_onnx_hash_follows_weights_kept_beside_the_file(tmp_path):
 
 
 def test_a_callables_code_follows_its_weights():
+    torch.manual_seed(0)
     net = nn.Conv2d(3, 3, 1)
     adapter = aw.Adapter.load(net)
     before = adapter.code

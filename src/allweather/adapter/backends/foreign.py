@@ -85,7 +85,9 @@ class ForeignRestorer:
         self._was_bright |= bool(values.max() > _UNIT)
         is_black = white == 255 and not self._was_bright and values.any() and mean < brightness / 8
         is_white = high > _UNIT and mean > 100 * brightness
-        is_centred = white == 1 and low > -1.05 and (values < -0.5).mean() > 0.01
+        # On a scale from −1 to 1 the mean is 2 · brightness − 1.
+        is_nearer = abs(mean - (2 * brightness - 1)) < abs(mean - brightness) / 4
+        is_centred = white == 1 and -1.05 < low < -0.25 and is_nearer
         if is_black or is_white or is_centred:
             raise InputError(
                 f"The restorer {self._name} must return 0 to {white}, the range that it is given; "
