@@ -197,7 +197,9 @@ def corrupt_run(
         x = degraded
     elif isinstance(entry.scene, Video):
         assert stills is not None
-        x = swap_background(clean, mask / 255, entry.scene, stills, scene)
+        # Behind a stream the still must move, or whatever moves would be taken for the agent.
+        shift = rng.integers(-2, 3, 2).tolist() if held else (0, 0)
+        x = swap_background(clean, mask / 255, entry.scene, stills, scene, shift)
     elif isinstance(entry.scene, Colours):
         x = recolour(clean, mask / 255, entry.scene, scene)
     else:
@@ -250,7 +252,14 @@ def _stills(clips: Clips, numbers: range, size: Size) -> Tensor:
     return torch.from_numpy(np.stack(stills))
 
 
-def swap_background(o: Tensor, mask: Tensor, video: Video, stills: Tensor, draw: Draws) -> Tensor:
+def swap_background(
+    o: Tensor,
+    mask: Tensor,
+    video: Video,
+    stills: Tensor,
+    draw: Draws,
+    shift: Sequence[int] = (0, 0),
+) -> Tensor:
     """Puts a random still, mirrored and tinted at random, behind the foreground."""
     picture = channels_first(
         stills[(len(stills) * draw.uniform()).long().clamp(max=len(stills) - 1)]
@@ -259,6 +268,7 @@ def swap_background(o: Tensor, mask: Tensor, video: Video, stills: Tensor, draw:
         picture = resize(picture, (o.shape[-2], o.shape[-1]))
     for axis in (-2, -1):
         picture = torch.where(draw.uniform(1, 1, 1) < 0.5, picture.flip(axis), picture)
+    picture = picture.roll(tuple(shift), (-2, -1))
     picture = picture * torch.exp(0.2 * draw.normal(1, 1, 1) + 0.1 * draw.normal(3, 1, 1))
     if video.grey:
         picture = picture.mean(1, keepdim=True)
