@@ -97,10 +97,12 @@ def test_doctor_and_bench(capsys, monkeypatch):
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # other tests share them
     for count in ("POSES", "STEPS"):
         monkeypatch.setattr(f"allweather.workflows.bench.run.{count}", 2)
+    monkeypatch.setattr("allweather.workflows.bench.run.CAMERA_SIZES", [(24, 32)])
     assert main(["doctor"]) == main(["bench", "--seconds", "0.001"]) == 0
     printed = capsys.readouterr().out
     for part in ("Renderer", "Device", "Frames/s", "render, fast", "4,890,379", "mean error 0.00"):
         assert part in printed
+    assert "stream, 24×32" in printed
 
 
 def test_an_interrupt_keeps_the_rows_and_prints_no_traceback(tmp_path):

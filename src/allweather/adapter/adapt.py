@@ -1,4 +1,4 @@
-"""`Adapt`, and its transform, by which frames also meet an adapter in the runner and in files."""
+"""`Adapt`, and its transform, by which frames also meet an adapter in the runner."""
 
 import collections
 import logging
@@ -32,7 +32,7 @@ class RestoreTransform(FrameTransform):
     """Steps an adapter on each new frame of each camera. Frames of one size form a batch.
 
     Args:
-        cameras: Where they lie in an observation. `restore` needs none.
+        cameras: Where they lie in an observation.
         rule: What to do where the confidence is low.
         trace: Adds to `info["adapter"]`, by camera, the newest `input`, the `output`, any
             `confidence`, and which `fallback` it is, or "". Where the output leaves the
@@ -42,7 +42,7 @@ class RestoreTransform(FrameTransform):
     def __init__(
         self,
         adapter: Adapter,
-        cameras: Sequence[Camera] = (),
+        cameras: Sequence[Camera],
         rule: Fallback | None = None,
         trace: bool = False,
     ) -> None:
@@ -55,12 +55,6 @@ class RestoreTransform(FrameTransform):
         if trace and adapter.output != "restored":
             self._names += ["restored", "mask"]
         self._streams: dict[tuple[int, str], _Stream] = {}
-
-    def restore(self, frame: np.ndarray, is_first: bool = False) -> tuple[np.ndarray, float | None]:
-        """Returns the repair of a lone camera's next (H, W, 3) uint8 frame, and its confidence."""
-        sample = Sample(0, frame, {}, is_first, frames={"": frame[None]})
-        self.apply([sample])
-        return sample.frames[""][0], sample.added.get("confidence")
 
     def apply(self, samples: Sequence[Sample]) -> None:
         # A stream's second new frame must wait for the state that its first one leaves.

@@ -104,8 +104,8 @@ class Adapter(Traits):
         """Loads an adapter, or someone else's restorer.
 
         Args:
-            source: A shipped adapter's name ("dmc"); a .safetensors or .onnx file; a folder from
-                `fit` or `harden`; "hf:owner/name"; or a restorer, as a callable or as
+            source: A shipped adapter's name ("general", "dmc"); a .safetensors or .onnx file; a
+                folder from `fit` or `harden`; "hf:owner/name"; or a restorer, as a callable or as
                 "module:callable".
             output: "foreground" for a policy trained on the foreground scene, or "restored" for
                 one trained on the full scene. "masked" is the foreground without the repair.
@@ -149,9 +149,9 @@ class Adapter(Traits):
         can_make = {"foreground": self.has_mask, "mask": self.has_mask}
         can_make["confidence"] = self.has_monitor
         parts: dict[str, list[np.ndarray]] = {n: [] for n in names if can_make.get(n, True)}
-        pixels = max(size[0] * size[1], working[0] * working[1])
-        batch = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
-        states = []
+        # A Mender enlarges tiny frames, so they cost it as much as usual ones.
+        pixels = max(size[0] * size[1], working[0] * working[1], 84 * 84 if self.any_size else 0)
+        batch, states = max(_PIXELS_PER_PASS[device.type] // pixels, 1), []
         for start in range(0, len(frames), batch):
             rows = slice(start, start + batch)
             x, first = to_tensor(frames[rows], device), torch.from_numpy(is_first[rows]).to(device)

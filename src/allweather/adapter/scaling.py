@@ -1,9 +1,11 @@
 """Restoring a frame of any size, in tiles, without losing its detail.
 
-Rain, haze and blur grow with the frame, so an adapter knows them only at its working size. A frame
+Rain, haze and blur grow with the frame, so ACO-MoE knows them only at its working size. A frame
 x of another size is repaired there, and takes the correction and the mask m scaled back:
 
     restored = x + up(adapter(down(x)) − down(x))        foreground = restored · up(m)
+
+A Mender takes each frame as it is, unless a scale is asked for.
 """
 
 import itertools

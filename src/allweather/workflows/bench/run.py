@@ -31,12 +31,14 @@ from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_tensor
 from allweather.workflows.bench.agents import AGENTS, agent_calls, memory_growth
+from allweather.workflows.bench.camera import camera_calls
 
 TASK = "walker-walk"
 POSES = 16
 ARM_POSES = 4
 STEPS = 50
 GPU_BATCH = 4096
+CAMERA_SIZES = (84, 84), (480, 640)
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -92,7 +94,7 @@ def bench(
     else:
         frames = _poses()
         parts = [_rendering(ms), _stepping(ms)]
-        parts += [_operators(ms, frames, where), _adapters(ms, frames, where)]
+        parts += [_operators(ms, frames, where), _adapters(ms, frames, where), _cameras(ms, where)]
         notes.append(f"Renderer: {describe_gl()}")
     with progress("Measuring", len(parts)) as bar:
         for part in parts:
@@ -192,6 +194,13 @@ def _adapters(ms: Timer, frames: Frames, device: torch.device) -> Iterator[Timin
     stored, steps = frames.nearest(device), itertools.count()
     frame_ms = ms(lambda: trainer.update(stored, next(steps), 0.5)) / trainer.batch_size
     yield Timing("fit, moe", frame_ms, note=f"{1e3 / frame_ms:.0f} frames/s with corruption")
+
+
+def _cameras(ms: Timer, device: torch.device) -> Iterator[Timing]:
+    for size in CAMERA_SIZES:
+        mender_ms, moe_ms = map(ms, camera_calls(device, size))
+        note = f"{1e3 / mender_ms:.0f} frames/s"
+        yield Timing("stream, {}×{}".format(*size), mender_ms, "ACO-MoE", moe_ms, note)
 
 
 class Stock(NamedTuple):
