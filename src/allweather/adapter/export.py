@@ -78,7 +78,8 @@ def _differences(
     session: Session, reference: Adapter, frames: np.ndarray
 ) -> Iterator[tuple[np.ndarray, float]]:
     """Yields how far off each pixel and the confidence are, for each frame as a stream's next."""
-    stream, state = reference.stream(), {}
+    stream = reference.stream()
+    state: dict[str, np.ndarray] = {}
     for frame in frames[:, None]:
         theirs, *others = session.graph.run(None, {INPUT: frame} | state)
         if reference.any_size:

@@ -20,7 +20,13 @@ from allweather.adapter.models.frozen_mender import freeze_for_cpu
 from allweather.adapter.models.mender import Memory, Mender, MenderShape
 from allweather.adapter.models.monitor import Monitor
 from allweather.compute.acceleration import Graphed
-from allweather.compute.devices import autocast, channels_last, make_fork_safe, pick_device
+from allweather.compute.devices import (
+    autocast,
+    channels_last,
+    keep_freed_memory,
+    make_fork_safe,
+    pick_device,
+)
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 
@@ -93,6 +99,7 @@ class MenderNetwork(Network):
         self, net: Mender, weights: Weights, device: str | torch.device, task: str | None
     ) -> None:
         super().__init__(weights, device, task)
+        keep_freed_memory()  # or paging in takes a third of a large frame's time
         self.traits.any_size = True
         net = channels_last(net, self.device).eval().requires_grad_(False)
         self._net = freeze_for_cpu(net) if self.device.type == "cpu" else net
@@ -163,4 +170,4 @@ def read_off(name: str, x: Tensor, repair: Repair) -> Tensor:
         assert repair.confidence is not None
         return repair.confidence
     image = on_black(x, repair.mask_logit) if name == "masked" else getattr(repair, name)
-    return from_unit(image).round().clamp(0, 255)
+    return from_unit(image).round_().clamp_(0, 255)

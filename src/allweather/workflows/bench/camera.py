@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from allweather.adapter.backends.network import open_network
+from allweather.adapter.models.aco_moe import AcoMoe
+from allweather.adapter.models.mender import Mender
 from allweather.adapter.models.monitor import Monitor
 from allweather.adapter.runtime import Adapter
 from allweather.compute.weights import Weights
@@ -17,7 +19,7 @@ from allweather.media.frames import Size
 def camera_calls(device: torch.device, size: Size) -> Iterator[Callable[[], object]]:
     """Yields a call for each network, which repairs a stream's next frame without scaling it."""
     frame = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-    nets = {
+    nets: dict[str, Mender | AcoMoe] = {
         "mender": build_mender(PRESETS["compact"], 0, size, masks=False),
         "moe": build_net(PRESETS["moe"], 0, num_tasks=1),
     }
