@@ -265,6 +265,6 @@ def test_the_pendulum_example(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["pendulum.py", "--quick", "--out", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/pendulum.py"), run_name="__main__")
     rows = read_rows(tmp_path / "hardened/episodes.jsonl")
-    assert [row["adapter_output"] for row in rows[::2]] == [None, "restored"] * 2 + [None]
+    assert [row["adapter_output"] for row in rows[:5]] == [None, "restored"] * 2 + [None]
     assert {(*row["size"], row["length"]) for row in rows} == {(64, 64, 10)}
     assert aw.Adapter.load(tmp_path / "hardened").has_mask

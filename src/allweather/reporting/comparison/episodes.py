@@ -64,7 +64,7 @@ def read_labels(folder: Path) -> Labels:
     if not path.is_file():
         return Labels()
     saved = files.read_json(path)
-    files.check_format(path, saved.get("format"), LABELS_FORMAT)
+    files.check_format(path, saved.get("format", 1), LABELS_FORMAT)
     for key in Labels._fields:
         check_value(f"In {path}, {key}", saved.get(key), str | None)
     return Labels(*(one_line(saved.get(key)) for key in Labels._fields))
