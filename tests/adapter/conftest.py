@@ -18,6 +18,10 @@ def _random_mender(shape=SMALL, monitor=True):
         for parameter in net.parameters():
             if not parameter.any():
                 parameter.normal_(0, 0.3 / parameter[0].numel() ** 0.5)
+        for module in net.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.running_mean.normal_(0, 0.1)
+                module.running_var.uniform_(0.05, 0.2)
         net.overall.bias[:2] = torch.tensor([0.5, -3])  # a gate ajar, and a frame of its own
     return net.eval().requires_grad_(False)
 

@@ -68,6 +68,7 @@ def test_a_row_of_zeros_starts_its_stream_anew(session, plain):
 
 def test_a_loaded_file_streams_in_onnx_runtime(exported, plain, monkeypatch):
     onnx.checker.check_model(exported, full_check=True)
+    assert "BatchNormalization" not in {node.op_type for node in onnx.load(exported).graph.node}
     adapter = pickle.loads(pickle.dumps(aw.Adapter.load(exported, device="cpu")))
     clip = noise(3, 21, 33, 3)
     assert_array_equal(adapter.outputs(clip).mask, plain.outputs(clip).mask)
