@@ -100,6 +100,11 @@ def test_output_to_a_full_disk_gives_status_2(command, streams):
     assert "Exception" not in result.stderr
 
 
+def test_in_the_c_locale_a_files_name_is_printed_as_it_is(command):
+    variables = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert command("print(os.fsdecode(b'caf\\xc3\\xa9'))", **variables).stdout == "café\n"
+
+
 @pytest.mark.parametrize(("encoding", "times"), [("ascii", "x"), ("cp1252", "\\xd7")])
 def test_a_narrow_encoding_keeps_signs(command, tmp_path, encoding, times):
     result = command(

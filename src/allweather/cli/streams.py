@@ -41,8 +41,10 @@ def say_last(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def _plain(error: UnicodeError) -> tuple[str, int]:
+def _plain(error: UnicodeError) -> tuple[str | bytes, int]:
     if not isinstance(error, UnicodeEncodeError):
         raise error
     character = error.object[error.start]
+    if "\udc80" <= character <= "\udcff" and sys.getfilesystemencoding() == "ascii":
+        return os.fsencode(character), error.start + 1  # a byte of a file's name
     return _PLAIN.get(character, ascii(character)[1:-1]), error.start + 1

@@ -1,8 +1,10 @@
 """A stage's log: rows of `metrics.jsonl` and, if asked, TensorBoard's files."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,12 +30,7 @@ class MetricsLogger:
         kept = [r for r in run.logged() if r["stage"] != stage or r["rounds"] <= counters.rounds]
         files.write_rows(run.metrics, kept)
         if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            folder = run.path / "tensorboard" / stage
-            for stale in folder.glob("events.out.tfevents.*"):
-                stale.unlink()
-            self._board = SummaryWriter(str(folder))
+            self._board = _Board(run.path / "tensorboard" / stage)
             for row in kept:
                 if row["stage"] == stage:
                     self._plot(row)
@@ -74,6 +71,31 @@ class MetricsLogger:
 
     def _plot(self, row: Mapping[str, Any]) -> None:
         if self._board:
-            for name in row.keys() - {"stage", "env_steps"}:
-                self._board.add_scalar(name, row[name], row["env_steps"])
-            self._board.flush()
+            scalars = {name: row[name] for name in row.keys() - {"stage", "env_steps"}}
+            self._board.add(row["env_steps"], scalars)
+
+
+class _Board:
+    """Replaces a folder's event files. `SummaryWriter` would meet a full disk in another thread."""
+
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        files.make_folder(folder)
+        for stale in folder.glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self._write(file_version="brain.Event:2")
+
+    def add(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
+        self._write(step=step, summary={"value": values})
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()
