@@ -29,6 +29,9 @@ def test_a_half_written_last_row_is_skipped_but_not_an_earlier_one(tmp_path, cap
     path.write_text('{"a": 1\n{"a": 2}\n')
     with pytest.raises(InputError, match="Line 1"):
         files.read_rows(path)
+    path.write_bytes(b'{"a": 1}\r{"a": 2},\r')  # its line has ended, so it was not cut off
+    with pytest.raises(InputError, match="Line 2"):
+        files.read_rows(path)
 
 
 def test_a_changed_config_is_refused_by_name(tmp_path):

@@ -123,7 +123,7 @@ def litter():
 class Run:
     """A command in a fork, which sends itself a signal at the nth change to its output."""
 
-    def __init__(self, line, nth=None, number=signal.SIGKILL, only="", file_size=None):
+    def __init__(self, line, nth=None, number=signal.SIGKILL, in_scratch=False, file_size=None):
         reading, writing = os.pipe()
         self.pid = os.fork()
         if self.pid:
@@ -136,8 +136,9 @@ class Run:
             writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
             if writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir"):
                 path = Path(str(args[0])).absolute()
-                if path.is_relative_to(Path.cwd()) and only in path.name:
-                    changes.append(path)
+                is_scratch = ".partial" in path.name and event != "os.remove"
+                if path.is_relative_to(Path.cwd()) and (is_scratch or not in_scratch):
+                    changes.append(is_scratch)
                     if len(changes) == nth:
                         os.kill(os.getpid(), number)
 
@@ -151,7 +152,7 @@ class Run:
             status = main(line.split())
             gc.collect()  # HDF5 crashed as its objects were freed
             if nth == 0:
-                print(len(changes), sum(".partial" in p.name for p in changes), file=sys.stderr)
+                print(len(changes), sum(changes), file=sys.stderr)
         except BaseException:  # noqa: BLE001  (a fork must not return)
             traceback.print_exc()
             status = 1
@@ -203,7 +204,7 @@ class Trials:
 
     def interrupt_in_a_write(self):
         Run(
-            self.line, self.rng.randint(1, self.scratch_changes), signal.SIGTERM, ".partial"
+            self.line, self.rng.randint(1, self.scratch_changes), signal.SIGTERM, in_scratch=True
         ).expect(130)
         return True
 
@@ -228,7 +229,7 @@ class Trials:
 
     def second_writer(self):
         first = Run(
-            self.line, self.rng.randint(1, self.scratch_changes), signal.SIGSTOP, ".partial"
+            self.line, self.rng.randint(1, self.scratch_changes), signal.SIGSTOP, in_scratch=True
         )
         os.waitpid(first.pid, os.WUNTRACED)
         try:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -194,9 +195,9 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Reads a JSON lines file. A missing one is empty; a half-written last row is skipped."""
+    """Reads a JSON lines file. A missing one is empty; a last row that was cut off is skipped."""
     data = path.read_bytes() if path.exists() else b""
-    lines = data.decode(json.detect_encoding(data), "replace").rstrip().split("\n")
+    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))
     rows = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -215,7 +216,10 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 def check_format(path: Path, found: object, supported: int) -> None:
     """Refuses a file whose format version is missing, or newer than this release reads."""
     if not isinstance(found, int):
-        raise InputError(f"{path} has no format version, so allweather did not write it.")
+        raise InputError(
+            f"{path} has no format version, so allweather did not write it. If you did, add "
+            f'"format": {supported}.'
+        )
     if found > supported:
         raise InputError(
             f"{path} comes from a newer allweather (format {found}; this release reads up to "
