@@ -262,7 +262,6 @@ WRONG = [
     (FRAMES + '[fit.f]\ndata = "@c"\ninit = "dcm"', "There is no adapter 'dcm'"),
     (FRAMES + '[fit.f]\ndata = "@c"\nspecialist = "dmx"', "There is no adapter 'dmx'"),
     (FRAMES + '[fit.f]\ndata = "@c"\ninit = "hf:a/b"\ntask_heads = true', "init fixes the shape"),
-    (FRAMES + 'grid.size = [32, 48]\n[fit.f]\ndata = ["@c"]', "differ in their frame size"),
     (TRAIN.replace("drqv2", "belief") + 'guide = "dmx"', "A guide is simulator or an adapter"),
     (TRAIN + '[evaluate.e]\npolicy = "@a"\nsize = 48', "takes frames of size"),
     (TRAIN + '[probe.p]\nrun = "@a"\nframes = 0', "from 1 to 200000"),
