@@ -31,6 +31,8 @@ WEIGHTS = {
     "teacher": ("teacher", "policy"),
     "init": ("adapter", "policy", "policy/checkpoint"),
 }
+PATHS = (*WEIGHTS, "data", "videos", "masks", "backgrounds", "vecnormalize")
+"""The options that may name a file or a folder."""
 
 
 def option_hash(option: str, path: Path) -> str | None:

@@ -255,6 +255,7 @@ WRONG = [
     (SCORE + 'adapter_output = "masked"', "needs an adapter"),
     (SCORE + 'suites = ["rain@2"]', "in [0, 1]"),
     (SCORE + "episodes = 0", "from 1 to 10000"),
+    (SCORE + 'adapter = ""', "`adapter` is empty"),
     (SCORE + "max_steps = 5", "is for a Gymnasium id"),
     ("[fit.f]", '--videos. In a sweep file, write flags as in data = ["@frames"]'),
     ('[fit.f]\ndata = "grid.toml"\nsteps = 5\nminutes = 1', "not both"),

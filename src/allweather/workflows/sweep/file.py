@@ -19,6 +19,7 @@ from allweather.core.errors import InputError, check_choice, unknown
 from allweather.core.files import read_toml
 from allweather.envs.external.task import ENV_OPTIONS, EnvOptions
 from allweather.fitting.recipe import PRESETS
+from allweather.workflows.inputs import PATHS
 from allweather.workflows.sweep.jobs import COMMANDS, listed, workflow
 from allweather.workflows.sweep.sbatch import check_resources
 
@@ -232,6 +233,8 @@ def read_options(command: str, written: Mapping[str, Any]) -> dict[str, Any]:
         if key not in hints:
             kind = f"key for {agent}" if agent else "key"
             raise unknown(kind, key, [*hints, *STAGE_KEYS])
+        if key in PATHS and "" in listed(written[key]):
+            raise InputError(f"`{key}` is empty. Give a name or a path, or leave it out.")
     options = {key: _read_value(key, value, hints[key]) for key, value in written.items()}
     if presets:  # a job's `resolve` may not be given all of its settings before it starts
         parameters = inspect.signature(workflow(command).resolve).parameters

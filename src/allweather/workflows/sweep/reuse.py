@@ -26,7 +26,7 @@ from allweather.envs.task import EnvConfig, Task
 from allweather.policies.load import load_policy, suit_policy
 from allweather.rollout.check import fingerprint
 from allweather.workflows.inputs import (
-    WEIGHTS,
+    PATHS,
     Inputs,
     agent_inputs,
     changes,
@@ -44,7 +44,6 @@ log = logging.getLogger(__name__)
 CONFIRMED = "the first release"
 """Marks the inputs of a job that the first release did, and that has been found unchanged."""
 
-_PATHS = (*WEIGHTS, "data", "videos", "masks", "backgrounds", "vecnormalize")
 _ADAPTERS = ("adapter", "guide", "specialist", "init")
 _NAMES = ("task", "agent", "preset", "suite", "suites", "tuples", "split", "scene", "render")
 _WORDS = ("random", "reference", "script", "simulator", "auto", "info", "mujoco", "colour", "none")
@@ -171,7 +170,7 @@ def _files(job: Job) -> Iterator[tuple[str, str, Path]]:
             yield _RESULT + value.id, key, value.result
         elif shipped := _shipped_file(key, value, job):
             yield f"{_SHIPPED}{key} {value}", key, shipped
-        elif key in _PATHS:
+        elif key in PATHS:
             if value not in _WORDS and _path(value).exists():
                 yield f"the {key} {value}", key, _path(value)
         elif key not in _NAMES:
