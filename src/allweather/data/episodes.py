@@ -126,6 +126,12 @@ class EpisodeFile:
             for group in file["episodes"].values():
                 yield {name: group[name][()] for name in names or group}
 
+    def read_rows(self, episode: int, name: str, rows: slice) -> np.ndarray:
+        """Returns a part of one column of one episode."""
+        with self._open() as file:
+            episodes = file["episodes"]
+            return episodes[list(episodes)[episode]][name][rows]
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[h5py.File]:
         try:

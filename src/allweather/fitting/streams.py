@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from allweather.adapter.models.mender import Memory, MenderShape
 from allweather.corruptions.imaging import Draws
@@ -131,6 +132,20 @@ class Streams(nn.Module):
         """Keeps what the network made of a step, for those streams' next."""
         self.restored[members], self.small[members] = memory
 
+    def uncut(self, members: Tensor, images: Tensor) -> Tensor:
+        """Lays images of those streams back where they lie in the whole frames, among zeros."""
+        if self._recipe.flips or self._recipe.augment:
+            images = _mirror(images, HeldDraws(self.held[members, 0].to(self._device)))
+        if self.size == self.frames.full.shape[1:3]:
+            return images
+        down, across = np.subtract(self.frames.full.shape[1:3], self.size).tolist()
+        pads = [(x, across - x, y, down - y) for y, x in self._corners(members).tolist()]
+        return torch.stack([F.pad(image, pad) for image, pad in zip(images, pads, strict=True)])
+
+    def _corners(self, members: Tensor) -> np.ndarray:
+        spare = np.subtract(self.frames.full.shape[1:3], self.size)
+        return (self.held[members, 0, -2:].numpy() * (spare + 1)).astype(int).clip(max=spare)
+
     def _advance(self, member: int, shares: np.ndarray, rng: np.random.Generator) -> None:
         row, stride, left, entry = self.cursors[member].tolist()
         if left:
@@ -151,8 +166,7 @@ class Streams(nn.Module):
 
     def _view(self, frames: Frames, members: Tensor, draw: Draws) -> Tensor:
         """Cuts, mirrors and tints each stream's frame as it did the last."""
-        spare = np.subtract(frames.full.shape[1:3], self.size)
-        corners = (self.held[members, 0, -2:].numpy() * (spare + 1)).astype(int).clip(max=spare)
+        corners = self._corners(members)
         windows = [np.s_[y : y + self.size[0], x : x + self.size[1]] for y, x in corners]
 
         def cut(column: Tensor) -> Tensor:
@@ -160,13 +174,17 @@ class Streams(nn.Module):
                 return column
             return torch.stack([one[window] for one, window in zip(column, windows, strict=True)])
 
-        stacked = stack_columns(frames.map(cut) if spare.any() else frames)
+        stacked = stack_columns(frames if frames.full.shape[1:3] == self.size else frames.map(cut))
         if self._recipe.flips or self._recipe.augment:
-            stacked = torch.where(draw.uniform(1, 1, 1) < 0.5, stacked.flip(-1), stacked)
+            stacked = _mirror(stacked, draw)
         if self._recipe.augment and frames.degraded is None:
             stacked[:, :3] = _tint(stacked[:, :3], draw)
             stacked[:, 3:6] = stacked[:, :3] * (stacked[:, 6:7] > 0)
         return stacked
+
+
+def _mirror(images: Tensor, draw: Draws) -> Tensor:
+    return torch.where(draw.uniform(1, 1, 1) < 0.5, images.flip(-1), images)
 
 
 def _tint(o: Tensor, draw: Draws) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import TypeAdapter
 
 from allweather.core.bounds import Count, Natural, NonNegative, checked
 from allweather.core.errors import InputError
@@ -22,6 +23,7 @@ from allweather.core.machine import cpu_name
 from allweather.core.progress import progress
 from allweather.core.provenance import __version__, provenance
 from allweather.corruptions.suites import get_suite
+from allweather.data.observations import dump_observation
 from allweather.data.parts import Parts, Views, open_parts
 from allweather.data.spool import Spool, open_spool
 from allweather.envs.external.task import Preprocess
@@ -36,6 +38,7 @@ from allweather.rollout.check import Findings, check_run, fingerprint, open_epis
 from allweather.rollout.policy import Policy, ScriptPolicy
 from allweather.rollout.runner import Columns, Episode, Info, noisy_episodes
 from allweather.workflows.command import command
+from allweather.wrappers.cameras import Camera
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +188,7 @@ def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
     header = {"task": task.name, "policy": plan.policy.name, **task.settings}
     header["provenance"] = provenance(cpu_name(), seed=plan.seed, **describe_rendering(env))
     if not task.has_state:
-        return header
+        return header | {"layouts": TypeAdapter(list[Camera]).dump_python(list(task.cameras))}
     return header | {
         "action_repeat": config.action_repeat,
         "render": config.render,
@@ -265,15 +268,15 @@ def _record_truth(plan: Plan, spool: Spool, obs: np.ndarray, info: Info) -> dict
 
 
 def _record_cameras(plan: Plan, spool: Spool, obs: Any, info: Info) -> dict[str, Any]:
-    """Keeps each camera's newest frame and its mask, at that camera's size."""
-    row = collections.defaultdict(list)
+    """Keeps each camera's newest frame and its mask, at that camera's size, and all else seen."""
+    row, obs = collections.defaultdict(list), info.get("camera_obs", obs)
     for number, camera in enumerate(plan.task.cameras):
-        frame = camera.read(info.get("camera_obs", obs))[-1]
+        frame = camera.read(obs)[-1]
         row["frames"].append(spool.put(f"frames/{number}", frame))
         if plan.data.has_masks:
             mask = resize_masks(info["mask"][camera.name][None], frame.shape[:2])[0]
             row["masks"].append(spool.put(f"masks/{number}", mask))
-    return row
+    return {**row, "observations": dump_observation(obs)}
 
 
 def _views(columns: Columns, spool: Spool) -> Views:

@@ -13,7 +13,7 @@ import torch
 from annotated_types import Ge, Interval
 
 from allweather.adapter.backends.base import Output
-from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights
+from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights, output_for
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.compute.weights import Weights
 from allweather.core.bounds import Minutes, Natural, checked
@@ -30,6 +30,7 @@ from allweather.fitting.data import DataSpec, load_by_size, load_split, open_fil
 from allweather.fitting.loop import Fit, train
 from allweather.fitting.mending import ExtraLoss, MenderFit
 from allweather.fitting.moe import MoeFit
+from allweather.fitting.policy.study import Subject
 from allweather.fitting.recipe import (
     PRESETS,
     Recipe,
@@ -43,6 +44,7 @@ from allweather.fitting.recordings import FootageSplit
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import Validation, headline, write_routing
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
+from allweather.policies.load import PolicySource, load_policy
 from allweather.reporting.footage_page import OUTPUTS, write_footage_page
 from allweather.workflows.command import command
 from allweather.workflows.score import check_outside
@@ -69,6 +71,7 @@ class Plan:
     preset: str
     out: Path
     source: Sequence[EpisodeFile] | FootageSplit | None
+    subject: Subject | None = None
     extra_losses: Sequence[ExtraLoss] = ()
 
 
@@ -81,6 +84,9 @@ def resolve(
     masks: StrPath | None = None,
     size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] | None = None,
     max_frames: Annotated[int, Ge(2)] | None = None,
+    policy: PolicySource | None = None,
+    vecnormalize: StrPath | None = None,
+    trust: bool = False,
     minutes: Minutes | None = None,
     suites: Sequence[str] = ("vdcs",),
     backgrounds: StrPath | None = None,
@@ -103,13 +109,17 @@ def resolve(
             their own size, up to a short side of 480.
         max_frames: For `videos`: the most frames to learn from, in runs spread evenly. The default
             is 2000, or fewer where they are large.
+        policy: The policy to fit for, whose features or actions are then kept: reference, a run
+            folder, a policy file, an SB3 zip, or module:name. It is left as it is.
+        vecnormalize: The VecNormalize file of an SB3 zip.
+        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
         minutes: A budget in time for the training, in place of one in steps.
         suites: The corruptions to learn. Clean frames are always among them.
         backgrounds: A folder of clips for video suites, of which only the training split is
             used. The default is generated scenes.
         preset: The shape and the recipe: compact, the Mender; or moe or paper, ACO-MoE.
-        output: What the adapter gives unless told otherwise. The default is foreground for a
-            simulator's frames with masks, and otherwise restored.
+        output: What the adapter gives unless told otherwise. The default is what the policy
+            takes; with none, foreground for a simulator's frames with masks, or else restored.
         seed: Fixes the initial weights, the split and the batches.
         device: auto, cpu, cuda or cuda:N.
         **settings: Departures from the preset, such as `steps` or `experts`.
@@ -129,6 +139,10 @@ def resolve(
     recipe = resolve_recipe(preset, settings)
     if videos is not None and recipe.model == "mender" and "augment" not in settings:
         recipe = dataclasses.replace(recipe, augment=True)
+    if policy is None and (vecnormalize or trust):
+        raise InputError("--vecnormalize and --trust are for --policy. Drop them.")
+    if policy is not None and recipe.model != "mender":
+        raise InputError("ACO-MoE learns from pixels alone. Drop --policy, or use a Mender.")
     if minutes is not None and recipe.steps != PRESETS[preset].steps:
         raise InputError("Give the budget in steps or in minutes, not both.")
     out, suites, where = Path(out), suite_names(suites), pick_device(device)
@@ -136,6 +150,10 @@ def resolve(
     files, specs = ([], []) if data is None else _open_data(data)
     has_masks = specs[0].has_masks if specs else masks is not None
     is_footage = videos is not None or any("recordings" in file.header for file in files)
+    subject = None
+    if policy is not None:
+        subject = Subject(load_policy(policy, _sole_task(specs), device, vecnormalize, trust=trust))
+        output = output or output_for(subject.policy.spec.scene or "full")
     output = output or ("foreground" if has_masks and not is_footage else "restored")
     if files and "degraded" in files[0].shapes:
         suites = []
@@ -151,7 +169,7 @@ def resolve(
     if recipe.task_heads and not all(spec.task for spec in specs):
         raise InputError("Mask heads for each task need files that name their task.")
     clips = clips_for(suites, backgrounds, "train")
-    return Plan(recipe, suites, clips, minutes, output, seed, where, preset, out, source)
+    return Plan(recipe, suites, clips, minutes, output, seed, where, preset, out, source, subject)
 
 
 def run(plan: Plan) -> Path:
@@ -190,6 +208,12 @@ def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
     return files, specs
 
 
+def _sole_task(specs: Sequence[DataSpec]) -> str | None:
+    """The task of all the data, if it has one. A file must not be able to name a module."""
+    task, *others = {spec.task for spec in specs} or [None]
+    return None if others or ":" in str(task) else task
+
+
 def _check_without_masks(recipe: Recipe, suites: Sequence[str], output: Output, fix: str) -> None:
     """Refuses what means nothing for frames with no masks."""
     if recipe.ablation.endswith("only") or recipe.foreground_weight != 1:
@@ -219,6 +243,7 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         **describe_recipe(recipe),
         "batch_size": recipe.batch_size_on(device),
         **_describe_own_suites(plan.suites),
+        **({"policy": plan.subject.identify(files)} if plan.subject else {}),
     }
     sources = [file.header.get("provenance") for file in files]
     facts = provenance(describe_device(device), seed=seed, data=sources)
@@ -231,6 +256,9 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             log.info("%s is finished already.", result)
             return result
         keep_freed_memory()
+        if plan.subject:
+            plan, seconds, facts["policy"] = _study(plan, plan.subject, files)
+            started += seconds
         fit = _open_fit(plan, files, spec)
         counters = train(fit, folder, plan.minutes, started)
         net, last = fit.trainer.net, folder.logged()[-1]
@@ -258,6 +286,19 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         Weights("adapter", net.state_dict(), described, facts).save(result, half=True)
     log.info("Saved %s: %d updates, %s.", result, counters.updates, headline(last))
     return result
+
+
+def _study(
+    plan: Plan, subject: Subject, files: Sequence[EpisodeFile]
+) -> tuple[Plan, float, dict[str, Any]]:
+    """Adds the policy's loss, and takes the time off the budget, or it would eat the warm-up."""
+    started, minutes = time.monotonic(), plan.minutes
+    way, loss = subject.study(files, plan.seed, plan.device, plan.recipe.steps, minutes)
+    seconds = time.monotonic() - started
+    minutes = minutes and max(minutes - seconds / 60, minutes / 2)
+    losses = [*plan.extra_losses, loss] if loss else plan.extra_losses
+    plan = dataclasses.replace(plan, minutes=minutes, extra_losses=losses)
+    return plan, seconds, {"name": subject.policy.name, "loss": way, "seconds": seconds}
 
 
 def _describe_own_suites(names: Sequence[str]) -> dict[str, str]:

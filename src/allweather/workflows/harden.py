@@ -1,5 +1,6 @@
 """`harden`: collect, fit and evaluate in one call."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -27,10 +28,11 @@ from allweather.envs.simulator import RenderMode
 from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.protocol import Protocol
 from allweather.evaluation.statistics import Metric
+from allweather.fitting.policy.study import Subject
 from allweather.fitting.recipe import choose_preset, describe_recipe
 from allweather.fitting.trainer import check_memory
 from allweather.policies.load import PolicySource, load_policy
-from allweather.rollout.check import fingerprint
+from allweather.rollout.check import fingerprint, open_episode
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
 
@@ -38,7 +40,7 @@ log = logging.getLogger(__name__)
 
 FRAMES_PER_MINUTE = 1000
 MAX_FRAMES = 30_000
-MAX_PIXELS = MAX_FRAMES * 84 * 84  # frames are held in memory, and a camera's may be large
+MAX_PIXELS = 2**29  # of all the frames, which are held in memory: 1.5 GiB
 MAX_COLLECTING_SHARE = 0.2
 
 
@@ -74,6 +76,7 @@ def resolve(
     size: int | None = None,
     render: RenderMode = "fast",
     preset: str = "compact",
+    policy_loss: bool = True,
     video: bool = True,
     device: str = "auto",
     batch: evaluate.BatchSize = 10,
@@ -101,6 +104,7 @@ def resolve(
         size: The side of a frame, for a policy that has no size of its own.
         render: fast or exact.
         preset: The adapter's shape and recipe: compact, the Mender; or moe or paper, ACO-MoE.
+        policy_loss: Whether a Mender is fitted for the policy, and not on pixels alone.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
         batch: How many episodes of the evaluation run at once, up to 256.
@@ -139,9 +143,8 @@ def resolve(
     # What the last step would fail on shows now, before minutes are spent.
     bare.protocol.try_out(bare.suites)
     task = bare.protocol.task
-    most_frames = MAX_FRAMES
-    if not task.lightweight:
-        most_frames = min(MAX_FRAMES, MAX_PIXELS // math.prod(task.size) + 1)
+    step_pixels = sum(math.prod(camera.layout.size) for camera in task.cameras)
+    most_frames = min(MAX_FRAMES, MAX_PIXELS * len(task.cameras) // step_pixels + 1)
     collection = collect.resolve(
         task,
         policy,
@@ -183,6 +186,8 @@ def resolve(
         **({} if task.has_state else {"masks": collection.data.has_masks}),
         **describe_recipe(fitting.recipe),
     }
+    if fitting.recipe.model == "mender":
+        config["policy_loss"] = policy_loss
     scoring = functools.partial(resolve_evaluation, fixed_pixels=fitting.recipe.fixed_pixels)
     return Plan(bare, collection, resolve_fit, scoring, config)
 
@@ -205,13 +210,26 @@ def run(plan: Plan) -> Evaluation:
             )
         if not (adapter := folder.path / FILE_NAME).exists():
             left = max(plan.config["minutes"] - folder.logged()[0]["seconds"] / 60, 0.001)
-            fitted = fit.run(plan.resolve_fit(data=plan.collection.out, minutes=left))
+            fitting = plan.resolve_fit(data=plan.collection.out, minutes=left)
+            fitted = fit.run(dataclasses.replace(fitting, subject=_subject(plan, sources)))
             with replacing(adapter) as scratch:
                 scratch.write_bytes(fitted.read_bytes())
         return evaluate.run(plan.resolve_evaluation(folder.path))
 
 
 harden = command(resolve, run)
+
+
+def _subject(plan: Plan, key: str) -> Subject | None:
+    if "policy_loss" not in plan.config:
+        log.info("ACO-MoE learns from pixels alone, not through the policy.")
+    if not plan.config.get("policy_loss"):
+        return None
+    task, policy = plan.collection.task, plan.collection.policy
+    if task.policy_cameras is None:
+        return Subject(policy, key=key)
+    config = dataclasses.replace(plan.collection.config, masks=False, state=False)
+    return Subject(policy, functools.partial(open_episode, task, config, 0), key)
 
 
 def _sources(protocol: Protocol, suites: Sequence[str]) -> str:

@@ -1,0 +1,1 @@
+"""Fitting for a policy: losses that keep what it reads."""
