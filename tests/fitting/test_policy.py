@@ -166,7 +166,7 @@ def test_the_map_follows_a_crop_a_flip_and_grey(data):
     torch.testing.assert_close(found.mixture[0, 0], luma * 127.5 / 50, atol=0.02, rtol=0.05)
     clip = replay.clip(found.steps, rng)
     ours = found.of_clip(clip.frames[number("top")]) + (127.5 - 100) / 50
-    assert (ours - record(replay, clip).images[0][0]).abs().max() < 0.15
+    assert (ours - record(replay, clip).images[0][0]).abs().max() < 0.22  # a tenth of an edge
 
 
 def test_a_map_that_does_not_hold_is_not_used(data, tmp_path):

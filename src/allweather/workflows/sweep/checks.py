@@ -172,6 +172,10 @@ class Checker:
         for key, dependants in _DEPENDANTS.items():
             if any(map(_is_pending, listed(options.get(key)))):
                 arguments = {k: v for k, v in arguments.items() if k not in (key, *dependants)}
+        policy = options.get("policy")
+        if job.command == "fit" and (_is_pending(policy) or _is_zip(policy)):
+            arguments = {k: v for k, v in arguments.items() if k not in ("policy", "trust")}
+            arguments.pop("vecnormalize", None)
         if job.command == "fit" and options.get("data") and "data" not in arguments:
             data = [self._results[d] if isinstance(d, Job) else d for d in listed(options["data"])]
             known = [item if isinstance(item, str) else item.data for item in data if item]
