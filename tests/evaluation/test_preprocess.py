@@ -25,19 +25,19 @@ def brighten(frame):
 
 
 def test_the_wrappers_come_after_the_corruption_and_the_adapter(lamp, score):
-    seen = []
+    episodes = []
 
     class Watching:
         def reset(self):
-            seen.clear()
+            episodes.append([])
 
         def act(self, column):
-            seen.append(column)
+            episodes[-1].append(column)
             return int(column[8:].sum() > column[:8].sum())
 
     options = {"suites": ["vdcs"], "episodes": 1, "preprocess": shrink}
     result = score(lamp, Watching(), brighten, **options)
-    row, ours = next(r for r in result.rows if r["adapter"] and r["suite"] == "vdcs"), list(seen)
+    row = next(r for r in result.rows if r["adapter"] and r["suite"] == "vdcs")
 
     policy, total, done = Watching(), 0, False
     env = shrink(aw.Adapt(aw.Corrupt(lamp(), "vdcs", frame_skip=2), aw.Adapter.load(brighten)))
@@ -48,17 +48,40 @@ def test_the_wrappers_come_after_the_corruption_and_the_adapter(lamp, score):
         total += reward
     assert (row["return"], row["length"]) == (total, 3)
     assert row["preprocess"].endswith(":shrink")
-    np.testing.assert_array_equal(ours, seen)
+    *evaluated, plain = episodes
+    assert any(np.array_equal(plain, one) for one in evaluated)
 
 
 def test_wrappers_that_draw_their_own_picture_are_refused(lamp, score):
     def bypass(env):
-        return gym.wrappers.TransformObservation(env, lambda _: env.unwrapped.show(), None)
+        def step(self, action):
+            return env.unwrapped.show(), *env.step(action)[1:]
 
+        return type("Bypass", (gym.Wrapper,), {"step": step})(env)
+
+    def detect(env):
+        return gym.wrappers.TransformObservation(env, lamp.look, None)
+
+    assert score(policy=lambda place: place, preprocess=detect).score("clean").mean.value == 6
     with pytest.raises(aw.InputError, match="does not reach what the policy sees"):
         score(preprocess=bypass)
     with pytest.raises(aw.InputError, match="allweather/toy-dot-v0"):
         score("toy-dot", "random", preprocess=bypass, max_steps=None)
+
+
+def test_wrappers_that_drift_from_episode_to_episode_give_no_score(score, tmp_path):
+    darkest = [255]
+
+    def shared(env):
+        def stretch(frame):
+            darkest[0] = min(darkest[0], int(frame.max()))
+            return frame if darkest[0] > 200 else frame[::-1]
+
+        return gym.wrappers.TransformObservation(env, stretch, None)
+
+    with pytest.raises(aw.InputError, match="carries over between episodes"):
+        score(preprocess=shared, suites=["low_light@1"])
+    assert not list(tmp_path.rglob("episodes.jsonl"))
 
 
 def test_collect_records_the_camera_and_not_what_the_wrappers_make_of_it(tmp_path, monkeypatch):

@@ -66,6 +66,45 @@ def test_memory_does_not_leak_between_episodes(lamp, recall, score):
     assert (agent.first, len(REMEMBERED)) == (None, 0)
 
 
+def test_memory_that_only_bad_weather_sets_stays_out_of_clean_episodes(lamp, score):
+    seen = []
+
+    class Latching:
+        lost = False
+
+        def __call__(self, frame):
+            seen.append(frame)
+            Latching.lost = Latching.lost or frame.max() < 200
+            return 0 if Latching.lost else lamp.look(frame)
+
+    assert score(policy=Latching(), suites=["low_light@1"]).score("clean").returns == (6,) * 4
+    assert len(seen) == (2 * 4 + 1) * 6  # a record is kept, but not that of the trials
+
+
+def test_a_network_that_is_built_on_first_use_acts_in_eval_mode(lamp, score):
+    class Lazy:
+        net = None
+
+        def __call__(self, frame):
+            if self.net is None:
+                self.net = nn.Dropout(0.9)
+            return int(self.net(torch.tensor(float(lamp.look(frame)))) > 0)
+
+    assert score(policy=(policy := Lazy())).score("clean").returns == (6,) * 4
+    assert policy.net.training
+
+
+def test_a_restorer_that_remembers_is_refused(score):
+    last = collections.deque(maxlen=2)
+
+    def smooth(frame):
+        last.append(frame // 2)
+        return last[0] + last[-1]
+
+    with pytest.raises(aw.InputError, match="one frame in two ways"):
+        score(adapter=smooth)
+
+
 def test_memory_that_cannot_be_put_back_is_refused(score):
     turns = itertools.cycle([0, 0, 1, 1, 1, 0, 1])
     with pytest.raises(aw.InputError, match="give it a `reset` method"):

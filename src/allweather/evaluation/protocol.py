@@ -9,19 +9,21 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from allweather.adapter.adapt import RestoreTransform
 from allweather.adapter.fallback import Fallback
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
 from allweather.core.errors import InputError, check_range
 from allweather.core.files import StrPath
+from allweather.core.global_rngs import GlobalRngs
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.suites import get_suite
 from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import Scene
 from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.statistics import Metric
-from allweather.media.frames import check_size
+from allweather.media.frames import Size, check_size
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
 from allweather.rollout.check import Findings, check_run, open_episode
 from allweather.rollout.policy import Policy, RandomPolicy
@@ -151,6 +153,8 @@ class Protocol:
         """
         for warning in (*self.warnings, *self.findings.warnings):
             log.warning("%s", warning)
+        if self.adapter and self.adapter.hash is None:
+            _check_forgets(self.adapter, self.task.size)
         clean = self.condition("clean")
         rendering: dict[str, Any] = {}
         others = [suite for suite in suites if suite != "clean"] or ["clean"]
@@ -164,7 +168,8 @@ class Protocol:
             if to_end and episode.success is None:
                 raise InputError(
                     f"{self.task.name} puts neither `is_success` nor `success` in its info, as "
-                    "true or false. Add one, or leave `metric` out."
+                    "true or false, in its first episode. Set one, on failure too, or leave "
+                    "`metric` out."
                 )
         self.policy.finish(trial=True)
         return rendering
@@ -214,6 +219,22 @@ class Protocol:
             row |= {"policy": "random", "policy_hash": "random", "training_seed": None}
             row["baseline"] = True
         return row
+
+
+def _check_forgets(adapter: Adapter, size: Size) -> None:
+    """Refuses a user's restorer that remembers, as it is shown all episodes and cameras in turn."""
+    frame = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    repairs = []
+    for before in (frame, 255 - frame):
+        adapter(before)
+        with GlobalRngs(0):
+            repairs.append(adapter(frame).astype(int))
+    if np.abs(repairs[0] - repairs[1]).mean() > 0.5:
+        raise InputError(
+            f"The restorer {adapter.name} repairs one frame in two ways, so episodes would bear on "
+            "one another. Make it a function of the frame alone. One with memory can stand in "
+            "`preprocess`, as a wrapper that forgets at each reset."
+        )
 
 
 def plan_protocol(

@@ -12,7 +12,7 @@ from allweather.evaluation.clips import Filming
 from allweather.evaluation.film import watching
 from allweather.evaluation.latency import measure_latency
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
-from allweather.evaluation.reuse import kept_rows
+from allweather.evaluation.reuse import check_unchanged, kept_rows
 from allweather.evaluation.statistics import Metric
 from allweather.evaluation.steps import (
     MAX_EPISODES,
@@ -90,6 +90,8 @@ class Runs:
                 bar.update(counted, "a random policy" if condition.baseline else label)
                 self._run(condition, numbers, bar.advance)
                 counted += max_steps * len(numbers)
+        first = self._rows[self._design.conditions[0], 0]
+        check_unchanged(self._folder / EPISODES, self._protocol, first)
         found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
         summary = {"format": FORMAT, "design": vars(design), **about, **found}
         files.write_json(self._folder / SUMMARY, summary)

@@ -33,9 +33,7 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
     stored = files.read_json(file) if (file := path.with_name(SOURCES)).exists() else sources
     files.check_format(file, stored.get("format"), FORMAT)
     if rows and (reason := _why_stale(rows, protocol, conditions, stored, sources)):
-        names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
-        kept = path.rename(next(name for name in names if not name.exists()))
-        log.info("%s, so the old results moved to %s.", reason, kept)
+        log.info("%s, so the old results moved to %s.", reason, _set_aside(path))
         rows = []
     if rows:
         log.info("Keeping the %d finished episodes in %s.", len(rows), path)
@@ -43,6 +41,27 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
     files.write_json(file, sources)
     files.write_rows(path, rows)  # without any half-written last row
     return rows
+
+
+def check_unchanged(path: Path, protocol: Protocol, first: Row) -> None:
+    """Plays the first episode again after the last, and refuses scores that the order has shaped.
+
+    That finds state which no short trial shows, in a policy, a factory or `preprocess`.
+    """
+    findings = protocol.findings
+    if not (unhashed(protocol) and findings.repeats):
+        return
+    if not (findings.is_unchanged() and _replays(first, protocol)):
+        raise InputError(
+            "The first episode played otherwise after the others, so something in your code "
+            "carries over between episodes, or draws from an unseeded generator. Reset it, freeze "
+            f"it or seed it, or else pass --unseeded. The rows are in {_set_aside(path)}."
+        )
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"episodes-{number}.jsonl") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def unhashed(protocol: Protocol) -> str | None:

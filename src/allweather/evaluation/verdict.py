@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from allweather.evaluation.intervals import Estimate
 from allweather.evaluation.statistics import Score, SeveritySweep
 
@@ -44,8 +46,9 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> li
     if clean.recovery is None:
         return [f"{earns}, so it has nothing to lose.", *_successes(scores)]
     lines = []
+    whole = measure(clean) if clean.baseline is None else "lead over a random policy"
     for suite, score in bare.items():
-        line = f"Under {suite} the policy keeps {_share(score)} of its clean {measure(clean)}"
+        line = f"Under {suite} the policy keeps {_share(score)} of its clean {whole}"
         if suite in adapted:
             line += f"; behind the adapter, {_share(adapted[suite])}"
         lines.append(line + ".")
@@ -61,7 +64,9 @@ def verdict(scores: Sequence[Score], sweeps: Sequence[SeveritySweep] = ()) -> li
     if "clean" in adapted:
         lines.append(f"On clean input it keeps {_share(adapted['clean'])} behind the adapter.")
     lines += _successes(scores)
-    if any(score.recovery and not score.recovery.interval for score in others):
+    if any(
+        score.recovery and np.ptp(score.recovery.interval or (0, np.inf)) > 2 for score in others
+    ):
         lines.append("These episodes are too few to bound every share, so run more.")
     return lines
 

@@ -1,37 +1,40 @@
 """What a user's policy holds: its networks, its generators, and whatever it remembers."""
 
 import collections
-import copy
-import functools
 import random
-import sysconfig
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-MAX_OBJECTS = 200_000
-MAX_COPIED_BYTES = 2**28  # of arrays and tensors; a large network is not held twice
+from allweather.core.modules import is_users
 
-_CONTAINERS = (list, set, collections.deque)
-_OPAQUE = (str, bytes, int, float, type(None), types.ModuleType, gym.Env)
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parent.parent),
-)
+MAX_OBJECTS = 200_000
+
+_OPAQUE = (str, bytes, int, float, type(None), types.ModuleType)
+_LOOKED_INTO = (torch.nn.Module, types.SimpleNamespace)
 
 
 @dataclass(frozen=True, eq=False)
-class _Global:
-    """A module's variable that a function names."""
+class Variable:
+    """A name in a closure, a module, a class or an object's slots."""
 
-    variables: dict[str, Any]
-    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+    @classmethod
+    def attribute(cls, owner: Any, name: str) -> "Variable":
+        return cls(partial(getattr, owner, name, None), partial(setattr, owner, name))
+
+    @classmethod
+    def item(cls, owner: Any, key: Any) -> "Variable":
+        return cls(partial(owner.__getitem__, key), partial(owner.__setitem__, key))
 
 
 def reachable(root: Any, into_libraries: bool) -> list[Any]:
@@ -54,25 +57,44 @@ def reachable(root: Any, into_libraries: bool) -> list[Any]:
 def _parts(value: Any, into_libraries: bool) -> Iterator[Any]:
     if isinstance(value, dict):
         yield from list(value.values())
-    elif isinstance(value, (tuple, *_CONTAINERS)):
+    elif isinstance(value, tuple | list | set | collections.deque):
         yield from list(value)
-    elif isinstance(value, _Global):
-        yield value.variables[value.name]
+    elif isinstance(value, Variable):
+        yield value.get()
     elif isinstance(value, types.CellType):
-        yield from [value.cell_contents] if value != types.CellType() else []
+        if value != types.CellType():
+            yield Variable.attribute(value, "cell_contents")
     elif isinstance(value, types.MethodType):
         yield from (value.__self__, value.__func__)
-    elif isinstance(value, functools.partial):
+    elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, types.FunctionType):
         yield from (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
-        if _is_users(value):
-            names = [name for name in _names(value.__code__) if name in value.__globals__]
-            yield from (_Global(value.__globals__, name) for name in names)
-    elif not isinstance(value, type) and isinstance(getattr(value, "__dict__", None), dict):
-        methods = [one for kind in type(value).__mro__ for one in _users_methods(kind)]
-        if into_libraries or methods or isinstance(value, torch.nn.Module | types.SimpleNamespace):
-            yield from (vars(value), *methods)
+        if is_users(value.__globals__):
+            yield from _globals(value.__globals__, set(_names(value.__code__)))
+    elif isinstance(value, gym.Env):
+        yield getattr(value, "action_space", None)  # the rest is no part of a policy
+    elif isinstance(value, type):
+        for kind in filter(_is_users_class, value.__mro__):
+            for name, member in vars(kind).items():
+                if isinstance(member, types.FunctionType):
+                    yield member
+                elif not (name.startswith(("__", "_abc")) or hasattr(member, "__get__")):
+                    yield Variable.attribute(kind, name)
+    elif into_libraries or _is_users_class(type(value)) or isinstance(value, _LOOKED_INTO):
+        yield from (type(value), getattr(value, "__dict__", None))
+        if _is_users_class(type(value)):
+            yield from (Variable.attribute(value, name) for name in getattr(value, "__slots__", ()))
+
+
+def _globals(variables: dict[str, Any], names: set[str]) -> Iterator[Variable]:
+    """Yields the named variables of a module, and of the user's modules among those."""
+    for name in sorted(names & variables.keys()):
+        value = variables[name]
+        if not isinstance(value, types.ModuleType):
+            yield Variable.item(variables, name)
+        elif is_users(vars(value)):
+            yield from _globals(vars(value), names - {name})
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -82,62 +104,9 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _users_methods(kind: type) -> list[Any]:
-    members = vars(kind).values()
-    return [one for one in members if isinstance(one, types.FunctionType) and _is_users(one)]
-
-
-def _is_users(function: Any) -> bool:
-    return not function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
-
-
-class Snapshot:
-    """The contents of variables, containers, arrays and generators, to be put back in place."""
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._room = MAX_COPIED_BYTES
-        self._undo = [undo for value in objects if (undo := self._save(value))]
-
-    def restore(self) -> None:
-        with torch.no_grad():
-            for undo in self._undo:
-                undo()
-
-    def _save(self, value: Any) -> Callable[[], Any] | None:
-        partial = functools.partial
-        if isinstance(value, _Global):
-            return partial(value.variables.__setitem__, value.name, value.variables[value.name])
-        if isinstance(value, types.CellType) and value != types.CellType():
-            return partial(setattr, value, "cell_contents", value.cell_contents)
-        if isinstance(value, (dict, *_CONTAINERS)):
-            return partial(_refill, value, copy.copy(value))
-        if isinstance(value, np.ndarray) and value.flags.writeable and self._fits(value):
-            return partial(np.copyto, value, value.copy())
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and self._fits(value):
-            return partial(_refill_tensor, value, value.detach().clone())
-        if isinstance(value, np.random.Generator):
-            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-        if isinstance(value, np.random.RandomState | torch.Generator):
-            generator: Any = value
-            return partial(generator.set_state, generator.get_state())
-        if type(value) is random.Random:
-            return partial(value.setstate, value.getstate())
-        return None
-
-    def _fits(self, array: Any) -> bool:
-        fits = array.nbytes <= self._room
-        self._room -= array.nbytes if fits else 0
-        return fits
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
-
-
-def _refill_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    if tensor.shape == saved.shape and not torch.equal(tensor, saved):
-        tensor.data.copy_(saved)
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return is_users(vars(module) if module else {"__name__": kind.__module__})
 
 
 def generators(objects: Iterable[Any]) -> list[Any]:

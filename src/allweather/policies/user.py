@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from allweather.core.errors import InputError
 from allweather.core.fingerprint import source_hash
 from allweather.core.global_rngs import GlobalRngs
 from allweather.core.imports import wrap_user_errors
-from allweather.policies.memory import Snapshot, generators, reachable, reseed
+from allweather.policies.memory import generators, reachable, reseed
+from allweather.policies.snapshot import Change, Snapshot
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
 from allweather.wrappers.transform import Info, unstack
 
@@ -65,7 +66,7 @@ class UserPolicy(Policy):
             )
         self._reset = _reset_method(target)
         self.code = source_hash(reachable(target, into_libraries=False))
-        self._forgets = False  # whether `_found` takes the place of a reset
+        self._leaks = False  # whether a trial has shown that even its records are memory
         self._found = Snapshot(())
         self._before_episode = Snapshot(())
         self.batched = getattr(target, "batched", False) is True
@@ -85,19 +86,23 @@ class UserPolicy(Policy):
         """Where one episode bears on the next, has its memory put back before each."""
         if self.batched:
             return []
-        self._found, self._forgets = Snapshot(reachable(self._target, into_libraries=False)), False
-        episodes, in_a_row = self._play_some(observe())
-        self._forgets = not self._reset
+        obs, held = observe(), reachable(self._target, into_libraries=False)
+        own_rngs = set(map(id, generators(held)))  # `_start` looks after those
+        found = Snapshot(one for one in held if id(one) not in own_rngs)
+        self._found, self._leaks = Snapshot(()), False
+        self._play(obs[:1])  # it may build its network on first use
+        if not self._reset:
+            found.restore()
+        episodes, in_a_row = self._play_some(obs)
+        self._found, self._leaks = found, not self._reset
         apart = self._play_backwards(episodes)
         leaks = not _same(in_a_row, apart)
         if leaks and self._reset:
-            self._forgets = True
+            self._leaks = True
             apart = self._play_backwards(episodes)
         repeats = not leaks or _same(apart, self._play_backwards(episodes))
         self.finish(trial=True)
-        self._forgets = leaks and repeats
-        if self._forgets:
-            log.info("%s remembers across episodes, so it starts each as it is now.", self.name)
+        self._leaks = leaks and repeats
         if repeats:
             return []
         if not (self._reset or unseeded):
@@ -128,18 +133,23 @@ class UserPolicy(Policy):
         if len(batch) != len(rng):
             raise InputError(
                 f"The policy {self.name} did not return one array of numbers for each observation. "
-                "A function or `act` returns the action alone; `step` returns (actions, state)."
+                "A function or `act` returns the action alone; `step` returns (actions, state). "
+                "Of Stable-Baselines3, pass the model itself."
             )
         return batch, episode
 
     def finish(self, trial: bool = False) -> None:
+        self._put_back(keep=() if trial else (Change.ADDED, Change.COUNTED, Change.LOGGED))
+
+    def _put_back(self, keep: Collection[Change]) -> None:
+        """Its own `reset` is trusted, unless a trial has shown that it misses something."""
         self._before_episode.restore()
         self._before_episode = Snapshot(())
-        if self._forgets or (trial and not self._reset):
-            self._found.restore()
+        if self._leaks or not self._reset:
+            self._found.restore(() if self._leaks else keep)
 
     def _start(self, rng: np.random.Generator) -> _Episode:
-        self.finish()
+        self._put_back(keep=(Change.COUNTED, Change.LOGGED))
         held = reachable(self._target, into_libraries=True)
         modules = [one for one in held if isinstance(one, torch.nn.Module)]
         buffers = [one for m in modules for one in (m._buffers, *m.buffers(recurse=False))]
@@ -193,6 +203,8 @@ def _reset_method(target: Any) -> Callable[..., Any] | None:
 
 
 def _as_array(action: Any) -> np.ndarray:
+    if isinstance(action, tuple) and any(part is None for part in action):
+        raise TypeError  # NumPy would make it a NaN
     is_tensor = isinstance(action, torch.Tensor)
     return np.asarray(action.detach().float().cpu() if is_tensor else action, np.float32)
 

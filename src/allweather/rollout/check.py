@@ -7,10 +7,9 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -18,16 +17,20 @@ import numpy as np
 from allweather.core.errors import InputError
 from allweather.core.fingerprint import partial_hash
 from allweather.core.global_rngs import GlobalRngs
+from allweather.core.imports import wrap_user_errors
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.suites import get_suite
 from allweather.envs.task import EnvConfig, Task
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import run_episodes
+from allweather.wrappers.transform import FrameTransform, Sample, Transform
 
 log = logging.getLogger(__name__)
 
 STEPS, LARGE_STEPS, LARGE_PIXELS = 8, 3, 256 * 256
 SEEDS = 5
+MAX_DELAY = 64
+RESETS = (1, 5, 2, 11)  # a start may serve several episodes in a row
 SPARE_SECONDS = 1.0  # for repeats that only add confidence
 # Of the values that change with the seed, the share that a renderer's noise may change without it.
 RENDER_NOISE = 0.02
@@ -42,11 +45,15 @@ class Findings:
     Attributes:
         batch: How many episodes may run at once.
         counts_resets: Whether an instance's start follows how often it has been reset.
+        repeats: Whether an episode should be the same each time it is played.
+        is_unchanged: Plays the check's first steps again, and says if they are still the same.
         warnings: What a reader of the scores should know.
     """
 
     batch: int = 1
     counts_resets: bool = False
+    repeats: bool = True
+    is_unchanged: Callable[[], bool] = field(default=lambda: True, repr=False)
     warnings: tuple[str, ...] = ()
 
 
@@ -61,14 +68,16 @@ def check_run(task: Task, config: EnvConfig, policy: Policy, batch: int = 1) -> 
     if task.needs_check:
         if "seeding" not in task.checked:
             log.info("%s", _describe_cameras(task))
-            task.checked["seeding"] = trial.check_seeding()
+            seeding = trial.check_seeding()
+            task.checked["seeding"] = dataclasses.replace(seeding, is_unchanged=trial.is_unchanged)
             trial.check_reach()
         findings = task.checked["seeding"]
         if batch > 1 and "independent" not in task.checked:
             task.checked["independent"] = trial.is_independent()
         batch = batch if task.checked.get("independent") else 1
-    warnings = [*findings.warnings, *policy.check_episodes(trial.observations, task.unseeded)]
-    return dataclasses.replace(findings, batch=batch, warnings=tuple(warnings))
+    unfixed = policy.check_episodes(trial.observations, task.unseeded)
+    repeats, warnings = not (unfixed or task.unseeded), (*findings.warnings, *unfixed)
+    return dataclasses.replace(findings, batch=batch, repeats=repeats, warnings=warnings)
 
 
 def fingerprint(task: Task, config: EnvConfig, policy: Policy | None = None) -> str | None:
@@ -93,11 +102,15 @@ def fingerprint(task: Task, config: EnvConfig, policy: Policy | None = None) -> 
 
 
 def open_episode(task: Task, config: EnvConfig, seed: int, resets: int = 0) -> gym.Env:
-    """Builds the environment of one episode, and moves it on by so many resets."""
+    """Builds the environment of one episode, and moves it on by so many resets.
+
+    Those pass its wrappers by, for which a second reset may be a step, a sample or an error.
+    """
     with GlobalRngs(seed), contextlib.ExitStack() as closing:
         env = closing.enter_context(task.make(config))
         for _ in range(resets):
-            env.reset(seed=seed)
+            with wrap_user_errors(f"The environment {task.name}"):
+                env.unwrapped.reset(seed=seed)
         closing.pop_all()
     return env
 
@@ -118,15 +131,13 @@ class _Trial:
     def check_seeding(self) -> Findings:
         """Finds what sets an episode's start: the seed, a count of resets, chance, or nothing."""
         name, first = self._task.name, self.seeded(0)
-        by_seed = by_count = 0
-        repeats = [self.play([0])]
-        for number in range(1, SEEDS):
+        by_seed, repeats, counted = 0, [], []
+        for number, resets in enumerate(RESETS, start=1):
             by_seed = max(by_seed, distance(first, self.seeded(number)))
-            with contextlib.suppress(InputError):  # a wrapper may forbid an early reset
-                by_count = max(by_count, distance(first, self.play([0], resets=number)))
-            if (by_seed or by_count) and not self._has_time():
-                break
             repeats.append(self.play([0]))
+            counted.append(self.play([0], resets=resets))
+            if (by_seed or distance(first, counted[-1])) and not self._has_time():
+                break
         if not all(map(self._is_first, repeats)):
             if not self._task.unseeded:
                 raise InputError(
@@ -135,7 +146,8 @@ class _Trial:
                     "self.np_random, after super().reset(seed=seed), or pass --unseeded."
                 )
             return Findings(warnings=(f"A seed does not fix {name}, so episodes do not pair up.",))
-        if by_count > 2 * by_seed and self._resets_arrive():
+        # Later steps may differ by what a reset leaves behind in a physics engine.
+        if not all(self._is_first(trace, rows=1 if by_seed else None) for trace in counted):
             log.info("Its start follows a count of resets, so episode i comes after i resets.")
             return Findings(counts_resets=True)
         if not by_seed:
@@ -150,8 +162,12 @@ class _Trial:
         """Refuses a user's wrappers that do not build on the frames which they are given."""
         if self._task.policy_cameras is None:
             return
-        clean, noisy = self.seeded(0), self.play([0], suite="gaussian_noise@1")
-        missed = not distance(clean, noisy) and not distance(clean, self.play([0], suite="haze@1"))
+        static = [_Static(self._task.cameras)]
+        # A wrapper may treat the reset's frame otherwise than the steps', or delay them.
+        clean, noisy = self.seeded(0)[1:], self.play([0], static)[1:]
+        if not distance(clean, noisy):
+            clean, noisy = (self.play([0], one, steps=MAX_DELAY)[1:] for one in ((), static))
+        missed = not distance(clean, noisy)
         for camera in self._task.policy_cameras:
             before, after = ([camera.get(row["obs"]) for row in rows] for rows in (clean, noisy))
             moves = distance(before[:-1], before[1:])  # a goal's picture does not
@@ -173,29 +189,38 @@ class _Trial:
             log.info("Its instances are not independent, so episodes run one at a time.")
         return independent
 
+    def is_unchanged(self) -> bool:
+        return self._is_first(self.play([0]))
+
     def observations(self) -> list[Any]:
         """Returns what a policy might meet, from several episodes."""
         numbers = [n for n in range(SEEDS) if n < 2 or self._has_time()]
         return [row["obs"] for number in numbers for row in self.seeded(number)]
 
-    def play(self, numbers: Sequence[int], resets: int = 0, suite: str = "clean") -> Trace:
+    def play(
+        self,
+        numbers: Sequence[int],
+        transforms: Sequence[Transform] = (),
+        resets: int = 0,
+        steps: int = 0,
+    ) -> Trace:
         """Plays episodes side by side, and returns the first one's observations and rewards."""
-        config = dataclasses.replace(self._config, suite=get_suite(suite))
         seeds = [episode_seed(0, "check", number) for number in numbers]
         with contextlib.ExitStack() as closing:
-            envs = [closing.enter_context(self._open(config, seed, resets)) for seed in seeds]
+            envs = [closing.enter_context(self._open(seed, resets)) for seed in seeds]
             episodes = run_episodes(
                 envs,
                 seeds,
                 _FixedActions(self._task.action_space),
+                transforms=transforms,
                 record=lambda obs, info: {"obs": copy.deepcopy(obs)},
-                max_steps=self._steps,
+                max_steps=steps or self._steps,
             )
             rows = {episode.index: episode.rows for episode in episodes}[0]
         return [{"obs": row["obs"], "reward": row["rewards"]} for row in rows]
 
-    def _open(self, config: EnvConfig, seed: int, resets: int) -> gym.Env:
-        env = open_episode(self._task, config, seed, resets)
+    def _open(self, seed: int, resets: int) -> gym.Env:
+        env = open_episode(self._task, self._config, seed, resets)
         if env.unwrapped is self._last_env and type(env.unwrapped).close is not gym.Env.close:
             raise InputError(
                 f"{self._task.name} returns one and the same environment at each call, and each "
@@ -204,23 +229,25 @@ class _Trial:
         self._last_env = env.unwrapped
         return env
 
-    def _is_first(self, trace: Trace) -> bool:
+    def _is_first(self, trace: Trace, rows: int | None = None) -> bool:
         """Whether this is the first seed's episode again, but for a renderer's noise."""
-        first, other = self.seeded(0), self.seeded(1)
+        first, other, trace = self.seeded(0)[:rows], self.seeded(1)[:rows], trace[:rows]
         if distance(first, trace, images=False):
             return False
         return distance(first, trace) <= RENDER_NOISE * distance(first, other)
 
-    def _resets_arrive(self) -> bool:
-        """Whether a second reset starts anew. Atari's wrapper for lives makes it a step instead."""
-        with self._open(self._config, 0, resets=1) as env:
-            inner = env.unwrapped
-            with mock.patch.object(inner, "reset", wraps=inner.reset) as reset:
-                env.reset(seed=0)
-        return reset.called
-
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
+
+
+class _Static(FrameTransform):
+    """Leaves nothing of a picture, so that not even a robust detector gives the same."""
+
+    def apply(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            rng = np.random.default_rng(sample.added["step"])
+            for name, frames in sample.frames.items():
+                sample.frames[name] = rng.integers(256, size=frames.shape, dtype=np.uint8)
 
 
 class _FixedActions(RandomPolicy):

@@ -101,6 +101,7 @@ def external_task(
         with builder.make(EnvConfig(pixels=False)) as env:
             space, facts = env.observation_space, _Facts.of(env)
             preprocessed = _visible_cameras(env)
+        with builder.make(EnvConfig(pixels=False)) as env:
             builder.frame_skip = _frame_skip(env)
     if facts.actions.shape is None:
         raise InputError(
@@ -237,9 +238,12 @@ def _visible_cameras(env: gym.Env) -> list[Camera]:
     """The images in what a user's wrappers give, which may be features of any form."""
     stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
     try:
-        return find_cameras(env.observation_space, stack=stack)
+        cameras, (obs, _) = find_cameras(env.observation_space, stack=stack), env.reset(seed=0)
+        for camera in cameras:
+            camera.read(obs)
     except InputError:
         return []
+    return cameras
 
 
 def _frame_skip(env: Any) -> int:
