@@ -90,8 +90,8 @@ class Runs:
                 bar.update(counted, "a random policy" if condition.baseline else label)
                 self._run(condition, numbers, bar.advance)
                 counted += max_steps * len(numbers)
-        first = self._rows[self._design.conditions[0], 0]
-        check_unchanged(self._folder / EPISODES, self._protocol, first)
+        first = self._rows[design.conditions[0], 0]
+        check_unchanged(self._folder / EPISODES, protocol, first, design.episodes)
         found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
         summary = {"format": FORMAT, "design": vars(design), **about, **found}
         files.write_json(self._folder / SUMMARY, summary)

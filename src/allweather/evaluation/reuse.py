@@ -43,7 +43,7 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
     return rows
 
 
-def check_unchanged(path: Path, protocol: Protocol, first: Row) -> None:
+def check_unchanged(path: Path, protocol: Protocol, first: Row, episodes: int) -> None:
     """Plays the first episode again after the last, and refuses scores that the order has shaped.
 
     That finds state which no short trial shows, in a policy, a factory or `preprocess`.
@@ -51,7 +51,7 @@ def check_unchanged(path: Path, protocol: Protocol, first: Row) -> None:
     findings = protocol.findings
     if not (unhashed(protocol) and findings.repeats):
         return
-    if not (findings.is_unchanged() and _replays(first, protocol)):
+    if not (findings.is_unchanged() and _replays(first, protocol, episodes)):
         raise InputError(
             "The first episode played otherwise after the others, so something in your code "
             "carries over between episodes, or draws from an unseeded generator. Reset it, freeze "
@@ -120,7 +120,7 @@ def _why_stale(
     if protocol.task.code or protocol.policy.code or sources["suites"]:
         asked = [row for row in rows if row_key(row)[0] in conditions and not row.get("baseline")]
         for row in asked[:1] + asked[1:][-1:]:
-            if not _replays(row, protocol):
+            if not _replays(row, protocol, 1 + max(one["episode"] for one in rows)):
                 return f"Episode {row['episode']} under {row['suite']} no longer plays as it did"
     return None
 
@@ -129,14 +129,15 @@ def _lacks_success_once(row: Row) -> bool:
     return row.get("success") is not None and "success_once" not in row
 
 
-def _replays(row: Row, protocol: Protocol) -> bool:
+def _replays(row: Row, protocol: Protocol, episodes: int) -> bool:
     """Plays a row's episode alone and, as a network may round otherwise there, in its batch."""
     condition, number = row_key(row)
     batch = protocol.findings.batch
     first = number - number % batch
-    for numbers in dict.fromkeys([range(number, number + 1), range(first, first + batch)]):
-        episodes = {numbers[one.index]: one for one in protocol.run(condition, numbers)}
-        new = protocol.row(condition, number, episodes[number])
+    together = range(first, min(first + batch, episodes))
+    for numbers in dict.fromkeys([range(number, number + 1), together]):
+        played = {numbers[one.index]: one for one in protocol.run(condition, numbers)}
+        new = protocol.row(condition, number, played[number])
         same_end = all(new.get(key) == row.get(key) for key in ("length", "success"))
         if same_end and math.isclose(new["return"], row["return"], rel_tol=1e-6):
             return True

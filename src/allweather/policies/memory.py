@@ -62,7 +62,7 @@ def _parts(value: Any, into_libraries: bool) -> Iterator[Any]:
     elif isinstance(value, Variable):
         yield value.get()
     elif isinstance(value, types.CellType):
-        if value != types.CellType():
+        if _is_filled(value):
             yield Variable.attribute(value, "cell_contents")
     elif isinstance(value, types.MethodType):
         yield from (value.__self__, value.__func__)
@@ -71,7 +71,11 @@ def _parts(value: Any, into_libraries: bool) -> Iterator[Any]:
     elif isinstance(value, types.FunctionType):
         yield from (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
         if is_users(value.__globals__):
-            yield from _globals(value.__globals__, set(_names(value.__code__)))
+            names = set(_names(value.__code__))
+            yield from _globals(value.__globals__, names)
+            for cell in value.__closure__ or ():
+                if _is_filled(cell) and _is_users_module(cell.cell_contents):
+                    yield from _globals(vars(cell.cell_contents), names)
     elif isinstance(value, gym.Env):
         yield getattr(value, "action_space", None)  # the rest is no part of a policy
     elif isinstance(value, type):
@@ -93,7 +97,7 @@ def _globals(variables: dict[str, Any], names: set[str]) -> Iterator[Variable]:
         value = variables[name]
         if not isinstance(value, types.ModuleType):
             yield Variable.item(variables, name)
-        elif is_users(vars(value)):
+        elif _is_users_module(value):
             yield from _globals(vars(value), names - {name})
 
 
@@ -102,6 +106,14 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and is_users(vars(value))
 
 
 def _is_users_class(kind: type) -> bool:
