@@ -53,6 +53,17 @@ def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
         aw.fit(small_data, tmp_path / "broken", steps=65, **options)
 
 
+def test_a_fit_of_fewer_steps_than_validations_resumes_alike(small_data, tmp_path, interrupt):
+    def validated(name):
+        aw.fit(small_data, tmp_path / name, steps=2, suites=["haze"], experts=2, **TINY)
+        return [row["updates"] for row in read_rows(tmp_path / name / "metrics.jsonl")]
+
+    interrupt(Trainer, "update", nth=2)
+    with pytest.raises(KeyboardInterrupt):
+        validated("broken")
+    assert validated("broken") == validated("unbroken") == [0, 1, 2]
+
+
 def test_a_fit_is_not_reused_after_its_suite_was_edited(small_data, tmp_path):
     suite = tmp_path / "mine.toml"
     options = {"out": tmp_path / "run", "steps": 1, "suites": [str(suite)], **TINY}

@@ -147,6 +147,7 @@ class Run:
             os.dup2(writing, 2)
             if file_size is not None:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (file_size, file_size))
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.alarm(300)  # a hang is a failure
             sys.addaudithook(count)
             status = main(line.split())

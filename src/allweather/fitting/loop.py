@@ -74,6 +74,8 @@ def train(fit: Fit, run: RunFolder, minutes: float | None, started: float) -> Co
         restore_checkpoint(saved, trainer, trainer.optimizer.parts)
         counters = Counters(**saved.config)
     run.rewind(counters.validations)
+    # Before its checkpoint, a resumed run has validated if that was due.
+    checked = counters.updates if counters.validations else None
     started -= counters.seconds
     last_checkpoint = time.monotonic()
     losses: list[torch.Tensor] = []
@@ -107,7 +109,8 @@ def train(fit: Fit, run: RunFolder, minutes: float | None, started: float) -> Co
         while not counters.finished:
             progress = budget_used()
             counters.finished = progress >= 1
-            due = progress >= fit.checks[min(counters.validations, len(fit.checks) - 1)]
+            check = fit.checks[min(counters.validations, len(fit.checks) - 1)]
+            due = counters.finished or (progress >= check and counters.updates != checked)
             bar.update(progress, validate(progress) if due else None)
             stopping = SAVE_AND_STOP.is_set()
             if due or stopping or time.monotonic() - last_checkpoint > SECONDS_BETWEEN_CHECKPOINTS:

@@ -73,6 +73,12 @@ class Processes:
         return variables
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Lets a full disk end the job, where `logging` would print a traceback and go on."""
+        raise
+
+
 class InProcess:
     """Runs each job as it is started, so that what was registered from Python is known to it."""
 
@@ -80,7 +86,9 @@ class InProcess:
 
     def start(self, job: Job) -> None:
         job.log = job.folder / LOG
-        with contextlib.closing(logging.FileHandler(job.log, encoding="utf-8")) as handler:
+        with contextlib.closing(
+            _LogFile(job.log, encoding="utf-8", errors="backslashreplace")
+        ) as handler:
             self._ended = [(job, attempt(job, handler))]
 
     def wait(self) -> Outcomes:
