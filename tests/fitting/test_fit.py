@@ -12,6 +12,7 @@ from allweather.core.files import read_rows
 from allweather.data.episodes import write_episodes
 from allweather.fitting.batches import CLEAN, allocate, build_mix, make_batch
 from allweather.fitting.data import DataSpec, load_split, open_files
+from allweather.fitting.mending import MenderFit
 from allweather.fitting.recipe import PRESETS
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import mask_iou, psnr
@@ -44,7 +45,7 @@ def test_a_resumed_fit_equals_an_unbroken_one(small_data, tmp_path, interrupt):
         return [row | {"seconds": 0} for row in read_rows(tmp_path / name / "metrics.jsonl")]
 
     unbroken = fit("unbroken")
-    interrupt(Trainer, "update", nth=44)
+    interrupt(MenderFit, "update", nth=44)
     with pytest.raises(KeyboardInterrupt):
         fit("broken")
     assert Weights.load(fit("broken"), "adapter").hash == Weights.load(unbroken, "adapter").hash
@@ -83,13 +84,13 @@ def test_a_fit_that_is_told_to_save_and_stop_loses_no_update(small_data, tmp_pat
 
 
 def test_a_budget_in_minutes(small_data, tmp_path, monkeypatch):
-    clock, update = [0.0], Trainer.update
+    clock, update = [0.0], MenderFit.update
 
     def one_second_update(*args):
         clock[0] += 1
         return update(*args)
 
-    monkeypatch.setattr(Trainer, "update", one_second_update)
+    monkeypatch.setattr(MenderFit, "update", one_second_update)
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     path = aw.fit(small_data, tmp_path, minutes=0.25, suites=["haze"], **TINY)
     assert aw.Adapter.load(path).provenance["budget"]["updates"] == 15
