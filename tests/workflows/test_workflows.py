@@ -7,7 +7,7 @@ import allweather as aw
 from allweather.core.files import file_hash, read_rows
 from allweather.core.seeds import episode_seed
 from allweather.data.episodes import EpisodeFile
-from allweather.fitting.trainer import Trainer
+from allweather.fitting.mending import MenderFit
 
 
 def test_collected_episodes_replay_exactly(small_data):
@@ -57,7 +57,7 @@ def test_harden_carries_on_and_leaves_an_adapter_and_a_report(tmp_path, interrup
         options = {"minutes": 0.05, "episodes": 2, "size": 32, "widths": (8, 8), "video": False}
         return aw.harden("cartpole-swingup", "random", out=tmp_path, **options)
 
-    interrupt(Trainer, "update", nth=1)
+    interrupt(MenderFit, "update", nth=1)
     with pytest.raises(KeyboardInterrupt):
         harden()
     collected = file_hash(tmp_path / "frames.h5")
@@ -67,7 +67,7 @@ def test_harden_carries_on_and_leaves_an_adapter_and_a_report(tmp_path, interrup
     assert (adapter.output, adapter.tasks) == ("restored", ("cartpole-swingup",))
     assert read_rows(tmp_path / "episodes.jsonl")[-1]["adapter_hash"] == adapter.hash
     assert result.report == tmp_path / "report.html"
-    assert result.verdict[0] in result.report.read_text()
+    assert result.decision in result.report.read_text().lower()
 
 
 @pytest.mark.parametrize("options", [{"minutes": 0}, {"suites": ["fog"]}, {"episodes": 0}])
