@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 MAX_CALLS = 2000
-_CELLS = (torch.gru_cell, torch.lstm_cell)  # `vmap` has no rule for them
+_CELLS = (torch.gru_cell, torch.lstm_cell)
 _LAYERS = (torch.conv2d, F.linear, *_CELLS)
 _DETACHING = (torch.detach, Tensor.detach)
 
@@ -38,21 +38,29 @@ class _Call(NamedTuple):
 
     def run(self, values: dict[int, Tensor]) -> None:
         """Adds its outputs to `values`, each of which has a batch axis in front."""
-        slots = [leaf.number for leaf in tree_leaves(self.arguments) if isinstance(leaf, _Slot)]
+        results = self._run_cell(values) if self.function in _CELLS else self._run_mapped(values)
+        values.update(zip(self.outputs, results, strict=True))
 
-        def once(*tensors: Tensor) -> list[Tensor]:
-            given = dict(zip(slots, tensors, strict=True))
-            args, kwargs = tree_map(
-                lambda leaf: given[leaf.number] if isinstance(leaf, _Slot) else leaf, self.arguments
-            )
+    def _run_mapped(self, values: dict[int, Tensor]) -> list[Tensor]:
+        def once(given: dict[int, Tensor]) -> list[Tensor]:
+            args, kwargs = tree_map_only(_Slot, lambda slot: given[slot.number], self.arguments)
             return _tensors(self.function(*args, **kwargs))
 
-        inputs = [values[slot] for slot in slots]
-        if self.function in _CELLS:
-            results = [*map(torch.stack, zip(*map(once, *inputs), strict=True))]
-        else:
-            results = torch.vmap(once)(*inputs)
-        values.update(zip(self.outputs, results, strict=True))
+        slots = [leaf.number for leaf in tree_leaves(self.arguments) if isinstance(leaf, _Slot)]
+        return torch.vmap(once)({slot: values[slot] for slot in slots})
+
+    def _run_cell(self, values: dict[int, Tensor]) -> list[Tensor]:
+        """`vmap` has no rule for a recurrent cell, so the batch joins the cell's own."""
+        (x, state, *weights), kwargs = self.arguments
+        count = len(values[0])
+
+        def rows(leaf: _Slot | Tensor) -> Tensor:
+            if isinstance(leaf, _Slot):
+                return values[leaf.number].flatten(0, 1)
+            return leaf.repeat(count, 1)
+
+        result = self.function(*tree_map(rows, (x, state)), *weights, **kwargs)
+        return [one.unflatten(0, (count, -1)) for one in _tensors(result)]
 
 
 class Recorder(TorchFunctionMode):
