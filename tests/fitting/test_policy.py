@@ -120,8 +120,8 @@ def replay_of(policy, data):
     return replay, [camera.name for camera in replay.cameras].index
 
 
-def way_of(path):
-    return load_weights(path).provenance["policy"]["loss"]
+def losses_of(path):
+    return load_weights(path).provenance["policy"]["losses"]
 
 
 def test_an_observation_comes_back_without_its_pictures():
@@ -171,7 +171,7 @@ def test_the_map_follows_a_crop_a_flip_and_grey(data):
 
 def test_a_map_that_does_not_hold_is_not_used(data, tmp_path):
     policy = Recurrent(lambda obs: np.sin(40 * obs["wrist"]))
-    assert way_of(aw.fit(data, tmp_path, policy=policy, steps=2, **TINY)) == "saliency"
+    assert losses_of(aw.fit(data, tmp_path, policy=policy, steps=2, **TINY)) == ["saliency"]
 
 
 def test_a_tape_runs_the_network_on_other_images_and_stops_at_a_sample():
@@ -197,8 +197,9 @@ def test_a_shipped_policy_is_read_through_its_foreground_stack(tmp_path):
     replay, rng = Replay(policy, EpisodeFile(path)), np.random.default_rng(0)
     reader = Reader(replay, 0, find_input_map(replay, 0, rng), rng)
     np.testing.assert_allclose(reader.chances, [1 / 3] * 3, atol=1e-4)
-    fitted = aw.fit(path, tmp_path / "run", policy="reference", steps=2, **TINY)
-    assert (way_of(fitted), aw.Adapter.load(fitted).output) == ("features", "foreground")
+    fitted = aw.fit(path, tmp_path / "run", policy="reference", steps=3, **TINY)
+    assert losses_of(fitted) == ["features", "saliency"]
+    assert aw.Adapter.load(fitted).output == "foreground"
 
 
 def test_an_error_is_laid_back_where_its_square_was_cut(data):
@@ -252,7 +253,7 @@ def test_a_policy_that_reads_nothing_or_fails_on_odd_frames_still_gets_its_fit(d
 
     for number, policy in enumerate([fussy, lambda obs: obs["joints"]]):
         path = aw.fit(data, tmp_path / str(number), policy=policy, steps=2, **TINY)
-        assert way_of(path) == "pixels"
+        assert losses_of(path) == []
 
 
 def test_what_cannot_be_fitted_for_is_refused(data, tmp_path):
@@ -278,7 +279,7 @@ def test_harden_fits_through_preprocess_unless_told_not_to(tmp_path):
     options = TINY | {"minutes": 0.01, "episodes": 1, "video": False, "masks": "none"}
     options |= {"preprocess": stacked_crops, "cameras": ["top"]}
     aw.harden(squares, policy, out=tmp_path / "on", **options)
-    assert way_of(tmp_path / "on") == "features"
+    assert "features" in losses_of(tmp_path / "on")
     aw.harden(squares, policy, out=tmp_path / "off", policy_loss=False, **options)
     assert "policy" not in load_weights(tmp_path / "off").provenance
     with pytest.raises(aw.InputError, match="Use `allweather harden`"):
@@ -303,4 +304,4 @@ def test_an_sb3_policy_of_two_cameras_is_fitted_through(data, tmp_path):
     replay, number = replay_of(model, data)
     rng = np.random.default_rng(0)
     assert [find_input_map(replay, number(name), rng).conv for name in ("top", "wrist")] == [0, 1]
-    assert way_of(aw.fit(data, tmp_path, policy=model, steps=4, **TINY)) == "features"
+    assert "features" in losses_of(aw.fit(data, tmp_path, policy=model, steps=4, **TINY))

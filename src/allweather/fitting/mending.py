@@ -98,7 +98,7 @@ class MenderFit(nn.Module):
     def update(self, step: int, progress: float) -> Tensor:
         rng = derive_rng(self.seed, "batch", step)
         streams = self._streams[rng.choice(len(self._streams), p=self._chances)]
-        taken = streams.step(self._shares, rng, self._stills)
+        taken = streams.step(self._shares, rng, self._stills)._replace(progress=progress)
         with autocast(self.device):
             mended = self.net.train()(taken.batch.x, taken.memory, gated=False)
         extra = [loss(streams, taken, mended) for loss in self._extra_losses]

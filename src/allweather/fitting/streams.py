@@ -50,6 +50,7 @@ class Step(NamedTuple):
         members: (B,): the streams' numbers.
         rows: (B,): where their frames lie in the data.
         entries: (B,): their places in the mix, in rising order.
+        progress: How far the fit has come, in [0, 1], for a loss that starts late.
     """
 
     batch: Batch
@@ -57,6 +58,7 @@ class Step(NamedTuple):
     members: Tensor
     rows: Tensor
     entries: Tensor
+    progress: float = 1.0
 
 
 class Streams(nn.Module):

@@ -291,14 +291,14 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
 def _study(
     plan: Plan, subject: Subject, files: Sequence[EpisodeFile]
 ) -> tuple[Plan, float, dict[str, Any]]:
-    """Adds the policy's loss, and takes the time off the budget, or it would eat the warm-up."""
+    """Adds the policy's losses, and takes the time off the budget, or it would eat the warm-up."""
     started, minutes = time.monotonic(), plan.minutes
-    way, loss = subject.study(files, plan.seed, plan.device, plan.recipe.steps, minutes)
+    found = subject.study(files, plan.seed, plan.device, plan.recipe.steps, minutes)
     seconds = time.monotonic() - started
     minutes = minutes and max(minutes - seconds / 60, minutes / 2)
-    losses = [*plan.extra_losses, loss] if loss else plan.extra_losses
+    losses = [*plan.extra_losses, *found.values()]
     plan = dataclasses.replace(plan, minutes=minutes, extra_losses=losses)
-    return plan, seconds, {"name": subject.policy.name, "loss": way, "seconds": seconds}
+    return plan, seconds, {"name": subject.policy.name, "losses": [*found], "seconds": seconds}
 
 
 def _describe_own_suites(names: Sequence[str]) -> dict[str, str]:

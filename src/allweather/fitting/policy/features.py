@@ -16,7 +16,9 @@ from allweather.fitting.policy.replay import Replay
 from allweather.fitting.policy.tape import Tape
 from allweather.fitting.streams import Step, Streams
 
-WEIGHT = 3.0
+WEIGHT = 4.0
+# It slows an update by a third or more, and does not repay that while the repair is still rough.
+START = 0.65
 TAPES = 8
 # What the policy may cost an update, in multiplications for each frame of the batch. A larger
 # network sees only some of the frames.
@@ -50,7 +52,9 @@ class Reader:
         outputs = tape(torch.stack([one.image for one, _ in self._tapes]).requires_grad_())
         if outputs:  # what cannot be differentiated fails now, and not in the fit
             torch.cat(outputs, 1).sum().backward()
-        self.spreads = [float((one - one.roll(1, 0)).detach().abs().mean()) for one in outputs]
+        self.spreads = [
+            float((one - one.roll(1, 0)).detach().norm(dim=1).mean()) for one in outputs
+        ]
 
     def distance(self, frames: Tensor, clean: Tensor, rng: np.random.Generator) -> Tensor:
         """Returns (B,) for (B, T, 3, H, W) stacks. It is about 1 between unrelated steps."""
@@ -60,7 +64,7 @@ class Reader:
             return tape(self._inputs(stacks).reshape(-1, *offset.shape) + offset.to(stacks))
 
         layers = zip(outputs(frames), outputs(clean), self.spreads, strict=True)
-        distances = [(a - b).abs().mean(1) / spread for a, b, spread in layers if spread > 0]
+        distances = [(a - b).norm(dim=1) / spread for a, b, spread in layers if spread > 0]
         return torch.stack(distances).mean(0).to(frames.device)
 
 
@@ -72,6 +76,8 @@ class FeatureLoss:
         self._sees_foreground = sees_foreground
 
     def __call__(self, streams: Streams, step: Step, mended: Mended) -> Tensor:
+        if step.progress < START:
+            return step.batch.x.new_zeros(len(step.rows))
         if self._sees_foreground:
             errors = mended.repair.foreground - step.batch.foreground
         else:

@@ -1,4 +1,4 @@
-"""The loss for a policy that is a black box: pixels count by how much its actions hang on them.
+"""The loss for any policy, even a black box: pixels count by how much its actions hang on them.
 
 A search blurs each quarter of a frame in turn, goes on into a quarter that changed the actions, and
 so closes in on what the policy looks at. A tiny network learns from the searches what such places

@@ -1,4 +1,4 @@
-"""Studying a policy before a fit, to find the loss that keeps what it reads."""
+"""Studying a policy before a fit, to find the losses that keep what it reads."""
 
 import contextlib
 import logging
@@ -85,8 +85,8 @@ class Subject:
         device: torch.device,
         steps: int,
         minutes: float | None,
-    ) -> tuple[str, ExtraLoss | None]:
-        """Returns the way that serves this policy, features, saliency or pixels, and its loss."""
+    ) -> dict[str, ExtraLoss]:
+        """Returns those of the losses "features" and "saliency" that this policy allows."""
         file, name = self._file(files), self.policy.name
         deadline = time.monotonic() + SEARCH_SHARE * 60 * minutes if minutes else math.inf
         searches = int(np.clip(steps // UPDATES_PER_SEARCH, MIN_SEARCHES, MAX_SEARCHES))
@@ -94,6 +94,7 @@ class Subject:
             "features": lambda replay: _feature_loss(replay, seed, device),
             "saliency": lambda replay: _saliency_loss(replay, seed, device, searches, deadline),
         }
+        losses = {}
         for way, make in ways.items():
             try:
                 with wrap_user_errors(f"Studying {name}"), self._replay(file) as replay:
@@ -102,9 +103,10 @@ class Subject:
                 log.info("No loss by %s: %s", way, error)
                 continue
             if loss:
-                return way, _on_task(loss, task_names(files), file.header.get("task"))
-        log.info("Nothing was found that %s reads, so all pixels count alike.", name)
-        return "pixels", None
+                losses[way] = _on_task(loss, task_names(files), file.header.get("task"))
+        if not losses:
+            log.info("Nothing was found that %s reads, so all pixels count alike.", name)
+        return losses
 
     def _file(self, files: Sequence[EpisodeFile]) -> EpisodeFile:
         """The first that is of the policy's task, or was collected by it, or else the first."""
@@ -127,7 +129,7 @@ def _feature_loss(replay: Replay, seed: int, device: torch.device) -> ExtraLoss 
                 readers[camera] = reader
     if not readers:
         return None
-    log.info("Fitting through the network of %s, to keep its features.", replay.policy.name)
+    log.info("The fit ends through the network of %s, to keep its features.", replay.policy.name)
     return FeatureLoss(readers, replay.sees_foreground)
 
 
@@ -143,7 +145,7 @@ def _saliency_loss(
         saliency = Saliency()
     saliency.learn(searches, rng)
     log.info(
-        "Fitting for %s as a black box: pixels count by what changed its actions in %d frames.",
+        "Pixels count by what changed the actions of %s in %d frames.",
         replay.policy.name,
         len(searches),
     )
