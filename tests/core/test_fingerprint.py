@@ -83,11 +83,11 @@ def test_an_installed_package_is_known_by_its_record(tmp_path, monkeypatch):
     for number, checksum in enumerate("aab"):
         site = tmp_path / str(number) / "site-packages"
         (site / "their_tools-1.0.dist-info").mkdir(parents=True)
-        (site / "theirs.py").touch()
-        record = f"theirs.py,sha256={checksum},0\n../bin/tool,sha256={number},9\n"
+        (site / "their_tools.py").touch()
+        record = f"their_tools.py,sha256={checksum},0\n../bin/tool,sha256={number},9\n"
         (site / "their_tools-1.0.dist-info/RECORD").write_text(record)
         monkeypatch.syspath_prepend(site)
-        hashes.append(module_hash("theirs"))
+        hashes.append(module_hash("their_tools"))
     assert hashes[0] == hashes[1] != hashes[2]
 
 

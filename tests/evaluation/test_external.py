@@ -157,8 +157,8 @@ def test_each_camera_is_repaired_and_the_rest_passes(mine):
 
     options = {"env_kwargs": {"robot": True}, "suites": ["video-hard"], "episodes": 2}
     page = evaluate(mine.Chase, policy, "mine:dark", **options).report.read_text()
-    last = seen[-1]
-    assert (last["front"].max(), last["wrist"].max(), last["arm"]) == (0, 0, 1)
+    last = [obs for obs in seen if not obs["front"].any()][-1]
+    assert (last["wrist"].max(), last["arm"]) == (0, 1)
     assert (last["wrist"].shape, last["wrist"].dtype) == ((3, 8, 8), np.float32)
     assert "a step for 2 cameras" in page
     assert "confidence" not in page

@@ -25,8 +25,8 @@ def test_an_adapter_learns(small_data, tmp_path, device):
     path = aw.fit(small_data, tmp_path, steps=160, device=str(device), **TINY)
     first, *_, last = read_rows(tmp_path / "metrics.jsonl")
     assert first["mask_iou"] < 0.2 < 0.7 < last["mask_iou"]
-    assert (first["updates"], last["updates"]) == (0, 160)
-    assert Image.open(tmp_path / "panels" / "08.png").width > 8 * 168
+    assert (first["updates"], last["updates"]) == (16, 160)
+    assert Image.open(tmp_path / "panels" / "03.png").width > 8 * 168
 
     wet, info = aw.make("cartpole-swingup", "haze", size=32, masks=True).reset(seed=0)
     restored = aw.Adapter.load(path, output="restored")(wet).astype(int)

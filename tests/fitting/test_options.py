@@ -124,7 +124,7 @@ def test_each_task_learns_its_own_mask(tmp_path):
 
 def test_a_specialist_stays_frozen_and_gives_the_first_experts_repair(tmp_path):
     data = write(tmp_path / "e.h5", masks=MASKS)
-    special = aw.fit(data, tmp_path / "special", **TINY)
+    special = aw.fit(data, tmp_path / "special", preset="moe", **TINY)
     path = aw.fit(data, tmp_path / "run", specialist=special, experts=2, **TINY)
     net, alone = (load_net(Weights.load(p, "adapter")) for p in (path, special))
     alone.monitor = None
@@ -146,7 +146,7 @@ def test_a_specialist_stays_frozen_and_gives_the_first_experts_repair(tmp_path):
 
 def test_a_specialist_has_one_expert(trained, tmp_path):
     data, first = trained
-    with pytest.raises(aw.InputError, match="must have one expert"):
+    with pytest.raises(aw.InputError, match="must be ACO-MoE with one expert"):
         aw.fit(data, tmp_path / "run", specialist=first, **TINY)
 
 

@@ -189,7 +189,8 @@ def corrupt_run(
 ) -> Tensor:
     """Turns stacked columns of `Frames` into the stacked images of a `Batch`, still 0 to 255.
 
-    `held` are the draws of the scene and of the severities, where those last from frame to frame.
+    `held` are the draws of the scene and of the weather, where those last from frame to frame. The
+    whole run gets the same further operators.
     """
     scene, weather = held or (draw, draw)
     clean, foreground, mask, degraded = stacked.tensor_split([3, 6, 7], dim=1)
@@ -205,7 +206,11 @@ def corrupt_run(
     else:
         x = clean = torch.where(scene.uniform(1, 1, 1) < recipe.foreground_share, foreground, clean)
 
-    extra = [(chain.modes[rng.integers(len(chain.modes))], chain.band) for chain in entry.then]
+    extra = []
+    for chain in entry.then:
+        count = len(chain.modes)
+        pick = int(count * weather.uniform()[0]) % count if held else rng.integers(count)
+        extra.append((chain.modes[pick], chain.band))
     for (operator, base), band in [(entry.mode, entry.band), *extra]:
         low, high = band or (base * (1 + side * recipe.severity_spread) for side in (-1, 1))
         severity = low + (high - low) * weather.uniform()

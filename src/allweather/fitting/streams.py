@@ -6,7 +6,7 @@ it will in use, at the cost of single frames. No gradient passes through that me
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,6 @@ class Step(NamedTuple):
     Attributes:
         members: (B,): the streams' numbers.
         rows: (B,): where their frames lie in the data.
-        entries: (B,): their places in the mix, in rising order.
         progress: How far the fit has come, in [0, 1], for a loss that starts late.
     """
 
@@ -57,7 +56,6 @@ class Step(NamedTuple):
     memory: Memory
     members: Tensor
     rows: Tensor
-    entries: Tensor
     progress: float = 1.0
 
 
@@ -98,7 +96,7 @@ class Streams(nn.Module):
         self._ahead = frames.ahead.cpu() if frames.ahead is not None else None
         # By stream: its row, its stride, the frames that it has left, and its entry.
         self.register_buffer("cursors", torch.zeros(count, 4, dtype=torch.long))
-        # By stream: the numbers that fix its view, its scene and its severities.
+        # By stream: the numbers that fix its view, its scene and its weather.
         self.register_buffer("held", torch.zeros(count, 3, _HELD))
         self.register_buffer("restored", torch.zeros(count, 3, *self.size, device=device))
         small = torch.zeros(count, 8, *shape.small_size(*self.size), device=device)
@@ -118,17 +116,16 @@ class Streams(nn.Module):
         stacked = self._view(frames, members, HeldDraws(held[:, 0]))
         is_grey = (stacked[:, :1] == stacked[:, 1:3]).flatten(1).all(1)
         generator = torch.Generator(self._device).manual_seed(int(rng.integers(2**63)))
-        numbers, counts = entries.unique_consecutive(return_counts=True)
-        runs = zip(numbers, *(part.split(counts.tolist()) for part in (stacked, held)), strict=True)
         parts = []
-        for number, run, table in runs:
+        for number, places in self._runs(entries.tolist()):
+            run, table = stacked[places], held[places]
             draw, lasting = Draws([generator], len(run)), map(HeldDraws, table[:, 1:].unbind(1))
             entry, draws = self._mix[number], (next(lasting), next(lasting))
             parts.append(corrupt_run(entry, run, self._recipe, draw, rng, stills, draws))
         stacked = torch.cat(parts)
         stacked[:, :3] = _grey_where(is_grey, stacked[:, :3])
         memory = Memory(self.restored[members], self.small[members])
-        return Step(Batch.of(stacked, task_numbers(frames)), memory, members, rows, entries)
+        return Step(Batch.of(stacked, task_numbers(frames)), memory, members, rows)
 
     def remember(self, members: Tensor, memory: Memory) -> None:
         """Keeps what the network made of a step, for those streams' next."""
@@ -143,6 +140,14 @@ class Streams(nn.Module):
         down, across = np.subtract(self.frames.full.shape[1:3], self.size).tolist()
         pads = [(x, across - x, y, down - y) for y, x in self._corners(members).tolist()]
         return torch.stack([F.pad(image, pad) for image, pad in zip(images, pads, strict=True)])
+
+    def _runs(self, entries: list[int]) -> Iterator[tuple[int, slice]]:
+        """Neighbours with one entry are corrupted together, unless each draws further operators."""
+        for number in dict.fromkeys(entries):
+            first, count = entries.index(number), entries.count(number)
+            length = 1 if self._mix[number].then else count
+            for start in range(first, first + count, length):
+                yield number, slice(start, start + length)
 
     def _corners(self, members: Tensor) -> np.ndarray:
         spare = np.subtract(self.frames.full.shape[1:3], self.size)

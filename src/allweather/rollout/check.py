@@ -261,7 +261,8 @@ class _FixedActions(RandomPolicy):
 def distance(a: Any, b: Any, images: bool = True) -> int:
     """Counts the values in which two observations, or lists of them, plainly differ.
 
-    >>> distance({"eye": np.uint8([0, 9, 200]), "time": 1}, {"eye": np.uint8([1, 0, 0]), "time": 2})
+    >>> first = {"eye": np.uint8([[0, 9, 200]]), "time": 1}
+    >>> distance(first, {"eye": np.uint8([[1, 0, 0]]), "time": 2})
     2
     """
     first, second = dict(_leaves(a)), dict(_leaves(b))
