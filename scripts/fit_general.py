@@ -1,6 +1,6 @@
 """Fits the adapter `general`, with a further loss through the first layers of a ResNet-18.
 
-    python scripts/fit_general.py general.h5 runs/general --minutes 60
+    python scripts/fit_general.py general.h5 runs/general --minutes 50
 
 The ResNet is timm's resnet18.a1_in1k (Apache-2.0), from the Hugging Face Hub.
 """
@@ -8,6 +8,8 @@ The ResNet is timm's resnet18.a1_in1k (Apache-2.0), from the Hugging Face Hub.
 import argparse
 import dataclasses
 import logging
+import shlex
+import sys
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -17,6 +19,7 @@ from torch.nn import functional as F
 
 from allweather.adapter.models.mender import Mended
 from allweather.compute.devices import autocast
+from allweather.core.provenance import COMMAND
 from allweather.fitting.streams import Step, Streams
 from allweather.workflows import fit
 
@@ -72,8 +75,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("out")
-    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--minutes", type=float, default=50)
     args = parser.parse_args()
+    COMMAND.set(shlex.join(["python", *sys.argv]))
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     settings = {"widths": (32, 48, 64, 96), "augment": True, "foreground_share": 0, "rate": 0.012}
     plan = fit.resolve(args.data, args.out, minutes=args.minutes, **settings)

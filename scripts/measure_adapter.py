@@ -3,7 +3,7 @@
     python scripts/measure_adapter.py dmc [SUITE...]
 
 For each task and suite, the policy runs behind the adapter for the first 100 steps of 12 episodes
-of evaluation seed 2026. A frame is bad if its mask's IoU is under 0.7.
+of evaluation seed 2026. A frame is bad if its mask's IoU is under 0.7. Each is repaired by itself.
 """
 
 import itertools

@@ -80,6 +80,12 @@ def small_data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def moe_file():
+    """The ACO-MoE adapter that 0.1.0 shipped as dmc."""
+    return Path(__file__).parent / "release" / "dmc.safetensors"
+
+
+@pytest.fixture(scope="session")
 def tiny_adapter():
     path = Path(__file__).parent / "formats" / "v1" / "adapter.safetensors"
     return aw.Adapter.load(path, output="restored", device="cpu")

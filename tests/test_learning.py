@@ -67,8 +67,6 @@ def test_a_guided_belief_learns_among_distractors_and_leaves_them_to_the_noise(s
 )
 def test_the_shipped_weights(task, least, tmp_path):
     floors = {"clean": 0.95, "vdcs": 0.92, "motion_blur": 0.75, "video-hard": 0.75}
-    if task == "finger-turn-hard":  # the adapter loses its small target under blur
-        del floors["motion_blur"]
     options = {"suites": list(floors), "episodes": 50, "seed": 2026, "video": False}
     result = aw.evaluate(task, "reference", "dmc", out=tmp_path, **options)
     assert result.score("clean").mean.value >= least

@@ -23,27 +23,27 @@ FRAMES = np.random.default_rng(0).integers(256, size=(5, 20, 30, 3), dtype=np.ui
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(tmp_path_factory, moe_file):
     path = tmp_path_factory.mktemp("onnx") / "dmc.onnx"
-    assert main(["export", "dmc", str(path)]) == 0
+    assert main(["export", str(moe_file), str(path)]) == 0
     return path
 
 
-def test_the_file_takes_any_batch_and_matches_pytorch(exported, walker_frames):
+def test_the_file_takes_any_batch_and_matches_pytorch(exported, moe_file, walker_frames):
     onnx.checker.check_model(exported)
     session, wet = onnxruntime.InferenceSession(exported), aw.Stream("vdcs", 0)(walker_frames)
     assert [(o.shape, o.type) for o in (session.get_inputs()[0], session.get_outputs()[0])] == [
         (["batch", 84, 84, 3], "tensor(uint8)")
     ] * 2
-    expected = aw.Adapter.load("dmc", device="cpu").outputs(wet)
+    expected = aw.Adapter.load(moe_file, device="cpu").outputs(wet)
     for count in (1, 7):
         frames, confidence = session.run(None, {"frames": wet[:count]})
         assert np.abs(frames.astype(int) - expected.foreground[:count]).max() <= 1
         assert confidence == pytest.approx(expected.confidence[:count], abs=1e-3)
 
 
-def test_an_exported_file_runs_in_onnx_runtime(exported, walker_frames, monkeypatch):
-    adapter, plain = (aw.Adapter.load(source, device="cpu") for source in (exported, "dmc"))
+def test_an_exported_file_runs_in_onnx_runtime(exported, moe_file, walker_frames, monkeypatch):
+    adapter, plain = (aw.Adapter.load(source, device="cpu") for source in (exported, moe_file))
     with monkeypatch.context() as patch:
         patch.setattr(adapter.restorer.inner._network, "step", None)
         assert adapter.with_confidence(walker_frames)[1].shape == (8,)
@@ -51,7 +51,7 @@ def test_an_exported_file_runs_in_onnx_runtime(exported, walker_frames, monkeypa
         with pytest.raises(aw.AllweatherError, match=r"pip install 'allweather\[onnx\]'"):
             aw.Adapter.load(exported)
     assert adapter.tasks == plain.tasks
-    assert adapter.hash != plain.hash == load_weights("dmc").hash
+    assert adapter.hash != plain.hash == load_weights(moe_file).hash
     assert np.abs(adapter(walker_frames).astype(int) - plain(walker_frames)).max() <= 1
     assert np.array_equal(adapter.outputs(FRAMES).restored, plain.outputs(FRAMES).restored)
 
@@ -84,10 +84,10 @@ def test_only_the_routed_expert_is_computed(tmp_path):
     assert session.run(None, {"frames": frames[:1]})[0].shape == (1, 20, 30, 3)
 
 
-def test_a_file_that_fails_the_parity_check_is_not_written(tmp_path, monkeypatch):
+def test_a_file_that_fails_the_parity_check_is_not_written(moe_file, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "to_unit", lambda x: x / 120 - 1)
     with pytest.raises(aw.AllweatherError, match="does not match PyTorch"):
-        aw.export("dmc", tmp_path / "a.onnx", output="restored")
+        aw.export(moe_file, tmp_path / "a.onnx", output="restored")
     assert not list(tmp_path.iterdir())
 
 
@@ -173,7 +173,7 @@ def test_loading_opens_one_session(exported, tmp_path, monkeypatch):
     assert opened == paths
 
 
-def test_only_our_own_exports_can_be_built_on(exported, tmp_path):
-    assert load_weights(exported).hash == load_weights("dmc").hash
+def test_only_our_own_exports_can_be_built_on(exported, moe_file, tmp_path):
+    assert load_weights(exported).hash == load_weights(moe_file).hash
     with pytest.raises(aw.InputError, match="someone else's restorer"):
         load_weights(negative(tmp_path / "n.onnx", "uint8", ["b", "h", "w", 3]))

@@ -100,9 +100,9 @@ def test_every_route_gives_the_same_frames(
 
 
 @pytest.mark.parametrize("side", [48, 168])
-def test_frames_of_another_size_keep_their_detail(side):
+def test_frames_of_another_size_keep_their_detail(side, moe_file):
     frame, info = aw.make("walker-walk", size=side, masks=True).reset(seed=0)
-    outputs = aw.Adapter.load("dmc").outputs(frame)
+    outputs = aw.Adapter.load(moe_file).outputs(frame)
     assert psnr(outputs.restored, frame) > 35  # scaling the repair itself gives 30
     assert psnr(outputs.foreground, info["foreground"]) > 29
     assert np.abs(outputs.foreground - outputs.restored * outputs.mask[..., None]).max() <= 0.5

@@ -87,7 +87,7 @@ def test_shipped_weights_are_small_and_say_how_they_were_made():
     for path in paths:
         kind = {"adapters": "adapter", "policies": "policy"}[path.parent.name]
         provenance = Weights.load(path, kind).provenance
-        assert provenance["command"].startswith("allweather ")
+        assert provenance["command"].startswith(("allweather ", "python scripts/fit_"))
         assert {"seed", "budget", "hardware"} <= set(provenance)
 
 

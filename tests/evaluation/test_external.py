@@ -227,7 +227,7 @@ def test_harden_without_masks(mine, monkeypatch):
         ({"masks": "none", "suites": ["video-hard"]}, "has no masks"),
         ({"masks": "none", "ablation": "mask-only"}, "need masks"),
         ({"batch_size": 10**9}, "Set --batch-size to"),
-        ({"init": "dmc", "experts": 3}, "init keeps its shape"),
+        ({"init": "robosuite", "experts": 3}, "init keeps its shape"),
         ({"policy": lambda obs: 0.5}, r"are Discrete\(2\); the policy gave 0.5"),
         ({"policy": "reference"}, "No reference policy"),
         ({"size": 32}, "has images in its observations"),

@@ -18,7 +18,7 @@ from allweather.data.episodes import write_episodes
 from allweather.fitting.batches import CLEAN, Batch, build_mix
 from allweather.fitting.data import Frames
 from allweather.fitting.harm import SHUT, Trials
-from allweather.fitting.losses import ERROR_FLOOR, gate_error, pixel_error, structure_error
+from allweather.fitting.losses import ERROR_FLOOR, gate_error, pixel_error
 from allweather.fitting.mending import MenderFit, with_variants
 from allweather.fitting.recipe import PRESETS, resolve_recipe
 from allweather.fitting.streams import Streams
@@ -69,9 +69,6 @@ def test_the_losses_by_hand():
     for error, loss in ((0.1, np.log1p(np.exp(-1))), (0.4, np.log1p(np.exp(1)))):
         found = gate_error(torch.ones(1), clean + error, clean + 0.2, clean, one)
         assert found == pytest.approx(np.log(4) * loss, rel=1e-4)
-    texture = 8 * torch.rand(1, 3, 16, 16)
-    assert structure_error(texture + 0.3, texture) == pytest.approx(0, abs=1e-6)
-    assert structure_error(clean, texture) == pytest.approx(1, abs=0.02)
 
 
 def test_a_stream_follows_its_episode_and_starts_without_memory():
@@ -127,6 +124,12 @@ def test_the_gate_is_lowered_until_nothing_is_harmed():
     assert trials(clean=(0, 0.1, 9.0), rain=helps).safe_lowering() == SHUT
     scores = trials(clean=(0, 0.1, -1.0), rain=helps).metrics(0)
     assert (scores["input_psnr"], scores["restored_psnr"]) == pytest.approx((20, 40), abs=1e-3)
+
+
+def test_clean_frames_get_a_margin_where_that_is_cheap():
+    touched = (0, 0.006, 1.0)  # 50 dB, 53 at a lowering of 0.5, and 56 at 1
+    assert trials(clean=touched, rain=(0.2, 0.02, 9.0)).safe_lowering() == 1
+    assert trials(clean=touched, rain=(0.2, 0.02, 1.0)).safe_lowering() == 0
 
 
 def test_a_fit_that_is_too_short_says_so_and_changes_nothing(data, tmp_path, caplog):

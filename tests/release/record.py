@@ -19,6 +19,7 @@ import torch
 
 import allweather as aw
 
+DMC = str(Path(__file__).absolute().with_name("dmc.safetensors"))  # as 0.1.0 shipped it
 SEEDS = (0, 1, 2026)
 SUITES = ["clean", "vdcs", "vdcs-release", "rain@0.9", "unseen", "camera", "color-hard", "storm"]
 SUITES += ["video-easy", "video-uniform", "video-diverse", "video-hard+vdcs"]
@@ -120,9 +121,9 @@ def frames():
         env = aw.make("walker-walk", suite, scene, masks=True, state=True)
         found |= {f"walker-walk {suite} {seed}": play(env, seed, 2) for seed in SEEDS}
     for output in ("foreground", "restored", "masked"):
-        env = aw.Adapt(aw.make("walker-walk", "vdcs"), aw.Adapter.load("dmc", output))
+        env = aw.Adapt(aw.make("walker-walk", "vdcs"), aw.Adapter.load(DMC, output))
         found[f"walker-walk behind {output}"] = play(env, 0, 2)
-    adapter = aw.Adapter.load("dmc", "restored")
+    adapter = aw.Adapter.load(DMC, "restored")
     for seed in SEEDS:
         found[f"room {seed}"] = play(aw.Corrupt(stacked_room(), "vdcs"), seed)
         env = aw.Adapt(aw.Corrupt(stacked_room(), "vdcs"), adapter, fallback="hold", threshold=1)
@@ -136,7 +137,7 @@ def rows():
         found[f"toy-dot {seed}"] = evaluation(f"toy-{seed}", "toy-dot", "random", seed=seed)
         options = {"suites": ["vdcs", "video-hard"], "env_kwargs": {"side": 32}, "seed": seed}
         found[f"room {seed}"] = evaluation(f"room-{seed}", room, blind, **options)
-    found["success"] = evaluation("success", stacked_room, blind, "dmc", metric="success")
+    found["success"] = evaluation("success", stacked_room, blind, DMC, metric="success")
     found["pendulum"] = evaluation("pendulum", "Pendulum-v1", "random", size=32, max_steps=3)
     return found
 
@@ -155,8 +156,8 @@ def control():
     """Here and below, rounding is magnified, so runs agree only on one kind of processor."""
     task, options = "cartpole-swingup", {"frames": 60, "episode_steps": 10}
     found = {
-        "reference": evaluation("reference", task, "reference", "dmc", suites=["video-easy+vdcs"]),
-        "room": evaluation("seeing", stacked_room, seeing, "dmc", severities=[0.5]),
+        "reference": evaluation("reference", task, "reference", DMC, suites=["video-easy+vdcs"]),
+        "room": evaluation("seeing", stacked_room, seeing, DMC, severities=[0.5]),
         "collect": episode_file(aw.collect(task, "reference", "cartpole.h5", **options)),
     }
     options = {"minutes": 0.02, "episodes": 1, "video": False, "batch_size": 2, "widths": (4, 4)}
@@ -182,7 +183,11 @@ def arms():
 def fitting():
     data = aw.collect("toy-dot", "random", "toy.h5", frames=200, episode_steps=9)
     options = {"steps": 12, "batch_size": 4, "suites": ["vdcs", "video-hard", "color-hard"]}
-    fits = {"compact": {}, "experts": {"preset": "paper", "widths": (4, 8), "experts": 2}}
+    # A flag that only ACO-MoE has selects it.
+    fits = {
+        "compact": {"experts": 1},
+        "experts": {"preset": "paper", "widths": (4, 8), "experts": 2},
+    }
     found = {}
     for name, settings in fits.items():
         adapter = aw.fit(data, name, **options, **settings)
@@ -199,21 +204,21 @@ def footage():
     for seed in range(6):
         Image.fromarray(env.reset(seed=seed)[0]).save(f"clean/{seed}.png")
     aw.corrupt_files("clean", "wet", fps=10)
-    aw.restore("wet", "dry", "dmc", fps=10)
-    aw.restore("wet", "tiled", "dmc", scale=1, tile=32)
+    aw.restore("wet", "dry", DMC, fps=10)
+    aw.restore("wet", "tiled", DMC, scale=1, tile=32)
     found = {
         name: summary(np.array(Image.open(path)) for path in sorted(Path(name).glob("*.png")))
         for name in ("wet", "dry", "tiled")
     }
-    return found | {"scores": aw.score("clean", "dmc", "scores", frames=6).rows}
+    return found | {"scores": aw.score("clean", DMC, "scores", frames=6).rows}
 
 
 def training():
     runs = {agent: (agent, "toy-dot", {"suite": "vdcs"}) for agent in AGENTS}
     runs["distill"] = "distill", "toy-dot", {}
     runs["guided"] = "belief", "toy-dot", {"suite": "video-diverse", "guide": "simulator"}
-    runs["adapted"] = "drqv2", "toy-dot", {"suite": "vdcs", "adapter": "dmc", "size": 84}
-    runs["room"] = "drqv2", room, {"suite": "vdcs", "adapter": "dmc", "size": 32}
+    runs["adapted"] = "drqv2", "toy-dot", {"suite": "vdcs", "adapter": DMC, "size": 84}
+    runs["room"] = "drqv2", room, {"suite": "vdcs", "adapter": DMC, "size": 32}
     runs["discrete"] = "dreamerv3", room, {"env_kwargs": {"discrete": True}, "size": 32}
     found = {}
     for name, (agent, task, options) in runs.items():
@@ -236,7 +241,7 @@ PARTS = PORTABLE | {part.__name__: part for part in (control, arms, fitting, foo
 def record(part):
     """Returns one part as JSON would give it back. It writes to the current folder."""
     text = json.dumps(PARTS[part](), default=lambda value: value.tolist())
-    return json.loads(text.replace(f'"{__name__}:', '"record:'))
+    return json.loads(text.replace(f'"{__name__}:', '"record:').replace(DMC, "dmc"))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ SHUT = 1000.0
 LOWERINGS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the gate's logit
 # In dB: the least for clean frames, the most that a corruption may lose, and the least mean gain.
 MIN_CLEAN, MAX_LOSS, MIN_GAIN = 48.0, 0.1, 0.1
+# Other rooms need a margin: clean frames get this, where it costs the mean gain no more than that.
+GOOD_CLEAN, MAX_COST = 56.0, 0.2
 MAX_FRAMES = 96  # for each entry and size
 
 
@@ -65,14 +67,21 @@ class Trials:
             self._shown[name] = batch, mended
 
     def safe_lowering(self) -> float:
-        """The least lowering of the gate at which nothing is harmed, or `SHUT` if nothing gains."""
-        before = self._psnr(SHUT)
+        """The lowering of the gate at which nothing is harmed, or `SHUT` if nothing gains."""
+        before, chosen, first_gain = self._psnr(SHUT), SHUT, None
         for lowering in LOWERINGS:
             after = self._psnr(lowering)
             gains = [after[name] - before[name] for name in after if name != "clean"] or [math.inf]
-            if after.get("clean", math.inf) >= MIN_CLEAN and min(gains) >= -MAX_LOSS:
-                return lowering if np.mean(gains) >= MIN_GAIN else SHUT
-        return SHUT
+            clean, gain = after.get("clean", math.inf), np.mean(gains)
+            if clean < MIN_CLEAN or min(gains) < -MAX_LOSS:
+                continue
+            first_gain = gain if first_gain is None else first_gain
+            if gain < max(MIN_GAIN, first_gain - MAX_COST):
+                break
+            chosen = lowering
+            if clean >= GOOD_CLEAN:
+                break
+        return chosen
 
     def metrics(self, lowering: float) -> dict[str, Any]:
         """Mean PSNRs leave clean frames out, whose input is exact."""
@@ -99,11 +108,16 @@ class Trials:
         return contact_sheet(columns)
 
     def _psnr(self, lowering: float) -> dict[str, float]:
-        """The mean over each entry's frames, which are capped at 60 dB."""
+        """The mean over each entry's frames, which are capped at 60 dB.
+
+        Clean frames pool their errors, or a few that are spoilt would hide among the exact ones.
+        """
         scores = {}
         for name, rows in self._terms.items():
             logit, ee, ec, cc = torch.cat(rows, 1)
             gate = opening(logit - lowering)
             error = (ee + gate * ec + gate**2 * cc).clamp(min=1e-6)
+            if name == "clean":
+                error = error.mean()
             scores[name] = -10 * error.log10().mean().item()
         return scores

@@ -23,7 +23,7 @@ from allweather.fitting.batches import CLEAN, MixEntry, harder_mix
 from allweather.fitting.data import Frames
 from allweather.fitting.harm import MAX_FRAMES, SHUT, Trials, play
 from allweather.fitting.loop import MAX_MONITOR_FRAMES, MONITOR_SHARE, learn_monitor
-from allweather.fitting.losses import gate_error, pixel_error, structure_error
+from allweather.fitting.losses import gate_error, pixel_error
 from allweather.fitting.recipe import Recipe
 from allweather.fitting.streams import Step, Streams
 from allweather.fitting.validation import mask_iou, psnr
@@ -164,8 +164,6 @@ class MenderFit(nn.Module):
         restored = mended.repair.restored
         losses = pixel_error(restored, clean, weight)
         losses = losses + GATE_WEIGHT * gate_error(mended.gate_logit, restored, x, clean, weight)
-        if self.recipe.structure_weight:
-            losses = losses + self.recipe.structure_weight * structure_error(restored, clean)
         if self._mask_weight:
             terms = 0, self._mask_weight, self._mask_weight
             losses = losses + repair_loss(mended.repair, clean, foreground, mask, terms=terms)

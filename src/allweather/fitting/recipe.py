@@ -45,7 +45,6 @@ class Recipe(Architecture):
         augment: Also changes the frames' colours and speed, so that other rooms look familiar.
         side: The short side at which a Mender reads the weather, unless the frames are smaller.
         detail: The width of a Mender's network at the frames' own size, or 0 for none.
-        structure_weight: How much a Mender's loss on edges and texture counts.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         crop: Frames with over twice the pixels of a square of this side are corrupted whole and
             then cropped to it. None keeps them whole.
@@ -75,7 +74,6 @@ class Recipe(Architecture):
     augment: bool = False
     side: Annotated[int, Interval(ge=16, le=512)] = 96
     detail: Annotated[int, Interval(ge=0, le=256)] = 16
-    structure_weight: Annotated[float, Interval(ge=0, le=100)] = 0.0
     fixed_pixels: bool = True
     crop: Annotated[int, Ge(16)] | None = None
     task_heads: bool = False
@@ -167,7 +165,7 @@ MOE_ONLY = (
     *("experts", "unshuffle", "shared_trunk", "decoder_convs", "decoder_gain"),
     *("task_heads", "specialist", "ablation", "favour_hard", "crop"),
 )
-MENDER_ONLY = ("augment", "side", "detail", "structure_weight")
+MENDER_ONLY = ("augment", "side", "detail")
 
 
 def choose_preset(preset: str, settings: Mapping[str, Any]) -> str:
