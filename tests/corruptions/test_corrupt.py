@@ -13,8 +13,8 @@ from allweather.corruptions.operators import OPERATORS
 from allweather.media.frames import to_tensor
 
 NAMES = list(OPERATORS)
-# Dropped frames need a sequence.
-each_operator = pytest.mark.parametrize("name", [n for n in NAMES if n != "dropped_frames"])
+ON_STILLS = [name for name in NAMES if not OPERATORS[name].needs_sequence]
+each_operator = pytest.mark.parametrize("name", ON_STILLS)
 
 
 @each_operator
@@ -98,7 +98,8 @@ def test_global_generators_are_left_alone(walker_frames):
     assert states() == before
 
 
-@pytest.mark.parametrize("name", [n for n in NAMES if n not in ("jpeg", "dropped_frames")])
+# Zoom blur grows towards the edge, so a wide frame has more of it.
+@pytest.mark.parametrize("name", [n for n in ON_STILLS if n not in ("jpeg", "zoom_blur")])
 @pytest.mark.parametrize("size", [(32, 32), (95, 127), (720, 1280)])
 def test_damage_is_alike_at_each_size(name, size):
     def damage(height, width, frames):

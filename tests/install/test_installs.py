@@ -78,6 +78,13 @@ def test_beside_lerobot(folder):
     env.run("python -c 'import allweather.media.video, av, lerobot.datasets.lerobot_dataset'")
 
 
+def test_with_the_robot_learning_stack(folder):
+    packages = ["lerobot[dataset]", "minari[create]", "gym-pusht", "pymunk<7", "pytest"]
+    env = Environment(folder, "3.12", [*packages, f"{ROOT}[openpi]"])
+    env.run("pip install --no-deps openpi-client")  # it would lower NumPy
+    env.run(f"SDL_VIDEODRIVER=dummy python '{Path(__file__).with_name('robot_stack.py')}'")
+
+
 def test_beside_openpi_client(folder):
     env = Environment(folder, "3.11", ["openpi-client", TESTED_TORCH])
     assert "openpi-client" in env.install_and_use("[onnx]")

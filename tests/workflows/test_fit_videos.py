@@ -103,7 +103,8 @@ def test_imported_masks_follow_their_frames_at_any_shape(caplog):
 
 
 def stored(videos, masks=None, size=None, max_frames=None):
-    footage = recordings.FootageSplit(Path(videos), masks, size, max_frames, 0)
+    found = recordings.media.find_recordings(Path(videos), recordings.mask_folder(masks))
+    footage = recordings.FootageSplit(found, masks, size, max_frames, 0)
     footage.write(Path("frames.h5"))
     return footage, *episodes(".")
 

@@ -173,18 +173,18 @@ COMMANDS = {
         positional={"run": "RUN"},
     ),
     "corrupt": Command(
-        "Corrupt a video, an image or a folder of them",
+        "Corrupt a video, an image, a folder or a robot dataset",
         output.show_files,
         positional={"source": "IN", "out": "OUT"},
         function="allweather:corrupt_files",
     ),
     "restore": Command(
-        "Repair a video, an image or a folder of them with an adapter",
+        "Repair a video, an image, a folder or a robot dataset",
         output.show_files,
         positional={"source": "IN", "out": "OUT"},
     ),
     "score": Command(
-        "Measure how well an adapter repairs footage",
+        "Rank faults for a policy, or measure an adapter, on recordings",
         output.show_footage_scores,
         positional={"videos": "IN"},
     ),

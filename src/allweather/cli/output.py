@@ -99,10 +99,14 @@ def show_probe(scores: Mapping[str, Any]) -> None:
 def show_files(outcome: Outcome) -> None:
     """Prints what was done, and raises if any file failed."""
     from allweather.workflows.file_plan import record_path
+    from allweather.workflows.map_dataset import RECORD
 
     frames = _count(outcome.frames, "frame")
     if len(outcome.written) == 1:
-        print(f"Saved {outcome.written[0]} ({frames}) and {record_path(outcome.written[0])}.")
+        (path,) = outcome.written
+        print(
+            f"Saved {path} ({frames}) and {path / RECORD if path.is_dir() else record_path(path)}."
+        )
     elif outcome.written:
         print(f"Saved {len(outcome.written)} files ({frames}), each with a .jsonl record.")
     if outcome.kept:

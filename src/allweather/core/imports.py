@@ -16,12 +16,15 @@ _PACKAGE = str(Path(__file__).parent.parent)
 _SOURCES = {
     "av": "av",
     "huggingface_hub": "'allweather[hub]'",
+    "lerobot": "lerobot",
+    "msgpack": "'allweather[openpi]'",
     "onnx": "'allweather[onnx]'",
     "onnxruntime": "'allweather[onnx]'",
     "sb3_contrib": "sb3-contrib",
     "stable_baselines3": "'allweather[sb3]'",
     "submitit": "'allweather[slurm]'",
     "tensorboard": "'allweather[tensorboard]'",
+    "websockets": "'allweather[openpi]'",
 }
 
 

@@ -46,6 +46,10 @@ class Draws:
         """Returns `make(draws, *args)`: in a sequence, the same while the operator stays active."""
         return make(self, *args)
 
+    def delayed(self, o: Tensor, steps: Tensor, most: int) -> Tensor:
+        """In a sequence, returns the frames that this was given `steps` ago, or else its first."""
+        return o
+
 
 class StreamDraws(Draws):
     """A CPU generator for each frame, so that no frame depends on what else is in its batch."""
@@ -67,14 +71,26 @@ class SegmentDraws(StreamDraws):
         super().__init__([seed])
         self._seed = seed
         self._layouts: dict[Hashable, Tensor] = {}
+        self._step = 0
+        # By step: the frames of these draws, and of those that repeat them.
+        self._past: dict[int, Tensor] = {}
+        self._past_of_repeats: dict[int, Tensor] = {}
 
     def held(self, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         if (make, args) not in self._layouts:
             self._layouts[make, args] = make(StreamDraws([derive_seed(self._seed, "held")]), *args)
         return self._layouts[make, args]
 
+    def delayed(self, o: Tensor, steps: Tensor, most: int) -> Tensor:
+        past = self._past
+        past[self._step] = o.clone()
+        for step in [s for s in past if s < self._step - most or past[s].shape != o.shape]:
+            del past[step]
+        return past[min(step for step in past if step >= self._step - int(steps))].clone()
+
     def mark(self) -> None:
-        """Remembers how far the draws have come."""
+        """Starts a step, and remembers how far the draws have come."""
+        self._step += 1
         self._mark = self._generators[0].get_state(), self.elapsed
 
     def since_mark(self) -> "SegmentDraws":
@@ -82,7 +98,7 @@ class SegmentDraws(StreamDraws):
         draws = SegmentDraws(self._seed)
         state, draws.elapsed = self._mark
         draws._generators[0].set_state(state)
-        draws._layouts = self._layouts
+        draws._layouts, draws._step, draws._past = self._layouts, self._step, self._past_of_repeats
         return draws
 
 

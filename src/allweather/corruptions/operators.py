@@ -176,6 +176,11 @@ _BUILT_IN = (
     *VDCS,
     *UNSEEN,
     *CAMERA,
+    _operator("robot_benchmarks:zoom_blur", 0.5),
+    _operator("robot_benchmarks:glass_blur", 0.5),
+    _operator("robot_benchmarks:water_drops", 0.6),
+    _operator("robot_benchmarks:scan_lines", 0.5),
+    _operator("robot_benchmarks:latency", 0.5, moves=True, needs_sequence=True),
 )
 OPERATORS = {operator.name: operator for operator in _BUILT_IN}
 

@@ -18,6 +18,7 @@ from allweather.core.progress import progress
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import Suite, get_suite
+from allweather.evaluation.action_shift import ShiftProtocol
 from allweather.fitting.recordings import MOTION_THRESHOLD, Background
 from allweather.media.panels import grid, panel
 from allweather.media.recordings import Span, digest, shrunk, spread_runs
@@ -25,7 +26,7 @@ from allweather.media.recordings import Span, digest, shrunk, spread_runs
 MAX_PSNR = 60.0
 _SIGMA, _RADIUS = 1.5, 5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
-_METRICS = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
+METRICS = ("psnr", "ssim", "moving_psnr", "moving_ssim", "flicker")
 _LUMA = np.array([0.299, 0.587, 0.114])
 FORMAT = 1
 SCORES = "scores.jsonl"
@@ -69,8 +70,8 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self._totals = dict.fromkeys(_METRICS, 0.0)
-        self._counts = dict.fromkeys(_METRICS, 0)
+        self._totals = dict.fromkeys(METRICS, 0.0)
+        self._counts = dict.fromkeys(METRICS, 0)
         self._last: np.ndarray | None = None
 
     def add(self, frame: np.ndarray, clean: np.ndarray, moving: np.ndarray, follows: bool) -> None:
@@ -120,7 +121,7 @@ def list_conditions(suites: Sequence[str]) -> list[tuple[str, Suite]]:
 
 @dataclasses.dataclass(frozen=True)
 class FootageProtocol:
-    """An adapter, and the frames that it is to meet. Those depend on the other fields only.
+    """Any adapter, and the frames that it is to meet. Those depend on the other fields only.
 
     Attributes:
         side: The short side that frames are scaled down to, if any.
@@ -128,7 +129,7 @@ class FootageProtocol:
     """
 
     spans: Sequence[Span]
-    adapter: Adapter
+    adapter: Adapter | None
     suites: Sequence[str]
     seed: int
     side: int | None = None
@@ -139,8 +140,8 @@ class FootageProtocol:
     def settings(self) -> dict[str, Any]:
         """What tells these scores from others of the same suites."""
         return {
-            "adapter": self.adapter.name,
-            "adapter_hash": self.adapter.hash,
+            "adapter": self.adapter and self.adapter.name,
+            "adapter_hash": self.adapter and self.adapter.hash,
             "footage_hash": digest(f"{s.recording.hash} {s.start} {s.stop}" for s in self.spans),
             "seed": self.seed,
             "size": self.side,
@@ -151,8 +152,8 @@ class FootageProtocol:
     def run(self) -> tuple[list[dict[str, Any]], list[list[np.ndarray]]]:
         """Returns a row for each condition, and its comparisons over one run of frames."""
         conditions = list_conditions(self.suites)
-        adapter = self.adapter.with_output("restored").with_scale(self.scale)
-        restorers = [adapter.stream() for _ in conditions]
+        adapter = self.adapter and self.adapter.with_output("restored").with_scale(self.scale)
+        restorers = [adapter.stream() for _ in conditions] if adapter else []
         streams = [Stream(alone, fixed_pixels=self.fixed_pixels) for _, alone in conditions]
         tallies = [(Tally(), Tally()) for _ in conditions]
         pictures: list[list[np.ndarray]] = [[] for _ in conditions]
@@ -167,16 +168,19 @@ class FootageProtocol:
                 for i, (_, alone) in enumerate(conditions):
                     if not follows:
                         streams[i].reset(derive_seed(self.seed, "score", alone.name, number))
+                    if restorers and not follows:
                         restorers[i].reset()
                     # The truth moves with the frame where the camera shakes.
                     seen, truth = streams[i].step(clean, {"clean": clean, "mask": moving})
-                    repaired = restorers[i](seen)
-                    for tally, frame in zip(tallies[i], (seen, repaired), strict=True):
+                    shown = {alone.name: seen}
+                    if restorers:
+                        shown["with the adapter"] = restorers[i](seen)
+                    for tally, frame in zip(tallies[i], shown.values(), strict=False):
                         tally.add(frame, truth["clean"], truth["mask"], follows)
                     if not number:
-                        captions = alone.name, "with the adapter", "original"
-                        shown = zip((seen, repaired, truth["clean"]), captions, strict=True)
-                        pictures[i].append(grid([[panel(*pair, PANEL_WIDTH) for pair in shown]]))
+                        shown["original"] = truth["clean"]
+                        row = [panel(frame, name, PANEL_WIDTH) for name, frame in shown.items()]
+                        pictures[i].append(grid([row]))
                 bar.advance()
         rows = [
             {
@@ -184,7 +188,7 @@ class FootageProtocol:
                 "suite": suite,
                 "corruption": alone.name,
                 "without": without.scores(),
-                "with": adapted.scores(),
+                "with": adapted.scores() if adapter else None,
                 "moving_share": float(np.mean(shares)),
                 "suite_hash": get_suite(suite).hash(self.fixed_pixels),
                 **shared,
@@ -219,9 +223,14 @@ def write_scores(
     protocol: FootageProtocol,
     provenance: Mapping[str, Any],
     training: Sequence[Span] = (),
+    shifts: ShiftProtocol | None = None,
 ) -> None:
     """Stores the scores, and all else that their page shows. `training` is what a fit learnt."""
+    shifted = shifts.run([alone for _, alone in list_conditions(protocol.suites)]) if shifts else []
     rows, pictures = protocol.run()
+    if shifts:
+        for row, sides in zip(rows, shifted, strict=True):
+            row |= {side: row[side] | scores for side, scores in sides.items()} | shifts.settings()
     for number, loop in enumerate(pictures):
         first, *rest = map(Image.fromarray, loop)
         with replacing(example_path(folder, number)) as scratch:

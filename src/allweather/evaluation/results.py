@@ -12,7 +12,7 @@ from allweather.evaluation.clips import Filming
 from allweather.evaluation.film import watching
 from allweather.evaluation.latency import measure_latency
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
-from allweather.evaluation.reuse import check_unchanged, kept_rows
+from allweather.evaluation.reuse import check_unchanged, kept_rows, mark_finished
 from allweather.evaluation.statistics import Metric
 from allweather.evaluation.steps import (
     MAX_EPISODES,
@@ -95,6 +95,7 @@ class Runs:
         found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
         summary = {"format": FORMAT, "design": vars(design), **about, **found}
         files.write_json(self._folder / SUMMARY, summary)
+        mark_finished(self._folder / EPISODES)
 
     def _missing(self) -> Iterator[tuple[Condition, list[int]]]:
         """Yields batches. Conditions alternate, so that a stopped run has pairs."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import InputError
+from allweather.core.fingerprint import partial_hash
 from allweather.corruptions.suites import get_suite
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, Row, row_key
 from allweather.rollout.check import fingerprint
@@ -29,8 +30,11 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
         "environment": None if unhashed(protocol) else fingerprint(protocol.task, protocol.config),
         "policy": protocol.policy.code,
         "suites": {c.suite: code for c in conditions if (code := get_suite(c.suite).code)},
+        # A stopped run of a user's code carries on while this stays the same.
+        "unfinished": _code_and_state(protocol) if unhashed(protocol) else None,
     }
-    stored = files.read_json(file) if (file := path.with_name(SOURCES)).exists() else sources
+    file = path.with_name(SOURCES)
+    stored = files.read_json(file) if file.exists() else sources | {"unfinished": None}
     files.check_format(file, stored.get("format"), FORMAT)
     if rows and (reason := _why_stale(rows, protocol, conditions, stored, sources)):
         log.info("%s, so the old results moved to %s.", reason, _set_aside(path))
@@ -41,6 +45,13 @@ def kept_rows(path: Path, protocol: Protocol, conditions: Sequence[Condition]) -
     files.write_json(file, sources)
     files.write_rows(path, rows)  # without any half-written last row
     return rows
+
+
+def mark_finished(path: Path) -> None:
+    """From now on, rows that came from a user's code are not taken up again."""
+    file = path.with_name(SOURCES)
+    if (stored := files.read_json(file)).get("unfinished"):
+        files.write_json(file, stored | {"unfinished": None})
 
 
 def check_unchanged(path: Path, protocol: Protocol, first: Row, episodes: int) -> None:
@@ -57,6 +68,14 @@ def check_unchanged(path: Path, protocol: Protocol, first: Row, episodes: int) -
             "carries over between episodes, or draws from an unseeded generator. Reset it, freeze "
             f"it or seed it, or else pass --unseeded. The rows are in {_set_aside(path)}."
         )
+
+
+def _code_and_state(protocol: Protocol) -> str | None:
+    task, adapter = protocol.task, protocol.adapter
+    parts = [protocol.policy.state_hash(), *([adapter.hash or adapter.code] if adapter else [])]
+    if not all(parts) or task.unseeded:
+        return None
+    return partial_hash(parts, fingerprint(task, protocol.config))
 
 
 def _set_aside(path: Path) -> Path:
@@ -102,7 +121,8 @@ def _why_stale(
     stored: dict[str, Any],
     sources: dict[str, Any],
 ) -> str | None:
-    if part := unhashed(protocol):
+    is_resumed = sources["unfinished"] and stored.get("unfinished") == sources["unfinished"]
+    if (part := unhashed(protocol)) and not is_resumed:
         return f"The {part}'s code may have changed"
     for part in ("environment", "policy"):
         if stored.get(part) != sources[part]:
@@ -117,7 +137,9 @@ def _why_stale(
         return "`fallback` has changed"
     if protocol.metric == "success_once" and any(map(_lacks_success_once, rows)):
         return "The episodes do not tell of success at any step"
-    if protocol.task.code or protocol.policy.code or sources["suites"]:
+    if not protocol.findings.repeats:
+        log.warning("No seed fixes the policy, so it is taken on trust to be the same as before.")
+    elif is_resumed or protocol.task.code or protocol.policy.code or sources["suites"]:
         asked = [row for row in rows if row_key(row)[0] in conditions and not row.get("baseline")]
         for row in asked[:1] + asked[1:][-1:]:
             if not _replays(row, protocol, 1 + max(one["episode"] for one in rows)):

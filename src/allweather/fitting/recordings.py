@@ -51,14 +51,13 @@ class FootageSplit:
 
     def __init__(
         self,
-        videos: Path,
+        recordings: Sequence[Recording],
         masks: StrPath | None,
         side: int | None,
         max_frames: int | None,
         seed: int,
     ) -> None:
-        folder = None if masks is None or masks == "motion" else Path(masks)
-        recordings = media.find_recordings(videos, apart_from=folder)
+        folder = mask_folder(masks)
         self._mask_source = masks
         self._masks = _find_masks(folder, recordings) if folder else {}
         self.training, self.held_out, self.description = split(recordings, seed)
@@ -72,10 +71,10 @@ class FootageSplit:
         total = sum(span.length for span in self.training)
         affordable = max(DEFAULT_PIXELS * total // self._pixels(self.training), 2)
         max_frames = max_frames or min(DEFAULT_FRAMES, affordable)
-        self._runs = _sample(self.training, max_frames, RUN_LENGTH)
+        self._runs = self._sample(self.training, max_frames, RUN_LENGTH)
         if (count := sum(run.length for runs in self._runs.values() for run in runs)) < total:
             self.description += f" It learns from {count} of {total} frames (--max-frames)."
-        self._runs |= _sample(self.held_out, VALIDATION_FRAMES, VALIDATION_RUN_LENGTH)
+        self._runs |= self._sample(self.held_out, VALIDATION_FRAMES, VALIDATION_RUN_LENGTH)
         stored = [run for runs in self._runs.values() for run in runs]
         self.size = largest_size(self._sizes[run.recording] for run in stored)
         self._count = sum(run.length for run in stored)
@@ -125,6 +124,9 @@ class FootageSplit:
                 "rest of its episode, so it cannot be scored. Choose another output folder."
             )
 
+    def _sample(self, spans: Sequence[Span], count: int, length: int) -> dict[Span, list[Span]]:
+        return sample_runs(spans, count, length)
+
     def _choose_sizes(self, recordings: Sequence[Recording]) -> dict[Recording, Size]:
         counts: collections.Counter[Size] = collections.Counter()
         for span in self.training:
@@ -167,7 +169,11 @@ class FootageSplit:
             )
 
 
-def _sample(spans: Sequence[Span], count: int, length: int) -> dict[Span, list[Span]]:
+def mask_folder(masks: StrPath | None) -> Path | None:
+    return None if masks is None or masks == "motion" else Path(masks)
+
+
+def sample_runs(spans: Sequence[Span], count: int, length: int) -> dict[Span, list[Span]]:
     """Returns the runs to store of each span. Those that touch are joined."""
     if sum(span.length for span in spans) <= count:
         return {span: [span] for span in spans}

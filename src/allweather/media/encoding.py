@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from allweather.media.video import (
     RGB_MATRIX,
     file_url,
     open_container,
+    open_video,
     video_stream,
 )
 
@@ -53,7 +55,7 @@ LOSSLESS = ".mkv"
 _MATROSKA = (".mkv", ".webm")
 
 
-def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
+def write_video(path: Path, footage: Footage, compact: bool = False, keyframes: int = 0) -> None:
     """Writes footage in place, with its timing, its colour tags and its original's audio.
 
     Args:
@@ -61,26 +63,59 @@ def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
             enough to lossless that noise survives.
         footage: At least one frame.
         compact: Compresses as usual instead, in 4:2:0 if the sides are even. No effect on .mkv.
+        keyframes: The most frames from one keyframe to the next, or 0 for the encoder's choice.
     """
-    av = require("av", "Video", "use images")
     suffix = path.suffix.lower()
     first = next(footage.frames)
-    try:
-        with contextlib.ExitStack() as stack:
-            output = av.open(file_url(path), "w", container_options=_options(suffix, footage))
-            stack.enter_context(output)
-            video = _Encoder(output, suffix, footage, first, compact)
-            audio = None
-            if footage.original:
-                source = stack.enter_context(open_container(footage.original))
-                audio = Audio(source, output, video.start, footage)
-            for frame in itertools.chain([first], footage.frames):
-                video.write(frame)
-                if audio:
-                    audio.write_until(frame.time)
-            video.write(None)
+    with _writing(path, footage) as output, contextlib.ExitStack() as stack:
+        video = _Encoder(output, suffix, footage, first, compact, keyframes)
+        audio = None
+        if footage.original:
+            source = stack.enter_context(open_container(footage.original))
+            audio = Audio(source, output, video.start, footage)
+        for frame in itertools.chain([first], footage.frames):
+            video.write(frame)
             if audio:
-                audio.finish()
+                audio.write_until(frame.time)
+        video.write(None)
+        if audio:
+            audio.finish()
+    if video.display_shape:
+        matroska.set_display_shape(path, video.display_shape)
+
+
+def join_videos(parts: Sequence[Path], original: Path, path: Path) -> None:
+    """Joins copies of consecutive parts of a video, without decoding them, and adds its audio."""
+    with (
+        open_video(original) as footage,
+        open_container(original) as source,
+        _writing(path, footage) as output,
+    ):
+        with open_container(parts[0]) as first:
+            stream = output.add_stream_from_template(first.streams.video[0])
+        audio = Audio(source, output, Fraction(0), footage)
+        for part in parts:
+            with open_container(part) as container:
+                for packet in filter(lambda packet: packet.size, container.demux(video=0)):
+                    # FFmpeg 7 reads 0 for the last frame of a part that starts late.
+                    packet.duration = packet.duration or round(1 / footage.fps / packet.time_base)
+                    time, packet.stream = packet.pts * packet.time_base, stream
+                    output.mux(packet)
+                    audio.write_until(time)
+        audio.finish()
+
+
+def pixel_format(size: Sequence[int], compact: bool) -> str:
+    """That of a lossy video with frames of (H, W)."""
+    return "yuv420p" if compact and size[0] % 2 == size[1] % 2 == 0 else "yuv444p"
+
+
+@contextlib.contextmanager
+def _writing(path: Path, footage: Footage) -> Iterator[Any]:
+    av, suffix = require("av", "Video", "use images"), path.suffix.lower()
+    try:
+        with av.open(file_url(path), "w", container_options=_options(suffix, footage)) as output:
+            yield output
     except av.FFmpegError as error:
         if isinstance(error, OSError):  # such as a full disk
             raise OSError(error.errno, error.strerror, str(path.parent)) from None
@@ -88,8 +123,6 @@ def write_video(path: Path, footage: Footage, compact: bool = False) -> None:
             f"Writing {footage.original or 'the frames'} as {suffix} in {path.parent} failed "
             f"({error.strerror}). Try another ending, such as .mkv."
         ) from None
-    if video.display_shape:
-        matroska.set_display_shape(path, video.display_shape)
 
 
 def _options(suffix: str, footage: Footage) -> dict[str, str]:
@@ -125,7 +158,13 @@ class _Encoder:
     """
 
     def __init__(
-        self, output: Any, suffix: str, footage: Footage, first: Frame, compact: bool
+        self,
+        output: Any,
+        suffix: str,
+        footage: Footage,
+        first: Frame,
+        compact: bool,
+        keyframes: int,
     ) -> None:
         from av.video.reformatter import VideoReformatter
 
@@ -146,11 +185,13 @@ class _Encoder:
                 footage.warn(f"AVI starts at zero, so times are {float(self.start):g} s less")
 
         options = codec.options | (codec.compact if compact else codec.faithful)
+        if keyframes:
+            options["g"] = str(keyframes)
         self._stream = stream = output.add_stream(codec.name, footage.fps, options)
         context = stream.codec_context
         context.height, context.width = height, width
         context.time_base = self._tick
-        context.pix_fmt = "yuv420p" if compact and height % 2 == width % 2 == 0 else "yuv444p"
+        context.pix_fmt = pixel_format((height, width), compact)
         if suffix == LOSSLESS:
             context.pix_fmt = "bgr0"
             self._colors = self._colors._replace(colorspace=RGB_MATRIX, color_range=FULL_RANGE)

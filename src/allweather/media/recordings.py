@@ -3,7 +3,7 @@
 import collections
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class Recording(NamedTuple):
         size: (H, W) of each, upright.
         fps: Frames a second. A folder's is taken to be `FOLDER_FPS`.
         white: The value of white, if it is made of images of more than 8 bits.
+        decode: Yields its frames, where they are only a part of the file, as in a dataset.
     """
 
     path: Path
@@ -52,6 +53,7 @@ class Recording(NamedTuple):
     fps: float
     hash: str
     white: int | None = None
+    decode: Callable[[], Iterator[np.ndarray]] | None = None
 
     def read(self, indices: Iterable[int], size: Size | None = None) -> Iterator[np.ndarray]:
         """Yields the frames at rising indices as (H, W, 3) uint8, scaled to `size` if given."""
@@ -60,11 +62,14 @@ class Recording(NamedTuple):
             for index in indices:
                 yield scale_frame(read_image(files[index], self.white), size or self.size)
             return
+        frames = enumerate(self.decode() if self.decode else self._decode_clip(size))
+        for index in indices:
+            pixels = next(frame for position, frame in frames if position == index)
+            yield scale_frame(pixels, size or self.size)
+
+    def _decode_clip(self, size: Size | None) -> Iterator[np.ndarray]:
         with open_clip(self.path, size, self.white) as footage:
-            frames = enumerate(footage.frames)
-            for index in indices:
-                pixels = next(frame.pixels for position, frame in frames if position == index)
-                yield scale_frame(pixels, size or self.size)
+            yield from (frame.pixels for frame in footage.frames)
 
 
 class Span(NamedTuple):

@@ -47,7 +47,11 @@ def read_frames(path: Path, size: Size | None = None) -> Iterator[np.ndarray]:
 
 @contextlib.contextmanager
 def open_video(
-    path: Path, size: Size | None = None, precise: bool = False, alpha: bool = False
+    path: Path,
+    size: Size | None = None,
+    precise: bool = False,
+    alpha: bool = False,
+    start: float = 0,
 ) -> Iterator[Footage]:
     """Opens a video that has at least one frame.
 
@@ -57,12 +61,16 @@ def open_video(
         precise: For frames that go back to YUV. FFmpeg's usual conversion to RGB, which other
             programs also show, rounds down by about one level, and each copy would be darker.
         alpha: Gives (H, W, 4) RGBA frames, as masks need.
+        start: Begins at the last keyframe that is no later than these seconds.
     """
     # Opening decodes a few frames, so the sizes are first read with every decoder barred.
     with open_container(path, codec_whitelist="none") as container:
         declared = video_stream(path, container).codec_context
         check_sides(path, declared.width, declared.height)
     with open_container(path) as container:
+        if start:
+            stream = video_stream(path, container)
+            container.seek(round(start / stream.time_base), stream=stream)
         yield _Reader(path, container, size, precise, alpha).footage
 
 

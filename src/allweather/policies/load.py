@@ -1,31 +1,40 @@
-"""`load_policy`, the policy around a user's code, and the check that a policy suits a task."""
+"""`load_policy`, and the check that a policy suits a task."""
 
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from annotated_types import Interval
 from pydantic import TypeAdapter
 
 from allweather.agents.registry import get_agent
 from allweather.compute.devices import pick_device
 from allweather.compute.weights import Weights, shipped_files, weights_file
-from allweather.core.errors import InputError
+from allweather.core.bounds import Count
+from allweather.core.errors import InputError, check_int
 from allweather.core.files import StrPath
-from allweather.core.fingerprint import source_hash
+from allweather.core.fingerprint import partial_hash, source_hash
 from allweather.core.imports import import_object, is_import
 from allweather.envs.make import TaskSource, find_task, is_variant, task_name
 from allweather.envs.mujoco import gl
 from allweather.envs.registry import base_name
 from allweather.envs.task import EnvConfig, Task, frame_size
+from allweather.policies.calling import CallOptions
+from allweather.policies.lerobot import Checkpoint, checkpoint_hash, find_checkpoint
 from allweather.policies.memory import reachable
+from allweather.policies.openpi import SCHEMES, Server
 from allweather.policies.sb3 import load_sb3
 from allweather.policies.user import wrap_callable
 from allweather.rollout.interface import Interface, InterfacedPolicy
 from allweather.rollout.policy import Policy, RandomPolicy
 
 PolicySource = StrPath | Policy | Callable[..., Any]
+
+TIMEOUT = 60.0
+
+Seconds = Annotated[float, Interval(ge=0.01, le=86_400)]
 
 
 def load_policy(
@@ -36,25 +45,35 @@ def load_policy(
     *,
     trust: bool = False,
     stochastic: bool = False,
+    chunk: Count | None = None,
+    instruction: str | None = None,
+    timeout: Seconds = TIMEOUT,
 ) -> Policy:
     """Loads a policy, which has `reset()` and `act(obs)`.
 
     Args:
         source: "reference" for the task's shipped policy; "random"; a run folder or its
-            `policy.safetensors`; a Stable-Baselines3 model or its zip; or your own function from
-            observation to action, or class or object with `reset` and `act`, given as itself or
-            as "module:name".
+            `policy.safetensors`; a Stable-Baselines3 model or its zip; a LeRobot checkpoint's
+            folder; "ws://HOST:PORT" for an openpi server; or your own function from observation to
+            action, or class or object with `reset` and one of `act`, `select_action` and `infer`,
+            given as itself or as "module:name".
         task: Needed by "reference" and "random". A policy made for another task is refused.
         device: auto, cpu, cuda or cuda:N.
         vecnormalize: The file from `VecNormalize.save` that goes with a Stable-Baselines3 policy.
         trust: Lets a Stable-Baselines3 file build objects outside the allowed set, such as a
-            features extractor of your own. That can run any code.
+            features extractor of your own, and a LeRobot checkpoint import code that it names.
+            That can run any code.
         stochastic: Samples a Stable-Baselines3 policy's actions, as `deterministic=False` does.
+        chunk: How many actions of each chunk are used before the policy is asked again. The
+            default is all, or a checkpoint's `n_action_steps`.
+        instruction: What the policy is told to do, in place of the observation's or the info's.
+        timeout: The seconds that a server may take to answer.
 
     >>> policy = load_policy("reference", task="walker-walk")
     >>> policy.spec.scene, policy.spec.size
     ('foreground', (84, 84))
     """
+    options = CallOptions(None if chunk is None else check_int("chunk", chunk, 1), instruction)
     name = None if task is None else task_name(task)
     path = Path(str(source)) if isinstance(source, str | os.PathLike) else None
     # No file is unpickled that was not named as a zip.
@@ -62,6 +81,7 @@ def load_policy(
     sb3 = sys.modules.get("stable_baselines3.common.base_class")  # whoever holds a model has it
     if is_zip or (sb3 and isinstance(source, sb3.BaseAlgorithm)):
         title = str(source) if path else type(source).__name__
+        options.refuse(title)
         statistics = None if vecnormalize is None else Path(vecnormalize)
         policy = load_sb3(
             path or source,
@@ -82,20 +102,31 @@ def load_policy(
     if isinstance(source, str) and source in ("reference", "random"):
         if task is None or name is None:
             raise InputError(f"Name the task too: load_policy({source!r}, task='walker-walk').")
+        options.refuse(source)
         if source == "random":
             return RandomPolicy(find_task(task).action_space)
         policy = _from_file(_reference(base_name(name)), source, device)
     elif path is None:
-        policy = wrap_callable(source)
+        policy = wrap_callable(source, options=options)
+    elif str(source).startswith(SCHEMES):
+        server = Server(str(source), timeout)
+        policy = wrap_callable(server, str(source), options)
+        policy.code = partial_hash(source, server.metadata, vars(options))
+    elif folder := find_checkpoint(path):
+        checkpoint = Checkpoint(folder, pick_device(device), chunk, trust)
+        policy = wrap_callable(checkpoint, str(source), CallOptions(instruction=instruction))
+        policy.hash = checkpoint_hash(folder, chunk, instruction)
     elif path.exists():
+        options.refuse(str(source))
         policy = _from_file(weights_file(path, "policy"), str(source), device)
     elif is_import(str(source)):
         gl.prepare()
-        policy = wrap_callable(import_object(str(source), "policy"), str(source))
+        policy = wrap_callable(import_object(str(source), "policy"), str(source), options)
     else:
         raise InputError(
-            f"There is no policy {str(source)!r}. Give reference, random, module:name, or the "
-            "path of a run folder, a policy file or a Stable-Baselines3 zip."
+            f"There is no policy {str(source)!r}. Give reference, random, module:name, "
+            "ws://HOST:PORT, or the path of a run folder, a policy file, a LeRobot checkpoint or a "
+            "Stable-Baselines3 zip."
         )
     # Another camera or fewer distractors are fair tests.
     if task and (made_for := policy.spec.task) and not is_variant(task, made_for):

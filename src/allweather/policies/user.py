@@ -5,8 +5,9 @@ import functools
 import inspect
 import logging
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 
 from allweather.core.errors import InputError
-from allweather.core.fingerprint import source_hash
+from allweather.core.fingerprint import partial_hash, source_hash
 from allweather.core.global_rngs import GlobalRngs
 from allweather.core.imports import wrap_user_errors
+from allweather.policies.calling import NO_OPTIONS, Caller, CallOptions, Queue, as_array
 from allweather.policies.memory import generators, reachable, reseed
 from allweather.policies.snapshot import Change, Snapshot
+from allweather.rollout.instructions import carrying, instruction_in
 from allweather.rollout.policy import Policy, PolicySpec, Rngs
-from allweather.wrappers.transform import Info, unstack
+from allweather.wrappers.transform import Info, stack, unstack
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ class _Episode:
     rngs: GlobalRngs
     training: list[torch.nn.Module]
     state: Any = None
+    queues: dict[int, Queue] = field(default_factory=lambda: defaultdict(deque))
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
@@ -53,19 +57,15 @@ class _Episode:
 class UserPolicy(Policy):
     """Calls a user's code, checks what it returns, and reports its errors in one line."""
 
-    def __init__(self, target: Any, name: str) -> None:
+    def __init__(self, target: Any, name: str, options: CallOptions = NO_OPTIONS) -> None:
         self.name = name
         self._target = target
-        # In a network, `act` is often an activation layer.
-        act = getattr(target, "act", None)
-        self._act = target if act is None or isinstance(act, torch.nn.Module) else act
-        if not callable(self._act):
-            raise InputError(
-                f"{name} is not a policy. Give a function from observation to action, or a class "
-                "or an object with `reset` and `act`."
-            )
+        self._caller = Caller(target, name, options)
+        self._first_actions: list[float] = []
         self._reset = _reset_method(target)
         self.code = source_hash(reachable(target, into_libraries=False))
+        if options != NO_OPTIONS:
+            self.code = partial_hash(self.code, vars(options))
         self._leaks = False  # whether a trial has shown that even its records are memory
         self._found = Snapshot(())
         self._before_episode = Snapshot(())
@@ -79,6 +79,7 @@ class UserPolicy(Policy):
             log.warning("The `spec` of %s is not an allweather.PolicySpec, and is ignored.", name)
 
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
+        self._caller.action_shape = actions.shape
         if isinstance(self._target, Policy):
             self._target.check_spaces(observations, actions)
 
@@ -104,6 +105,7 @@ class UserPolicy(Policy):
         self.finish(trial=True)
         self._leaks = leaks and repeats
         if repeats:
+            self._first_actions = apart[0].round(2).tolist()
             return []
         if not (self._reset or unseeded):
             raise InputError(
@@ -114,7 +116,19 @@ class UserPolicy(Policy):
         return [f"A seed does not fix the actions of {self.name}, so its scores do not repeat."]
 
     def read(self, obs: Any, infos: Sequence[Info]) -> Any:
-        return self._target.read(obs, infos) if isinstance(self._target, Policy) else obs
+        if isinstance(self._target, Policy):
+            return self._target.read(obs, infos)
+        if not any(map(instruction_in, infos)):
+            return obs
+        return stack([*map(self.instructed, unstack(obs), infos)])
+
+    def instructed(self, obs: Any, info: Info) -> Any:
+        return obs if isinstance(self._target, Policy) else carrying(obs, info)
+
+    def state_hash(self) -> str:
+        held = reachable(self._target, into_libraries=True)
+        weights = [one for one in held if isinstance(one, torch.nn.Parameter)]
+        return partial_hash(self.code, weights, self._first_actions)
 
     def step(self, obs: Any, state: Any, rng: Rngs) -> tuple[np.ndarray, Any]:
         result: Any
@@ -124,10 +138,11 @@ class UserPolicy(Policy):
                 if isinstance(self._target, Policy):
                     result = self._target.step(obs, episode.state, rng)
                 else:
-                    result = [self._act(one) for one in unstack(obs)], None
+                    members = enumerate(unstack(obs))
+                    result = [self._caller(one, episode.queues[i]) for i, one in members], None
         try:
             actions, episode.state = result if isinstance(result, tuple) else ()
-            batch = np.stack([_as_array(action) for action in actions])
+            batch = np.stack([as_array(action) for action in actions])
         except (TypeError, ValueError):
             batch = np.empty(0)
         if len(batch) != len(rng):
@@ -202,21 +217,22 @@ def _reset_method(target: Any) -> Callable[..., Any] | None:
     return _reset_method(target.__self__) if inspect.ismethod(target) else None
 
 
-def _as_array(action: Any) -> np.ndarray:
-    if isinstance(action, tuple) and any(part is None for part in action):
-        raise TypeError  # NumPy would make it a NaN
-    is_tensor = isinstance(action, torch.Tensor)
-    return np.asarray(action.detach().float().cpu() if is_tensor else action, np.float32)
-
-
-def wrap_callable(target: Any, name: str | None = None) -> Policy:
+def wrap_callable(
+    target: Any, name: str | None = None, options: CallOptions = NO_OPTIONS
+) -> Policy:
     """Returns a `Policy` for a function, a class or an object. Ours pass unchanged."""
     name = name or getattr(target, "__name__", type(target).__name__)
     if isinstance(target, type):
         with wrap_user_errors(f"Creating the policy {name}"), GlobalRngs(0):
             target = target()
+    if type(target).__module__.startswith("lerobot."):
+        raise InputError(
+            f"{name} is a LeRobot policy without its processors, so nothing would be normalised. "
+            "Give its checkpoint's folder instead."
+        )
     if not isinstance(target, Policy):
-        return UserPolicy(target, name)
+        return UserPolicy(target, name, options)
+    options.refuse(name)
     if type(target).__module__.startswith("allweather."):
         return target
     return UserPolicy(target, name if target.name == Policy.name else target.name)

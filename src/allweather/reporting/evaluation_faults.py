@@ -19,6 +19,7 @@ SHARED_FLAGS = {
     *("task", "policy", "backgrounds", "episodes", "seed", "size", "render", "video", "device"),
     *("batch", "metric", "vecnormalize", "env-kwargs", "max-steps", "masks", "cameras", "layout"),
     *("value-range", "preprocess", "stochastic", "trust", "shared-weather", "unseeded"),
+    *("chunk", "instruction", "policy-timeout"),
 }
 _ARROW = " →\N{NO-BREAK SPACE}"
 

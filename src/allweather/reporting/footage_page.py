@@ -9,8 +9,9 @@ import numpy as np
 
 from allweather.core.files import check_format, read_json, read_rows
 from allweather.core.runs import REPORT
-from allweather.evaluation.footage import FORMAT, MAX_PSNR, PAGE, SCORES, example_path
+from allweather.evaluation.footage import FORMAT, MAX_PSNR, METRICS, PAGE, SCORES, example_path
 from allweather.reporting.pages import embed, write_page
+from allweather.reporting.shift_ranking import has_shifts, shift_table, shift_verdict
 from allweather.reporting.tables import Entry, Table, grouped
 
 OUTPUTS = (SCORES, PAGE, REPORT)
@@ -40,9 +41,15 @@ class FootageScores:
         """Reads the scores in a folder from `score`, or from `fit` on videos."""
         rows = read_rows(folder / SCORES)
         check_format(folder / SCORES, rows[0].get("format") if rows else None, FORMAT)
-        return cls(rows, verdict(rows), folder / REPORT)
+        return cls(
+            rows, shift_verdict(rows) if has_shifts(rows) else verdict(rows), folder / REPORT
+        )
 
     def table(self) -> Table:
+        """Returns the ranking of faults if a policy was scored, or else `picture_table`."""
+        return shift_table(self.rows) if has_shifts(self.rows) else self.picture_table()
+
+    def picture_table(self) -> Table:
         """Returns each suite's operators and their mean, then clean frames."""
         lines: list[list[str | Entry]] = []
         for members, mean in _by_suite(self.rows):
@@ -63,7 +70,8 @@ def write_footage_page(folder: Path) -> FootageScores:
         "footage.html.jinja",
         page=page,
         **vars(result),
-        table=result.table(),
+        ranking=result.table() if has_shifts(rows) else None,
+        table=result.picture_table() if rows[0]["with"] else None,
         examples=[*examples[1:], examples[0]],  # clean frames come last, as in the table
     )
     return result
@@ -77,7 +85,7 @@ def _by_suite(rows: Sequence[Row]) -> Iterator[tuple[list[Row], Row]]:
 
     for suite, members in grouped(rows[1:], lambda row: row["suite"]).items():
         sides = {
-            side: {name: mean([row[side][name] for row in members]) for name in members[0][side]}
+            side: {name: mean([row[side][name] for row in members]) for name in METRICS}
             for side in ("without", "with")
         }
         yield members, {"suite": suite, "corruption": f"{suite}, mean", **sides}

@@ -21,6 +21,7 @@ from allweather.core.imports import wrap_user_errors
 from allweather.core.seeds import episode_seed
 from allweather.corruptions.suites import get_suite
 from allweather.envs.task import EnvConfig, Task
+from allweather.rollout.instructions import instruction_in
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import run_episodes
 from allweather.wrappers.transform import FrameTransform, Sample, Transform
@@ -75,7 +76,7 @@ def check_run(task: Task, config: EnvConfig, policy: Policy, batch: int = 1) -> 
         if batch > 1 and "independent" not in task.checked:
             task.checked["independent"] = trial.is_independent()
         batch = batch if task.checked.get("independent") else 1
-    unfixed = policy.check_episodes(trial.observations, task.unseeded)
+    unfixed = policy.check_episodes(lambda: trial.observations(policy), task.unseeded)
     repeats, warnings = not (unfixed or task.unseeded), (*findings.warnings, *unfixed)
     return dataclasses.replace(findings, batch=batch, repeats=repeats, warnings=warnings)
 
@@ -96,7 +97,9 @@ def fingerprint(task: Task, config: EnvConfig, policy: Policy | None = None) -> 
     sample += [float(f"{row['reward']:.3g}") for row in trace]
     if policy and policy.code and not policy.hash:
         policy.reset(seed=0)
-        sample += [np.round(policy.act(row["obs"]), 2).tolist() for row in trace]
+        sample += [
+            np.round(policy.act(policy.instructed(row["obs"], row)), 2).tolist() for row in trace
+        ]
         policy.finish(trial=True)
     return partial_hash(code, str(task.observation_space), str(task.action_space), sample)
 
@@ -192,10 +195,10 @@ class _Trial:
     def is_unchanged(self) -> bool:
         return self._is_first(self.play([0]))
 
-    def observations(self) -> list[Any]:
+    def observations(self, policy: Policy) -> list[Any]:
         """Returns what a policy might meet, from several episodes."""
         numbers = [n for n in range(SEEDS) if n < 2 or self._has_time()]
-        return [row["obs"] for number in numbers for row in self.seeded(number)]
+        return [policy.instructed(row["obs"], row) for n in numbers for row in self.seeded(n)]
 
     def play(
         self,
@@ -213,11 +216,11 @@ class _Trial:
                 seeds,
                 _FixedActions(self._task.action_space),
                 transforms=transforms,
-                record=lambda obs, info: {"obs": copy.deepcopy(obs)},
+                record=lambda obs, info: {"obs": copy.deepcopy(obs), "task": instruction_in(info)},
                 max_steps=steps or self._steps,
             )
             rows = {episode.index: episode.rows for episode in episodes}[0]
-        return [{"obs": row["obs"], "reward": row["rewards"]} for row in rows]
+        return [{"obs": row["obs"], "task": row["task"], "reward": row["rewards"]} for row in rows]
 
     def _open(self, seed: int, resets: int) -> gym.Env:
         env = open_episode(self._task, self._config, seed, resets)

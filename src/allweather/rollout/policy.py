@@ -74,6 +74,14 @@ class Policy(abc.ABC):
         """Makes what `step` is given from a batch of observations and their infos."""
         return obs
 
+    def instructed(self, obs: Any, info: Info) -> Any:
+        """Makes what `act` is given from one observation, and an info with an instruction."""
+        return obs
+
+    def state_hash(self) -> str | None:
+        """Identifies a policy that has no file, once `check_episodes` has tried it."""
+        return self.hash
+
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:  # noqa: B027
         """Raises an InputError if the policy knows that it does not suit these spaces."""
 

@@ -33,8 +33,16 @@ from allweather.envs.simulator import RenderMode
 from allweather.envs.task import EnvConfig, Task, frame_size, task_clips
 from allweather.fitting.data import IMAGES, DataSpec
 from allweather.media.frames import resize_masks
-from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
+from allweather.policies.load import (
+    TIMEOUT,
+    PolicySource,
+    Seconds,
+    load_policy,
+    policy_warnings,
+    suit_policy,
+)
 from allweather.rollout.check import Findings, check_run, fingerprint, open_episode
+from allweather.rollout.instructions import carrying
 from allweather.rollout.policy import Policy, ScriptPolicy
 from allweather.rollout.runner import Columns, Episode, Info, noisy_episodes
 from allweather.workflows.command import command
@@ -89,6 +97,9 @@ def resolve(
     preprocess: Preprocess | None = None,
     trust: bool = False,
     stochastic: bool = False,
+    chunk: Count | None = None,
+    instruction: str | None = None,
+    policy_timeout: Seconds = TIMEOUT,
     **env_options: Any,
 ) -> Plan:
     """Records clean frames and masks for `fit`, from a policy under action noise of many strengths.
@@ -116,8 +127,11 @@ def resolve(
         vecnormalize: The VecNormalize file of an SB3 zip.
         preprocess: Your own wrappers, as module:function from environment to environment. The
             policy sees what they give, and the camera's own frames are stored.
-        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        trust: Lets an SB3 file or a LeRobot checkpoint run code that it names.
         stochastic: Samples an SB3 policy's actions.
+        chunk: How many actions of each chunk are used before the policy is asked again.
+        instruction: What the policy is told to do, in place of the observation's or the info's.
+        policy_timeout: The seconds that a policy server may take to answer.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
     task = find_task(task, env_options, preprocess)
@@ -126,7 +140,17 @@ def resolve(
         raise InputError("Fixed tuples are for the built-in tasks. Leave `tuples` out.")
     if policy == "script" and not Path("script").exists():
         policy = ScriptPolicy(task.require_script())
-    policy = load_policy(policy, task, "cpu", vecnormalize, trust=trust, stochastic=stochastic)
+    policy = load_policy(
+        policy,
+        task,
+        "cpu",
+        vecnormalize,
+        trust=trust,
+        stochastic=stochastic,
+        chunk=chunk,
+        instruction=instruction,
+        timeout=policy_timeout,
+    )
     config = EnvConfig(
         suite=get_suite(tuples or "clean"),
         size=frame_size(size),
@@ -276,7 +300,7 @@ def _record_cameras(plan: Plan, spool: Spool, obs: Any, info: Info) -> dict[str,
         if plan.data.has_masks:
             mask = resize_masks(info["mask"][camera.name][None], frame.shape[:2])[0]
             row["masks"].append(spool.put(f"masks/{number}", mask))
-    return {**row, "observations": dump_observation(obs)}
+    return {**row, "observations": dump_observation(carrying(obs, info))}
 
 
 def _views(columns: Columns, spool: Spool) -> Views:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from allweather.corruptions.stream import Stream
 from allweather.corruptions.suites import get_suite
 from allweather.workflows.command import command
 from allweather.workflows.file_plan import FilePlan, Fps, White
-from allweather.workflows.map_files import FrameMap, Mapper
+from allweather.workflows.map_dataset import DatasetMapper
+from allweather.workflows.map_files import FrameMap, Mapper, Outcome
+from allweather.workflows.sources import dataset_to_rewrite
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +39,13 @@ def resolve(
     image_ending: str | None = None,
     compact: bool = False,
     overwrite: bool = False,
-) -> Mapper:
-    """Corrupts a video, an image or a folder of them, and records what each frame met.
+    cameras: Sequence[str] | None = None,
+) -> Mapper | DatasetMapper:
+    """Corrupts a video, an image, a folder or a robot dataset, and records what each frame met.
 
     Args:
-        source: A video, an image, or a folder, which is searched with its subfolders.
+        source: A video, an image, a LeRobot, robomimic or Minari dataset, or another folder, which
+            is searched with its subfolders.
         out: A file for a file, a folder for a folder. The ending picks the format: .mkv is
             lossless; .mp4, .mov, .webm and .avi are nearly so. Each output gets a record beside
             it, with .jsonl added to its name.
@@ -58,6 +63,7 @@ def resolve(
         compact: Writes small videos that any player opens, at the cost of smoothing the noise.
         overwrite: Replaces outputs that exist. Without it, a folder run keeps the outputs that it
             has already made, and carries on.
+        cameras: Those of a dataset. The default is every entry that is plainly a camera.
 
     Returns:
         The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
@@ -69,7 +75,6 @@ def resolve(
             "files have neither. Use vdcs, unseen, camera or an operator such as rain, or see it "
             "on a task with `allweather preview`."
         )
-    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
     stay_seconds = float(stay_seconds)
     # The sequences of one frame so far whose operator needs an earlier frame, with its name.
     unchanged: dict[str, str] = {}
@@ -103,7 +108,7 @@ def resolve(
                 "%s changed nothing in %s: a single image has no earlier frame to repeat. "
                 "Give a video, or a folder of frames with --fps.",
                 corruption,
-                f"{len(unchanged)} files" if len(unchanged) > 1 else name or files.source,
+                f"{len(unchanged)} files" if len(unchanged) > 1 else name or source,
             )
 
     settings = {
@@ -112,10 +117,17 @@ def resolve(
         "seed": seed,
         "stay_seconds": stay_seconds,
     }
-    if not (code := chosen.code):
-        return Mapper(files, make_map, settings, warn_if_unchanged)
-    settings["suite_code"] = code
-    return Mapper(files, make_map, settings, warn_if_unchanged, code_key="suite_code")
+    if code := chosen.code:
+        settings["suite_code"] = code
+    endings = {"video_ending": video_ending, "image_ending": image_ending}
+    if dataset := dataset_to_rewrite(source, cameras, fps, white=white, **endings):
+        return DatasetMapper(dataset, Path(out), make_map, settings, compact, overwrite, not code)
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
+    return Mapper(files, make_map, settings, warn_if_unchanged, "suite_code" if code else None)
 
 
-corrupt_files = command(resolve, Mapper.run)
+def run(plan: Mapper | DatasetMapper) -> Outcome:
+    return plan.run()
+
+
+corrupt_files = command(resolve, run)

@@ -31,9 +31,8 @@ from allweather.envs.task import EnvConfig, frame_size, task_clips
 from allweather.evaluation.outcome import Evaluation
 from allweather.evaluation.protocol import BASELINE, Protocol, plan_protocol, plan_severities
 from allweather.evaluation.results import FILES, Design, Runs
-from allweather.evaluation.reuse import unhashed
 from allweather.evaluation.statistics import Metric
-from allweather.policies.load import PolicySource, load_policy
+from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.reporting.evaluation_page import write_evaluation_page
 from allweather.workflows.command import command
 
@@ -85,6 +84,9 @@ def resolve(
     preprocess: Preprocess | None = None,
     trust: bool = False,
     stochastic: bool = False,
+    chunk: Count | None = None,
+    instruction: str | None = None,
+    policy_timeout: Seconds = TIMEOUT,
     **env_options: Any,
 ) -> Plan:
     """Scores a policy under each suite, without and with an adapter, and writes a report.
@@ -94,7 +96,8 @@ def resolve(
 
     Args:
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
-        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
+        policy: reference, random, a run folder, a policy file, an SB3 zip, a LeRobot checkpoint,
+            ws://HOST:PORT or module:name.
         adapter: A shipped adapter's name (dmc, robosuite), a file, a folder from fit or harden,
             hf:owner/name, or module:callable.
         suites: Such as vdcs, rain@0.9, unseen or video-hard+vdcs. Clean is always run.
@@ -127,8 +130,11 @@ def resolve(
         vecnormalize: The VecNormalize file of an SB3 zip.
         preprocess: Your own wrappers, as module:function from environment to environment. They
             come after the corruption and the adapter, which then work on the camera's own frames.
-        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        trust: Lets an SB3 file or a LeRobot checkpoint run code that it names.
         stochastic: Samples an SB3 policy's actions.
+        chunk: How many actions of each chunk are used before the policy is asked again.
+        instruction: What the policy is told to do, in place of the observation's or the info's.
+        policy_timeout: The seconds that a policy server may take to answer.
         **env_options: For your own environment, the fields of `EnvOptions`.
     """
     if video:
@@ -137,7 +143,17 @@ def resolve(
     if metric != "return" and task.has_success is False:
         raise InputError(f"{task.name} has no notion of success. Leave `metric` out.")
     # The policy comes first, as its module may register a suite.
-    policy = load_policy(policy, task, device, vecnormalize, trust=trust, stochastic=stochastic)
+    policy = load_policy(
+        policy,
+        task,
+        device,
+        vecnormalize,
+        trust=trust,
+        stochastic=stochastic,
+        chunk=chunk,
+        instruction=instruction,
+        timeout=policy_timeout,
+    )
     adapter = open_adapter(adapter, adapter_output, device, task.name)
     clips = task_clips(task.name, suites, backgrounds, split)
     env = EnvConfig(size=frame_size(size), render=render, clips=clips, fixed_pixels=fixed_pixels)
@@ -185,8 +201,9 @@ def run(plan: Plan) -> Evaluation:
         "warnings": [*protocol.warnings, *protocol.findings.warnings, *_caveats(plan)],
     }
     keep_freed_memory()
-    resumable = unhashed(protocol) is None
-    with open_run(plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=resumable):
+    with open_run(
+        plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=not protocol.task.unseeded
+    ):
         Runs(plan.out, protocol, design).complete(about | facts)
         write_evaluation_page(plan.out)
         return Evaluation.read(plan.out)

@@ -16,17 +16,21 @@ from allweather.adapter.backends.base import Output
 from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights, output_for
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.compute.weights import Weights
-from allweather.core.bounds import Minutes, Natural, checked
+from allweather.core.bounds import Count, Minutes, Natural, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, file_hash, read_json
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import Clips, clips_for
 from allweather.corruptions.suites import get_suite, suite_names
+from allweather.data.datasets.base import Dataset
+from allweather.data.datasets.find import find_dataset
 from allweather.data.episodes import EpisodeFile
+from allweather.evaluation.action_shift import ShiftProtocol
 from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_scores
 from allweather.fitting.batches import build_mix, split_stills
 from allweather.fitting.data import DataSpec, load_by_size, load_split, open_files, task_names
+from allweather.fitting.datasets import DatasetSplit
 from allweather.fitting.loop import Fit, train
 from allweather.fitting.mending import ExtraLoss, MenderFit
 from allweather.fitting.moe import MoeFit
@@ -40,18 +44,21 @@ from allweather.fitting.recipe import (
     log_recipe,
     resolve_recipe,
 )
-from allweather.fitting.recordings import FootageSplit
+from allweather.fitting.recordings import FootageSplit, mask_folder
 from allweather.fitting.trainer import Trainer, check_memory
 from allweather.fitting.validation import Validation, headline, write_routing
 from allweather.media.frames import MAX_SIDE, MIN_SIDE
-from allweather.policies.load import PolicySource, load_policy
+from allweather.media.recordings import find_recordings
+from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.reporting.footage_page import OUTPUTS, write_footage_page
 from allweather.workflows.command import command
 from allweather.workflows.score import check_outside
+from allweather.wrappers.cameras import Names
 
 log = logging.getLogger(__name__)
 
 MAX_CLIPS = 1024
+REPLAYED_EPISODES, REPLAYED_STEPS = 4, 50
 CONFIGS = ("config.json", "harden.json")
 
 Data = StrPath | DataSpec | Sequence[StrPath | DataSpec]
@@ -84,9 +91,13 @@ def resolve(
     masks: StrPath | None = None,
     size: Annotated[int, Interval(ge=MIN_SIDE, le=MAX_SIDE)] | None = None,
     max_frames: Annotated[int, Ge(2)] | None = None,
+    cameras: Sequence[str] | None = None,
     policy: PolicySource | None = None,
     vecnormalize: StrPath | None = None,
     trust: bool = False,
+    chunk: Count | None = None,
+    instruction: str | None = None,
+    policy_timeout: Seconds = TIMEOUT,
     minutes: Minutes | None = None,
     suites: Sequence[str] = ("vdcs",),
     backgrounds: StrPath | None = None,
@@ -99,7 +110,8 @@ def resolve(
     """Trains an adapter on collected frames or on clean footage. The same call resumes it.
 
     Args:
-        data: Episode files from `collect`. Their frames may differ in size.
+        data: Episode files from `collect`, whose frames may differ in size; or one LeRobot,
+            robomimic or Minari dataset, which is then taken as `videos` are.
         out: The run folder, for the adapter, `metrics.jsonl` and the picture panels. Required.
         videos: Clean footage, in place of `data`: a video, a frame folder, or a folder of either.
             Whole episodes are held out, and scored in `report.html` and `scores.jsonl`.
@@ -109,10 +121,14 @@ def resolve(
             their own size, up to a short side of 480.
         max_frames: For `videos`: the most frames to learn from, in runs spread evenly. The default
             is 2000, or fewer where they are large.
-        policy: The policy to fit for, whose features or actions are then kept: reference, a run
-            folder, a policy file, an SB3 zip, or module:name. It is left as it is.
+        cameras: Those of a dataset. The default is every entry that is plainly a camera.
+        policy: The policy to fit for, whose features or actions are then kept, as in `evaluate`.
+            It is left as it is.
         vecnormalize: The VecNormalize file of an SB3 zip.
-        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        trust: Lets an SB3 file or a LeRobot checkpoint run code that it names.
+        chunk: How many actions of each chunk are used before the policy is asked again.
+        instruction: What the policy is told to do, in place of the observation's or the info's.
+        policy_timeout: The seconds that a policy server may take to answer.
         minutes: A budget in time for the training, in place of one in steps.
         suites: The corruptions to learn. Clean frames are always among them.
         backgrounds: A folder of clips for video suites, of which only the training split is
@@ -131,6 +147,10 @@ def resolve(
         raise InputError("Name the run folder with --out.")
     if (data is None) == (videos is None):
         raise InputError("Give either --data, from `allweather collect`, or --videos.")
+    if dataset := _find_dataset(data, videos, cameras):
+        if masks is not None:
+            raise InputError(f"--masks is for videos, and {dataset.path} is a dataset. Drop it.")
+        data, videos = None, dataset.path
     if videos is None and (masks, size, max_frames) != (None, None, None):
         raise InputError("--masks, --size and --max-frames are for --videos. Drop them.")
     if videos is not None:
@@ -139,8 +159,10 @@ def resolve(
     recipe = resolve_recipe(preset, settings)
     if videos is not None and recipe.model == "mender" and "augment" not in settings:
         recipe = dataclasses.replace(recipe, augment=True)
-    if policy is None and (vecnormalize or trust):
-        raise InputError("--vecnormalize and --trust are for --policy. Drop them.")
+    if policy is None and (vecnormalize or trust or chunk or instruction):
+        raise InputError(
+            "--vecnormalize, --trust, --chunk and --instruction are for --policy. Drop them."
+        )
     if policy is not None and recipe.model != "mender":
         raise InputError("ACO-MoE learns from pixels alone. Drop --policy, or use a Mender.")
     if minutes is not None and recipe.steps != PRESETS[preset].steps:
@@ -152,7 +174,18 @@ def resolve(
     is_footage = videos is not None or any("recordings" in file.header for file in files)
     subject = None
     if policy is not None:
-        subject = Subject(load_policy(policy, _sole_task(specs), device, vecnormalize, trust=trust))
+        subject = Subject(
+            load_policy(
+                policy,
+                _sole_task(specs),
+                device,
+                vecnormalize,
+                trust=trust,
+                chunk=chunk,
+                instruction=instruction,
+                timeout=policy_timeout,
+            )
+        )
         output = output or output_for(subject.policy.spec.scene or "full")
     output = output or ("foreground" if has_masks and not is_footage else "restored")
     if files and "degraded" in files[0].shapes:
@@ -163,7 +196,11 @@ def resolve(
     source: Sequence[EpisodeFile] | FootageSplit | None
     source = files if len(files) == len(specs) else None
     if videos is not None:
-        source = FootageSplit(Path(videos), masks, size, max_frames, seed)
+        if dataset:
+            source = DatasetSplit(dataset, size, max_frames, seed)
+        else:
+            found = find_recordings(Path(videos), mask_folder(masks))
+            source = FootageSplit(found, masks, size, max_frames, seed)
         check_outside(out, Path(videos))
         specs = [DataSpec(source.size, has_masks)]
     if recipe.task_heads and not all(spec.task for spec in specs):
@@ -191,6 +228,18 @@ def stored_model(folder: Path) -> dict[str, str]:
     stored = [read_json(path) for name in CONFIGS if (path := folder / name).exists()]
     recipes = [one["config"] for one in stored if one.get("job") in ("fit", "harden")]
     return {"model": recipes[0].get("model", "moe")} if recipes else {}
+
+
+def _find_dataset(data: Data | None, videos: StrPath | None, cameras: Names) -> Dataset | None:
+    given = videos or data or []
+    listed = [given] if isinstance(given, str | os.PathLike | DataSpec) else given
+    paths = [Path(item) for item in listed if not isinstance(item, DataSpec)]
+    found = [dataset for path in paths if (dataset := find_dataset(path, cameras))]
+    if found and len(listed) > 1:
+        raise InputError(
+            f"{found[0].path} is a robot dataset, which is fitted alone. Drop the rest."
+        )
+    return found[0] if found else None
 
 
 def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
@@ -365,6 +414,18 @@ def _fit_footage(plan: Plan, footage: FootageSplit) -> Path:
             protocol = FootageProtocol(
                 footage.held_out, adapter, suites, plan.seed, side, fixed_pixels=fixed_pixels
             )
-            write_scores(out, protocol.brief(), facts, footage.training)
+            shifts = _shift_protocol(plan, footage, adapter)
+            write_scores(out, protocol.brief(), facts, footage.training, shifts)
         write_footage_page(out)
     return path
+
+
+def _shift_protocol(plan: Plan, footage: FootageSplit, adapter: Adapter) -> ShiftProtocol | None:
+    """A short replay of held-out episodes, if there is a dataset and a policy."""
+    if not (plan.subject and isinstance(footage, DatasetSplit) and footage.unseen_episodes):
+        return None
+    dataset, episodes = footage.dataset, footage.unseen_episodes[:REPLAYED_EPISODES]
+    policy, fixed_pixels = plan.subject.policy, plan.recipe.fixed_pixels
+    return ShiftProtocol(
+        dataset, dataset, policy, adapter, episodes, plan.seed, REPLAYED_STEPS, fixed_pixels
+    )

@@ -15,7 +15,7 @@ from annotated_types import Interval
 
 from allweather.adapter.runtime import FILE_NAME, output_for
 from allweather.compute.devices import describe_device
-from allweather.core.bounds import Natural, checked
+from allweather.core.bounds import Count, Natural, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, replacing
 from allweather.core.fingerprint import partial_hash
@@ -31,7 +31,7 @@ from allweather.evaluation.statistics import Metric
 from allweather.fitting.policy.study import Subject
 from allweather.fitting.recipe import choose_preset, describe_recipe
 from allweather.fitting.trainer import check_memory
-from allweather.policies.load import PolicySource, load_policy
+from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.rollout.check import fingerprint, open_episode
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
@@ -85,6 +85,9 @@ def resolve(
     preprocess: Preprocess | None = None,
     trust: bool = False,
     stochastic: bool = False,
+    chunk: Count | None = None,
+    instruction: str | None = None,
+    policy_timeout: Seconds = TIMEOUT,
     **settings: Any,
 ) -> Plan:
     """Collects frames, fits an adapter, and evaluates it.
@@ -93,7 +96,8 @@ def resolve(
 
     Args:
         task: A task such as walker-walk, a Gymnasium id, or module:factory.
-        policy: reference, random, a run folder, a policy file, an SB3 zip, or module:name.
+        policy: reference, random, a run folder, a policy file, an SB3 zip, a LeRobot checkpoint,
+            ws://HOST:PORT or module:name.
         minutes: The budget for collecting and fitting. The evaluation comes on top.
         out: The folder for the adapter and the report. The default is runs/harden-TASK.
         suites: The corruptions to learn and to be scored under.
@@ -113,15 +117,28 @@ def resolve(
         vecnormalize: The VecNormalize file of an SB3 zip.
         preprocess: Your own wrappers, as module:function from environment to environment. They
             come after the corruption and the adapter, which then work on the camera's own frames.
-        trust: Lets an SB3 file build objects outside the allowed set, which can run any code.
+        trust: Lets an SB3 file or a LeRobot checkpoint run code that it names.
         stochastic: Samples an SB3 policy's actions.
+        chunk: How many actions of each chunk are used before the policy is asked again.
+        instruction: What the policy is told to do, in place of the observation's or the info's.
+        policy_timeout: The seconds that a policy server may take to answer.
         **settings: Departures from the preset, as for `fit`, and for your own environment the
             fields of `EnvOptions`.
     """
     if "steps" in settings:
         raise InputError("`harden` takes its budget in minutes. For one in steps, use `fit`.")
     task = find_task(task, pop_env_options(settings), preprocess)
-    policy = load_policy(policy, task, device, vecnormalize, trust=trust, stochastic=stochastic)
+    policy = load_policy(
+        policy,
+        task,
+        device,
+        vecnormalize,
+        trust=trust,
+        stochastic=stochastic,
+        chunk=chunk,
+        instruction=instruction,
+        timeout=policy_timeout,
+    )
     out = Path(out or f"runs/harden-{evaluate.folder_name(task.name)}")
     resolve_evaluation = functools.partial(
         evaluate.resolve,

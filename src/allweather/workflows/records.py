@@ -14,7 +14,11 @@ FORMAT = 1
 
 def first_row(output: Path) -> dict[str, Any] | None:
     """Returns the first row of an output's record, or None if it has none that we wrote."""
-    path = record_path(output)
+    return read_first_row(record_path(output))
+
+
+def read_first_row(path: Path) -> dict[str, Any] | None:
+    """Returns the first row of the record at `path`, or None if we did not write one there."""
     try:
         with path.open("rb") as file:
             row = json.loads(file.readline(2**16))

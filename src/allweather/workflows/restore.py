@@ -1,6 +1,7 @@
 """`restore`: repaired copies of recordings. No simulator is involved."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from allweather.compute.devices import keep_freed_memory
 from allweather.core.bounds import checked
 from allweather.core.files import StrPath, short_hash
 from allweather.workflows.command import command
+from allweather.workflows.corrupt_files import run
 from allweather.workflows.file_plan import FilePlan, Fps, White
+from allweather.workflows.map_dataset import DatasetMapper
 from allweather.workflows.map_files import FRAME_HASH, FrameMap, Mapper
+from allweather.workflows.sources import dataset_to_rewrite
 
 
 @checked
@@ -32,13 +36,15 @@ def resolve(
     overwrite: bool = False,
     device: str = "auto",
     task: str | None = None,
-) -> Mapper:
-    """Repairs a video, an image or a folder of them, at their own size.
+    cameras: Sequence[str] | None = None,
+) -> Mapper | DatasetMapper:
+    """Repairs a video, an image, a folder of them or a robot dataset, at their own size.
 
     Each video or sequence is one stream, whose earlier frames help with the later ones.
 
     Args:
-        source: A video, an image, or a folder, which is searched with its subfolders.
+        source: A video, an image, a LeRobot, robomimic or Minari dataset, or another folder, which
+            is searched with its subfolders.
         out: A file for a file, a folder for a folder. The ending picks the format. Each output
             gets a record beside it, with .jsonl added to its name.
         adapter: A run folder, a file, a shipped adapter's name or module:callable.
@@ -59,6 +65,7 @@ def resolve(
             has already made, and carries on.
         device: auto, cpu, cuda or cuda:N.
         task: Picks the mask head of an adapter that has one for each task.
+        cameras: Those of a dataset. The default is every entry that is plainly a camera.
 
     Returns:
         The files written and kept. A bad file in a folder raises nothing, and is in `failed`.
@@ -66,7 +73,6 @@ def resolve(
     if not isinstance(adapter, Adapter):
         adapter = Adapter.load(adapter, "restored", device, task)
     restorer = adapter.with_output("restored").with_scale(scale, tile)
-    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
 
     def make_map(name: str) -> FrameMap:
         keep_freed_memory()
@@ -91,10 +97,17 @@ def resolve(
         "tile": tile,
         "side_by_side": side_by_side,
     }
-    if restorer.hash:
-        return Mapper(files, make_map, settings)
-    settings["adapter_code"] = restorer.code
-    return Mapper(files, make_map, settings, code_key="adapter_code")
+    if not restorer.hash:
+        settings["adapter_code"] = restorer.code
+    others = {"video_ending": video_ending, "image_ending": image_ending, "white": white}
+    if dataset := dataset_to_rewrite(source, cameras, fps, side_by_side=side_by_side, **others):
+        # A user's code, and a CUDA graph, serve one thread.
+        in_parallel = bool(restorer.hash) and restorer.device.type == "cpu"
+        return DatasetMapper(
+            dataset, Path(out), make_map, settings, compact, overwrite, in_parallel
+        )
+    files = FilePlan(source, out, fps, video_ending, image_ending, compact, overwrite, white)
+    return Mapper(files, make_map, settings, code_key=None if restorer.hash else "adapter_code")
 
 
-restore = command(resolve, Mapper.run)
+restore = command(resolve, run)

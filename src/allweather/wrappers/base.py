@@ -16,9 +16,11 @@ from allweather.wrappers.api import check_env, check_reset, check_step
 from allweather.wrappers.atari import show_screen
 from allweather.wrappers.cameras import Axes, Names, Ranges, find_cameras, for_camera, frame_space
 from allweather.wrappers.checks import FrameCheck, is_padded
+from allweather.wrappers.tensors import like_before, to_host
 from allweather.wrappers.transform import FrameTransform, Info, Sample, stack_size
 from allweather.wrappers.vector import VectorFrameWrapper
 from allweather.wrappers.viewers import isolate_viewers, temporary_viewer
+from allweather.wrappers.worlds import WorldsFrameWrapper, world_space
 
 _TRIAL_STEPS = 3
 
@@ -31,6 +33,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """
 
     transform: FrameTransform
+    _is_single = False
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -58,6 +61,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             super().__init__(check_env(env, f"The environment for {name}"))
             space = env.observation_space
             stack = stack_size(env.has_wrapper_attr, env.get_wrapper_attr)
+            self._is_single = True
             self._autoresets = env.has_wrapper_attr("autoreset")
             self._ended = False
         isolate_viewers()
@@ -109,21 +113,22 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def _observe(self, obs: Any, info: Info, is_first: bool, seed: int | None) -> tuple[Any, Info]:
         if self._render_size:
             obs = render_frame(self.env, self._render_size)
-        sample = Sample(0, obs, info, is_first, seed)
+        sample = Sample(0, to_host(self._cameras, obs), info, is_first, seed)
         self._check([sample])
         self.transform([sample])
         show_screen(self.env, sample.frames[self._cameras[0].name][-1])
-        return sample.obs, info | sample.added
+        return like_before(self._cameras, sample.obs, obs), info | sample.added
 
     def _try_stacks(self) -> None:
         """Refuses now what `_check` would on the first steps. A padded stack needs no step."""
-        if not self._unproven:
+        if not (self._unproven and self._is_single):
             return
         check = FrameCheck([], unproven=self._unproven)
         actions = copy.deepcopy(self.action_space)
         actions.seed(0)
         with _trial(self.env):
             obs, info = check_reset(self.env.reset(), "The environment")
+            obs = to_host(self._cameras, obs)
             if all(is_padded(camera, obs) for camera in self._unproven):
                 return
             check([Sample(0, obs, info, is_first=True)])
@@ -131,7 +136,7 @@ class FrameWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
                 obs, _, *ended, info = check_step(
                     self.env.step(actions.sample()), "The environment"
                 )
-                check([Sample(0, obs, info)])
+                check([Sample(0, to_host(self._cameras, obs), info)])
                 if any(ended):
                     return
 
@@ -140,6 +145,8 @@ def _vector_wrapper(env: object) -> Any:
     """Returns the class that wraps this kind of vector environment, or None if it is not one."""
     if isinstance(env, gym.vector.VectorEnv):
         return VectorFrameWrapper
+    if isinstance(env, gym.Env) and world_space(env) is not None:
+        return WorldsFrameWrapper
     # Whoever holds a VecEnv has imported its module.
     sb3 = sys.modules.get("stable_baselines3.common.vec_env")
     if sb3 and isinstance(env, sb3.VecEnv):

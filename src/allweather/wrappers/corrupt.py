@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from allweather.core.errors import InputError
@@ -31,7 +30,8 @@ class Corrupt(FrameWrapper):
 
     Args:
         env: A gymnasium.Env, a Gymnasium vector environment or a Stable-Baselines3 VecEnv. The
-            result is of the same kind.
+            result is of the same kind. A gymnasium.Env may step `num_envs` worlds at once, and
+            frames may be PyTorch tensors.
         suite: "clean", "vdcs", or an operator such as "rain" or "rain@0.9".
         cameras: The keys of a Dict observation to corrupt, nested ones joined by "/". The default
             is every entry that is plainly a camera.
@@ -79,8 +79,7 @@ class Corrupt(FrameWrapper):
         settings: Info = {"fixed_pixels": fixed_pixels, "backgrounds": backgrounds, "split": split}
         new_stream = functools.partial(Stream, suite, frame_skip=frame_skip, **settings)
         self.transform = CorruptTransform(self._cameras, new_stream, mask, shared_weather)
-        if isinstance(env, gym.Env):
-            self._try_stacks()
+        self._try_stacks()
 
 
 class CorruptTransform(FrameTransform):

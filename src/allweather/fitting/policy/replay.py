@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from allweather.data.episodes import EpisodeFile
 from allweather.data.observations import load_observation
 from allweather.media.frames import resize_frames
+from allweather.rollout.instructions import unpacked
 from allweather.rollout.policy import Policy
 from allweather.wrappers.cameras import Camera, find_cameras, frame_space
 from allweather.wrappers.transform import Info, Sample, stack
@@ -49,7 +50,8 @@ class Replay:
         if "layouts" in file.header:
             self.cameras = TypeAdapter(list[Camera]).validate_python(file.header["layouts"])
         else:
-            self.cameras = find_cameras(frame_space(policy.spec.size or file.frame_shapes[0][:2]))
+            height, width = policy.spec.size or file.frame_shapes[0][:2]
+            self.cameras = find_cameras(frame_space((height, width)))
 
     def clip(self, length: int, rng: np.random.Generator) -> Clip:
         """Draws a clip. A short episode repeats its last step."""
@@ -87,7 +89,7 @@ class Replay:
         """Yields what the policy is given at each step."""
         has_ended = True
         for step in range(len(clip.observations)):
-            obs, info = self._compose(clip, step), {}
+            obs, info = unpacked(self._compose(clip, step))
             if self._env:
                 obs, info, has_ended = self._preprocess(obs, has_ended)
             yield obs, info
@@ -110,7 +112,8 @@ class Replay:
 
         self._env.tap.attach(0, [substitute])
         if is_first:
-            return *self._env.reset(seed=0), False
+            seen, info = self._env.reset(seed=0)
+            return seen, info, False
         self._env.action_space.seed(0)
         seen, _, terminated, truncated, info = self._env.step(self._env.action_space.sample())
         return seen, info, terminated or truncated

@@ -67,7 +67,8 @@ class Subject:
         replay = Replay(policy, file)
         clip = replay.clip(HISTORY, np.random.default_rng(0))
         try:
-            policy.check_episodes(lambda: [obs for obs, _ in replay.observations(clip)], True)
+            steps = [policy.instructed(*step) for step in replay.observations(clip)]
+            policy.check_episodes(lambda: steps, True)
             first, second = (replay.actions(clip).round(2).tolist() for _ in range(2))
         except InputError as error:
             raise InputError(

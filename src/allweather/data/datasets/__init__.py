@@ -1,0 +1,1 @@
+"""Robot datasets, read and rewritten without their own packages."""
