@@ -1,6 +1,6 @@
 """Measures how well adapters cut out and repair a robosuite task's frames, as its script plays.
 
-    python scripts/measure_repair.py robosuite-door robosuite dmc
+    python scripts/measure_repair.py robosuite-door robosuite
 
 It takes every third frame of the first 50 steps of 6 episodes of evaluation seed 2026, at 84 px.
 PSNR is over the true foreground's pixels, of the input and then of the adapter's `foreground`.

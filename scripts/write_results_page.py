@@ -135,13 +135,14 @@ def all_suites(found):
     yield "## All suites"
     yield prose(
         "Means are over the paper's tasks: the eight above, or for `color-hard` and `video-hard` "
-        f"{', '.join(FIVE)}. Episodes are those of one task and side. IQM is the interquartile "
-        "mean of the recoveries. Published figures are from Tables 2, 6, 11 and 13."
+        f"{', '.join(FIVE)}. Episodes are those of one task and side; where they differ, the "
+        "adapter mostly has the fewer. IQM is the interquartile mean of the recoveries. Published "
+        "figures are from Tables 2, 6, 11 and 13."
     )
     yield grid([*heads, "IQM", "Published"], means)
     yield prose(
         "Below is each task's share of its clean return, in percent, bare → with the adapter. With "
-        "five episodes, one poor clean episode lifts a task's shares well over 100."
+        "few episodes, one poor clean episode lifts a task's shares well over 100."
     )
     yield grid(["Suite", *TASKS], shares)
 

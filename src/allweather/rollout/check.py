@@ -81,16 +81,19 @@ def check_run(task: Task, config: EnvConfig, policy: Policy, batch: int = 1) -> 
     return dataclasses.replace(findings, batch=batch, repeats=repeats, warnings=warnings)
 
 
-def fingerprint(task: Task, config: EnvConfig, policy: Policy | None = None) -> str | None:
+def fingerprint(
+    task: Task, config: EnvConfig, policy: Policy | None = None, steps: int = 0
+) -> str | None:
     """Identifies a user's environment, and policy, by their code and by the start of an episode.
 
     The episode shows what code cannot, such as a changed data file. Its values are rounded, so
     that another machine gives the same. The result is None if all the code is allweather's.
+    `steps` replaces the check's own number of them.
     """
     code = [task.code, policy and policy.code]
     if not any(code):
         return None
-    trace = [] if task.unseeded else _Trial(task, config).seeded(0)
+    trace = [] if task.unseeded else _Trial(task, config).play([0], steps=steps)
     cameras = task.cameras if task.policy_cameras is None else task.policy_cameras
     colours = [camera.read(row["obs"]).mean((0, 1, 2)) for row in trace[:1] for camera in cameras]
     sample: list[Any] = [(colour // 4).tolist() for colour in colours]

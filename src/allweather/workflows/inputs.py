@@ -60,7 +60,7 @@ def agent_inputs(name: str) -> Inputs:
 
 def environment_inputs(task: Task, config: EnvConfig) -> Inputs:
     """Returns the hash of a user's environment, from its code and the start of an episode."""
-    found = fingerprint(task, config)
+    found = fingerprint(task, config, steps=3)  # few, since they run here and not in a worker
     return {"the environment": found} if found else {}
 
 

@@ -43,7 +43,11 @@ def test_ours_covers_each_cell_once():
     jobs = plan("ours")
     cells = Counter((j.task, s, j.options["episodes"]) for j in jobs for s in j.options["suites"])
     assert (len(cells), max(cells.values())) == (9 * 17, 1)
-    assert {(s, n) for _, s, n in cells if n != 5} == {("vdcs", 50), ("motion_blur", 20)}
+    assert {(s, n) for _, s, n in cells if n != 5} == {
+        ("vdcs", 50),
+        ("motion_blur", 20),
+        ("storm", 20),
+    }
     assert {job.options["seed"] for job in jobs} == {2026}
 
 

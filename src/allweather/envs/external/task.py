@@ -258,12 +258,14 @@ def _frame_skip(env: Any) -> int:
 
 def _step_seconds(env: gym.Env) -> float | None:
     """The simulated time of a step, if the environment tells."""
+    fps = env.metadata.get("render_fps")
     if isinstance(dt := getattr(env.unwrapped, "dt", None), float) and dt > 0:
-        return dt
+        # Some name their physics engine's step so, and make many in one of theirs.
+        return None if fps and dt * fps < 0.2 else dt
     if hasattr(env.unwrapped, "ale"):  # its render_fps is not the console's 60
         skip = getattr(env.unwrapped, "_frameskip", 1)  # a pair is a half-open range
         return float(np.mean(range(*skip)) if isinstance(skip, tuple) else skip) / 60
-    return 1 / fps if (fps := env.metadata.get("render_fps")) else None
+    return 1 / fps if fps else None
 
 
 def _time_limit(env: gym.Env) -> int | None:
