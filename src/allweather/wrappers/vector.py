@@ -113,7 +113,7 @@ class BatchedFrames:
         return info | batched
 
 
-class VectorFrameWrapper(BatchedFrames, gym.vector.VectorWrapper):  # type: ignore[misc]
+class VectorFrameWrapper(BatchedFrames, gym.vector.VectorWrapper):
     """What `Corrupt` and `Adapt` return for a Gymnasium vector environment."""
 
     def __init__(self, env: VectorEnv, transform: FrameTransform, check: FrameCheck) -> None:
@@ -192,7 +192,7 @@ def _member_info(info: Info, index: int) -> Info:
             f"A vector environment's info must be a dict; got {type(info).__name__}. "
             "Apply this wrapper before DictInfoToList."
         )
-    entries = {}
+    entries: Info = {}
     for key, value in info.items():
         is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
         if is_flag or (f"_{key}" in info and not info[f"_{key}"][index]):

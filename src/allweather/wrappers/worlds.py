@@ -11,7 +11,7 @@ from allweather.wrappers.transform import FrameTransform
 from allweather.wrappers.vector import BatchedFrames
 
 
-class WorldsFrameWrapper(BatchedFrames, gym.Wrapper):  # type: ignore[misc]
+class WorldsFrameWrapper(BatchedFrames, gym.Wrapper):
     """What `Corrupt` and `Adapt` return for such an environment."""
 
     _add_info = VectorEnv._add_info
