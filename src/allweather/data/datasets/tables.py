@@ -1,5 +1,6 @@
 """Parquet and Arrow files, read and rewritten a few rows at a time."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,12 @@ def to_numpy(value: pa.Scalar) -> Any:
     if not value.is_valid or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return value.as_py()
     is_flat = kind != value.type and kind == value.type.value_type
-    return np.array(value.values if is_flat else value.as_py(), kind.to_pandas_dtype())[()]
+    return np.array(value.values if is_flat else value.as_py(), _dtype(kind))[()]
+
+
+@functools.cache
+def _dtype(kind: pa.DataType) -> np.dtype:
+    return pa.array([], kind).to_numpy().dtype
 
 
 def rewrite(
