@@ -230,9 +230,12 @@ def stored_model(folder: Path) -> dict[str, str]:
     return {"model": recipes[0].get("model", "moe")} if recipes else {}
 
 
+def _listed(data: Data) -> Sequence[StrPath | DataSpec]:
+    return [data] if isinstance(data, str | os.PathLike | DataSpec) else data
+
+
 def _find_dataset(data: Data | None, videos: StrPath | None, cameras: Names) -> Dataset | None:
-    given = videos or data or []
-    listed = [given] if isinstance(given, str | os.PathLike | DataSpec) else given
+    listed = _listed(videos or data or [])
     paths = [Path(item) for item in listed if not isinstance(item, DataSpec)]
     found = [dataset for path in paths if (dataset := find_dataset(path, cameras))]
     if found and len(listed) > 1:
@@ -244,7 +247,7 @@ def _find_dataset(data: Data | None, videos: StrPath | None, cameras: Names) -> 
 
 def _open_data(data: Data) -> tuple[list[EpisodeFile], list[DataSpec]]:
     """Returns the files that exist, and a description of them and of those to come."""
-    listed = [data] if isinstance(data, str | os.PathLike | DataSpec) else data
+    listed = _listed(data)
     if not listed:
         raise InputError("Give at least one episode file. `allweather collect` makes one.")
     files = open_files([Path(item) for item in listed if not isinstance(item, DataSpec)])

@@ -69,9 +69,14 @@ class Camera:
     layout: Layout
 
     @property
+    def entry_keys(self) -> tuple[str | int, ...]:
+        """The way to the entry that holds it."""
+        return tuple(key for key in self.keys if not isinstance(key, Part))
+
+    @property
     def entry(self) -> str:
         """The name of the entry that holds it, which may hold other views too."""
-        return "/".join(str(key) for key in self.keys if not isinstance(key, Part))
+        return "/".join(map(str, self.entry_keys))
 
     @property
     def title(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from allweather.wrappers.cameras import Camera, Part
+from allweather.wrappers.cameras import Camera
 
 
 def to_host(cameras: Sequence[Camera], obs: Any) -> Any:
@@ -31,7 +31,7 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
 def _tensors(cameras: Sequence[Camera], obs: Any) -> Iterator[tuple[Camera, torch.Tensor]]:
     """Yields each entry once, though it may hold several views."""
     for camera in {camera.entry: camera for camera in cameras}.values():
-        keys = tuple(key for key in camera.keys if not isinstance(key, Part))
+        keys = camera.entry_keys
         entry = camera if keys == camera.keys else dataclasses.replace(camera, keys=keys)
         try:
             value = entry.get(obs)

@@ -14,7 +14,7 @@ from allweather.core import files
 from allweather.core.errors import InputError
 from allweather.data.datasets import arrays, tables
 from allweather.data.datasets.base import Rewritable, RowMap, Track, damaged, reading
-from allweather.wrappers.cameras import Camera, Names, Part, find_cameras
+from allweather.wrappers.cameras import Camera, Names, find_cameras
 
 METADATA = Path("data/metadata.json")
 MAIN_FILE = "data/main_data.hdf5"
@@ -60,13 +60,13 @@ class Minari(Rewritable):
         return Track(episode, camera, self.lengths[episode], self._file(episode))
 
     def rows(self, track: Track) -> Iterator[np.ndarray]:
-        return self._read(track.episode, _keys(track.camera))
+        return self._read(track.episode, track.camera.entry_keys)
 
     def steps(self, episode: int) -> Iterator[Any]:
         return self._read(episode, ())
 
     def write_part(self, track: Track, change: RowMap, part: Path, compact: bool) -> None:
-        keys = _keys(track.camera)
+        keys = track.camera.entry_keys
         rows: Iterator[np.ndarray] = map(change, self.rows(track))
         if self._is_encoded(next(self._stored(track.episode, keys)), self._entry(keys)):
             rows = (arrays.encode_picture(row, "JPEG") for row in rows)
@@ -141,7 +141,7 @@ class MinariTables(Minari):
         def changes(batch: Any, start: int) -> dict[tables.Keys, Any]:
             found: dict[tables.Keys, Any] = {}
             for track, part in parts.items():
-                keys = _keys(track.camera)
+                keys = track.camera.entry_keys
                 name, places = _hdf5_name(track.episode, keys), range(start, start + len(batch))
                 rows = arrays.stored_rows(part, name, places)
                 found[_fields(keys)] = [r.tobytes() if r.ndim == 1 else r.ravel() for r in rows]
@@ -171,10 +171,6 @@ def _space(described: Mapping[str, Any]) -> spaces.Space:
         return spaces.Space()
     low, high = (np.array(described[end], described["dtype"]) for end in ("low", "high"))
     return spaces.Box(low, high, tuple(described["shape"]), described["dtype"])
-
-
-def _keys(camera: Camera) -> Keys:
-    return tuple(key for key in camera.keys if not isinstance(key, Part))
 
 
 def _fields(keys: Keys) -> tuple[str, ...]:
