@@ -40,13 +40,13 @@ class FeatureLoss:
         top, left = int(step.rows.sum()) % spare, int(step.rows.prod()) % spare
         images = mended.repair.restored[top % 2 :: 2], step.batch.clean[top % 2 :: 2]
         with autocast(step.batch.x.device):
-            ours, true = (self._features(x[..., top:, left:][..., :CROP, :CROP]) for x in images)
+            ours, true = (self.features(x[..., top:, left:][..., :CROP, :CROP]) for x in images)
         similar = [
             F.cosine_similarity(a.float(), b.float()) for a, b in zip(ours, true, strict=True)
         ]
         return WEIGHT * torch.stack([1 - one.mean() for one in similar]).mean()
 
-    def _features(self, x: Tensor) -> list[Tensor]:
+    def features(self, x: Tensor) -> list[Tensor]:
         x = (2.2 * x + 0.22).contiguous(memory_format=torch.channels_last)  # ImageNet's scale
         h, found = F.max_pool2d(self._conv(x, "conv1", "bn1", 2).relu(), 3, 2, 1), []
         for name in BLOCKS:
@@ -80,7 +80,7 @@ def main() -> None:
     COMMAND.set(shlex.join(["python", *sys.argv]))
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     settings = {"widths": (32, 48, 64, 96), "augment": True, "foreground_share": 0, "rate": 0.012}
-    plan = fit.resolve(args.data, args.out, minutes=args.minutes, **settings)
+    plan = fit.resolve(args.data, args.out, minutes=args.minutes, feature_weight=0, **settings)
     fit.run(dataclasses.replace(plan, extra_losses=[FeatureLoss()]))
 
 

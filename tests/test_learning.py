@@ -34,6 +34,22 @@ def test_a_backbone_learns_toy_dot(agent, seed, kept):
     assert toy_score(aw.train(agent, "toy-dot", kept / f"{agent}-{seed}", **options)) >= 0.8
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    "agent", ["sac", "drq", "soda", "pad", "srm", "sgqn", "simgrl", "smg", "q2"]
+)
+def test_a_baseline_learns_toy_dot(agent, seed, kept):
+    options = {"preset": "small", "seed": seed, "device": "cpu"}
+    assert toy_score(aw.train(agent, "toy-dot", kept / f"{agent}-{seed}", **options)) >= 0.8
+
+
+def test_ftr_beats_its_bare_policy_before_a_video(kept):
+    options = {"preset": "small", "device": "cpu"}
+    base = aw.train("drqv2", "toy-dot", kept / "base", scene="foreground", **options)
+    run = aw.train("ftr", "toy-dot", kept / "ftr", base=base, suite="video-hard", **options)
+    assert toy_score(run, "video-hard") > toy_score(base, "video-hard") + 0.2
+
+
 @pytest.mark.parametrize("agent", ["belief", "denoised-mdp", "tia", "ifactor"])
 def test_a_factored_world_model_learns_toy_dot(agent, kept):
     options = {"preset": "small", "minutes": 30, "device": "cpu"}

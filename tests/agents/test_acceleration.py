@@ -11,7 +11,7 @@ from allweather.agents.registry import SHIPPED
 from allweather.compute.acceleration import Acceleration, GraphedUpdate
 from allweather.rollout.interface import Actions
 
-AGENTS = [name for name in SHIPPED if name != "distill"]
+AGENTS = [name for name in SHIPPED if name not in ("distill", "ftr")]
 WITH_CELLS = {"dreamerv3", "drqv2", "svea", "tdmpc2", "belief", "denoised-mdp", "tia", "ifactor"}
 each_agent = pytest.mark.parametrize("agent", AGENTS)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from allweather.envs.make import find_task
 from allweather.envs.registry import SIMULATORS
 from allweather.envs.task import EnvConfig
 from allweather.rollout.interface import Actions
+from allweather.workflows.train import resolve
 
 MODELS = ["belief", "denoised-mdp", "tia", "ifactor"]
 XYZ = {"deter": (8, 6, 5), "stoch": (3, 2, 4)}
@@ -158,7 +160,7 @@ def test_the_kl_of_two_gaussians():
         # The KL of each block is 0.5 at two steps and 8 at the other two.
         ("belief", {"alpha": 2.0, "beta": 0.125}, 2 * (3 + 8) / 2 + 0.125 * 4.25),
         ("denoised-mdp", {"alpha": 2.0, "beta": 0.125}, 2 * ((3 + 8) / 2 + 0.125 * 4.25)),
-        ("denoised-mdp", XYZ, (3 + 8) / 2 + 0.25 * 2 * 4.25),
+        ("denoised-mdp", XYZ | {"beta": 0.25}, (3 + 8) / 2 + 0.25 * 2 * 4.25),
         ("tia", {"adversary_weight": 0.0}, 2 * 4.25),
         ("tia", {"adversary_weight": 0.0, "free_nats": 5.0}, 2 * 5),
         ("ifactor", {"information_weight": 0.0}, 2 * 2 * 4.25 + 0.25 * 2 * 4.25),
@@ -389,3 +391,34 @@ def test_the_state_image_moves_with_the_state_alone(agent, build):
     whole, state, noise = (np.ptp(x.detach().numpy(), axis=1).max() for x in net.pictures(moved))
     assert min(whole, state) > 1e-4
     assert noise < 1e-6 or agent == "tia"  # its mask comes from both
+
+
+@pytest.mark.parametrize(
+    ("suite", "beta"), [("clean", 1), ("video-uniform", 0.125), ("video-diverse", 0.25)]
+)
+def test_denoised_mdp_has_the_beta_of_its_suite(suite, beta):
+    assert resolve("denoised-mdp", "walker-run", "unused", suite=suite).config["beta"] == beta
+
+
+@pytest.mark.parametrize(("preset", "width"), [("default", 240), ("xyz", 190)])
+def test_denoised_mdps_posterior_is_as_wide_as_x_and_y(preset, width, build):
+    assert build("denoised-mdp", preset).net.posterior.layers[0].out_features == width
+
+
+@pytest.mark.parametrize(
+    ("agent", "is_glorot"), [("denoised-mdp", False), ("belief", False), ("tia", True)]
+)
+def test_weights_start_as_in_the_authors_library(agent, is_glorot, build):
+    net = build(agent).net
+    assert [bool(one.actor.layers[0].bias.any()) for one in (net, net.fresh())] == [
+        not is_glorot
+    ] * 2
+
+
+def test_tias_decoders_start_with_no_relu_except_in_a_file_of_format_1(build):
+    def relus(net):
+        decoders = *net.decoders.values(), net.lone_decoder
+        return [isinstance(decoder.seed[1], nn.ReLU) for decoder in decoders]
+
+    old = aw.load_policy(Path(__file__).parents[1] / "formats/v1/agents/tia.safetensors")
+    assert (relus(build("tia").net), relus(old.net)) == ([False] * 3, [True] * 3)

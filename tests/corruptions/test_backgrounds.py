@@ -9,6 +9,7 @@ import allweather as aw
 from allweather.corruptions import clip_folder
 from allweather.corruptions.backgrounds import open_clips
 from allweather.media.panels import write_clip
+from allweather.workflows.train import resolve
 
 BLACK, NOTHING = np.zeros((16, 24, 3), np.uint8), np.zeros((16, 24), bool)
 
@@ -137,7 +138,7 @@ def test_bad_folders(tmp_path):
 
 @pytest.mark.parametrize(
     ("suite", "count"),
-    [("video-easy", 10), ("video-hard", 100), ("video-uniform", 1), ("video-diverse", 300)],
+    [("video-easy", 10), ("video-hard", 100), ("video-uniform", 300), ("video-diverse", 300)],
 )
 def test_how_many_clips_each_suite_has(suite, count):
     clips = {aw.Stream(suite, seed).clip for seed in range(300)}
@@ -168,3 +169,12 @@ def test_generated_scenes_have_a_natural_spectrum():
     spectrum = [power[:, rings == f].mean() for f in range(4, 30)]
     slope = np.polyfit(np.log(np.arange(4, 30)), np.log(spectrum), 1)[0]
     assert -3.2 < slope < -1.6  # photographs have about −2; white noise has 0
+
+
+def test_a_run_under_video_uniform_keeps_the_one_clip_of_its_seed():
+    def clips(seed):
+        plan = resolve("drqv2", "toy-dot", "unused", suite="video-uniform", seed=seed)
+        with plan.stages[0].make_env() as env:
+            return {env.reset(seed=episode)[1]["clip"] for episode in range(3)}
+
+    assert [clips(0), clips(4)] == [{"train-0"}, {"train-4"}]

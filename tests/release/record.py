@@ -22,8 +22,9 @@ import allweather as aw
 DMC = str(Path(__file__).absolute().with_name("dmc.safetensors"))  # as 0.1.0 shipped it
 SEEDS = (0, 1, 2026)
 SUITES = ["clean", "vdcs", "vdcs-release", "rain@0.9", "unseen", "camera", "color-hard", "storm"]
-SUITES += ["video-easy", "video-uniform", "video-diverse", "video-hard+vdcs"]
-AGENTS = ["drqv2", "svea", "tdmpc2", "dreamerv3", "belief", "denoised-mdp", "tia", "ifactor"]
+SUITES += ["video-easy", "video-diverse", "video-hard+vdcs"]
+# video-uniform and the other three world models have changed since, as CHANGELOG.md says.
+AGENTS = ["drqv2", "svea", "tdmpc2", "dreamerv3", "ifactor"]
 
 
 class Room(gym.Env):

@@ -19,7 +19,9 @@ RECORDER = runpy.run_path(str(HERE / "record.py"), run_name="record")
 
 
 # What has been added since, and the verdict's wording.
-NEW = re.compile(r"/(success_once|model|from_zero_share|verdict|layouts|observations|groups)(/|$)")
+NEW = re.compile(
+    r"/(success_once|glorot|model|from_zero_share|verdict|layouts|observations|groups)(/|$)"
+)
 
 
 def leaves(value, path=""):

@@ -29,7 +29,7 @@ from allweather.envs.toy import ToyDot
 from allweather.rollout.workers import open_envs
 from allweather.training import loop, replay
 
-AGENTS = [name for name in SHIPPED if name != "distill"]
+AGENTS = [name for name in SHIPPED if name not in ("distill", "ftr")]
 # Twelve episodes and twelve updates, in which the replay wraps several times.
 SHORT = {"env_steps": 60, "episode_steps": 5, "warmup_steps": 10, "replay_rows": 20}
 SHORT |= {"log_every": 10, "eval_every": 30}

@@ -9,10 +9,11 @@ import torch
 from onnx import helper
 from torch import Tensor, nn
 
-from allweather.adapter.backends.network import MoeNetwork, Network, load_net, read_off
+from allweather.adapter.backends.network import MoeNetwork, Network, load_net, read_off, to_levels
 from allweather.adapter.backends.onnx import INPUT, NEXT_STATE, STATE, pack, unpack
 from allweather.adapter.models.aco_moe import AcoMoe, to_unit
 from allweather.adapter.models.frozen import Frozen
+from allweather.adapter.models.generic import Generic
 from allweather.adapter.models.mender import Mender
 from allweather.media.frames import LUMA, Size, channels_first
 
@@ -25,10 +26,12 @@ def build_graph(network: Network, names: Sequence[str]) -> onnx.ModelProto:
     net = load_net(network.weights)
     if isinstance(net, Mender):
         return _mender_graph(net, names)
-    assert isinstance(network, MoeNetwork)
     image = "batch", *network.size, 3
     outputs: dict[str, Shape] = {n: ["batch"] if n == "confidence" else image for n in names}
     frames = torch.zeros(2, *network.size, 3, dtype=torch.uint8)
+    if isinstance(net, Generic):
+        return _trace(_GenericGraph(net, network.size), (frames,), {INPUT: image}, outputs)
+    assert isinstance(network, MoeNetwork)
     module = _MoeGraph(net, network.head, network.size, names)
     return _trace(module, (frames,), {INPUT: image}, outputs)
 
@@ -127,3 +130,13 @@ class _MoeGraph(nn.Module):
         repair = self._frozen(x, self._head)
         image, *others = (read_off(name, x, repair) for name in self._names)
         return image.to(torch.uint8).permute(0, 2, 3, 1), *others
+
+
+class _GenericGraph(nn.Module):
+    def __init__(self, net: Generic, size: Size) -> None:
+        super().__init__()
+        self.net, self._size = net, size
+
+    def forward(self, frames: Tensor) -> Tensor:
+        restored = self.net(to_unit(channels_first(frames)).reshape(-1, 3, *self._size))
+        return to_levels(restored).to(torch.uint8).permute(0, 2, 3, 1)

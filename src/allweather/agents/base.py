@@ -79,6 +79,9 @@ class Learner(nn.Module, abc.ABC):
     def record(self, obs: np.ndarray, info: Info) -> dict[str, Any]:
         """Picks what the replay keeps of a step."""
 
+    def end_episode(self, episode: Episode) -> None:
+        """Is shown each episode that the explorer ends."""
+
     def latents(self, episode: Episode) -> dict[str, Tensor]:
         """Returns the sampler's `latents` of an episode that the explorer has just ended."""
         return {}
@@ -154,6 +157,10 @@ class AgentSettings:
     def for_task(self, setup: Setup) -> Any:
         """Fills in what depends on the task, and refuses what would fail later."""
         return self
+
+    def user_code(self) -> dict[str, Any]:
+        """The user's callables that they name, which a resumed run must share."""
+        return {}
 
 
 class PresetFrames(NamedTuple):

@@ -134,9 +134,13 @@ class TrainedPolicy(ControllerPolicy):
         before = generator.get_state()
         for frame, carry, stream in zip(obs, state or [None] * len(obs), rng, strict=False):
             generator.manual_seed(int(stream.integers(2**63)))
-            steps.append(super().step(frame[None], carry, [stream]))
+            steps.append(self.step_one(frame, carry))
         generator.set_state(before)
         return np.concatenate([action for action, _ in steps]), [carry for _, carry in steps]
+
+    def step_one(self, frame: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
+        """Returns a (1, A) action for one episode's (H, W, 3) frame, and its next state."""
+        return super().step(frame[None], state, [])
 
     def check_spaces(self, observations: gym.Space, actions: gym.Space) -> None:
         if actions.shape != self.net.actions.space.shape:

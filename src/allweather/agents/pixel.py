@@ -30,11 +30,13 @@ class PixelLearner(Learner):
     parameter, a buffer or an optimiser's state, so that a checkpoint holds it.
 
     Attributes:
+        Trained: The policy that runs its `Net` once training is over.
         takes_discrete: Whether it can learn discrete actions too.
         starts_random: Whether actions are uniform until the first update.
     """
 
     Net: ClassVar[type[Controller]]
+    Trained: ClassVar[type[TrainedPolicy]] = TrainedPolicy
     takes_discrete: ClassVar[bool] = False
     starts_random = True
 
@@ -158,6 +160,15 @@ class _Explorer(ControllerPolicy):
         return actions, state
 
 
+def stored_settings(default: Any, stored: Mapping[str, Any]) -> Any:
+    """Rebuilds settings from JSON, which has lists for tuples."""
+    changes = {
+        name: tuple(value) if isinstance(getattr(default, name, None), tuple) else value
+        for name, value in stored.items()
+    }
+    return dataclasses.replace(default, **changes)
+
+
 def pixel_agent(
     learner: type[PixelLearner],
     presets: Mapping[str, Schedule],
@@ -186,17 +197,12 @@ def pixel_agent(
     def load(weights: Weights, device: torch.device) -> Policy:
         spec = stored_spec(weights)
         assert spec.size
-        default: Any = presets["default"]
-        changes = {
-            name: tuple(value) if isinstance(getattr(default, name, None), tuple) else value
-            for name, value in weights.config["settings"].items()
-        }
-        settings = dataclasses.replace(default, **changes)
+        settings = stored_settings(presets["default"], weights.config["settings"])
         with torch.random.fork_rng(devices=[]):
             net = learner.Net(settings, spec.size, Actions(**weights.config["actions"]))
         weights.fill(net)
         # Compiling would take longer than most evaluations do.
         acceleration = dataclasses.replace(Acceleration.choose(device), compiler=None)
-        return TrainedPolicy(net.to(device).eval(), spec, acceleration)
+        return learner.Trained(net.to(device).eval(), spec, acceleration)
 
     return Agent(presets, stages, load, frames or {})

@@ -1,4 +1,4 @@
-"""Soft actor-critic from pixels, as DMC-GB has it (Hansen and Wang 2021): the base of SVEA."""
+"""Soft actor-critic from pixels, as DMC-GB has it (Hansen and Wang 2021)."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from allweather.agents.blocks.distributions import mean_and_log_std, squashed_sa
 from allweather.agents.blocks.layers import frozen_copy, soft_update
 from allweather.agents.controller import Controller, State, push_frame
 from allweather.agents.pixel import PixelLearner
-from allweather.agents.schedule import Sizes, StackSchedule
+from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL, Sizes, StackSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Natural, Share
 from allweather.envs.task import Task
@@ -30,6 +30,29 @@ TASK_REPEATS = {
     **{f"cartpole-{goal}": 8 for goal in ("swingup", "swingup-sparse")},
     "finger-spin": 2,
 }
+
+DEBUG: dict[str, Any] = {**STACK_DEBUG, "trunk_width": 8}
+"""What the `debug` preset of every method on this base starts from."""
+
+
+def small(**changes: Any) -> dict[str, Any]:
+    """The settings of a `small` preset, which learns toy-dot on a CPU."""
+    return {
+        **STACK_SMALL,
+        "env_steps": 14_000,
+        "batch_size": 32,
+        "warmup_steps": 2000,
+        "first_updates": 0,
+        "updates_per_step": 0.5,
+        "stack": 2,
+        "shift": 2,
+        "trunk_width": 50,
+        "width": 128,
+        "alpha_rate": 1e-3,
+        "tau": 0.04,
+        "encoder_tau": 0.1,
+        **changes,
+    }
 
 
 @dataclass(frozen=True)
@@ -70,6 +93,16 @@ def delta_orthogonal(module: nn.Module) -> None:
         middle = module.kernel_size[0] // 2
         centre = nn.init.orthogonal_(torch.empty(weight.shape[:2]), math.sqrt(2))
         weight[:, :, middle, middle] = centre
+
+
+def twin_mse(q: Tensor, target: Tensor) -> Tensor:
+    """Σ_k MSE(q_k, target), of (2, B) values."""
+    return (q - target).square().mean(1).sum()
+
+
+def weights_of(*modules: nn.Module) -> list[nn.Parameter]:
+    """Lists the parameters of several modules, for an optimiser."""
+    return [parameter for module in modules for parameter in module.parameters()]
 
 
 class Net(Controller):
@@ -123,8 +156,7 @@ class Sac(PixelLearner):
         self.critic_target = frozen_copy(self.critic)
         self.encoder_target = frozen_copy(self.net.encoder)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1)))
-        critic_parameters = [*self.net.encoder.parameters(), *self.critic.parameters()]
-        self.critic_optimizer = self.adam(critic_parameters, settings.rate)
+        self.critic_optimizer = self.adam(weights_of(self.net.encoder, self.critic), settings.rate)
         self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.rate)
         self.alpha_optimizer = self.adam([self.log_alpha], settings.alpha_rate, betas=(0.5, 0.999))
 
@@ -132,9 +164,17 @@ class Sac(PixelLearner):
         """Makes the encoder's inputs in training, from two (B, stack, H, W, 3) uint8 tensors."""
         return random_shift(obs, self.settings.shift), random_shift(next_obs, self.settings.shift)
 
+    def q(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Returns both values of a view, (2, B)."""
+        return self.critic(self.net.encoder(obs), action)
+
+    def h(self, obs: Tensor) -> Tensor:
+        """Returns the critic's projection of a view, (B, trunk_width)."""
+        return self.critic.trunk(self.net.encoder(obs))
+
     def critic_loss(self, obs: Tensor, action: Tensor, target_q: Tensor) -> Tensor:
         """Returns Σ_k MSE(Q_k(obs, action), target_q), where `obs` is a view."""
-        return (self.critic(self.net.encoder(obs), action) - target_q).square().mean(1).sum()
+        return twin_mse(self.q(obs, action), target_q)
 
     def aux_loss(self, batch: Batch, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         """Returns the loss of `aux_optimizer`, from the update's views or from its whole batch."""
@@ -164,10 +204,15 @@ class Sac(PixelLearner):
             soft_update(self.critic_target.trunk, self.critic.trunk, cfg.encoder_tau)
             soft_update(self.encoder_target, self.net.encoder, cfg.encoder_tau)
         if self.aux_optimizer and phase % self.aux_every == 0:
-            aux_loss = self.aux_loss(batch, obs, action, next_obs)
-            self.descend(self.aux_optimizer, aux_loss)
-            metrics["aux_loss"] = aux_loss.detach()
+            metrics |= self.update_aux(batch, obs, action, next_obs)
         return metrics
+
+    def update_aux(self, batch: Batch, obs: Tensor, action: Tensor, next_obs: Tensor) -> Metrics:
+        """Descends `aux_loss`. A method with targets of its own moves them after this."""
+        assert self.aux_optimizer
+        loss = self.aux_loss(batch, obs, action, next_obs)
+        self.descend(self.aux_optimizer, loss)
+        return {"aux_loss": loss.detach()}
 
     def update_actor_and_alpha(self, obs: Tensor, alpha: Tensor) -> Metrics:
         with torch.no_grad():  # the actor does not train the encoder

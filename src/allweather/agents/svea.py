@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from allweather.agents import sac
-from allweather.agents.blocks import random_conv, random_overlay
+from allweather.agents.blocks import overlay_pictures, random_conv, random_overlay
 from allweather.agents.pixel import pixel_agent
-from allweather.agents.schedule import STACK_DEBUG, STACK_SMALL
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count
-from allweather.corruptions.generator import GeneratedClips
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,8 @@ class Svea(sac.Sac):
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         if settings.augmentation == "overlay":
-            clips = GeneratedClips("train")
-            stills = np.stack([clips.open(n, self.net.size)(0) for n in range(settings.overlays)])
-            self.register_buffer("pictures", torch.from_numpy(stills), persistent=False)
+            pictures = overlay_pictures(settings.overlays, self.net.size)
+            self.register_buffer("pictures", pictures, persistent=False)
 
     def critic_loss(self, obs: Tensor, action: Tensor, target_q: Tensor) -> Tensor:
         """½·L(obs) + ½·L(augmented obs), with one target and in one batch."""
@@ -51,22 +47,8 @@ class Svea(sac.Sac):
 
 PRESETS = {
     "default": Settings(),
-    "small": Settings(
-        **STACK_SMALL,
-        env_steps=14_000,
-        batch_size=32,
-        warmup_steps=2000,
-        first_updates=0,
-        updates_per_step=0.5,
-        stack=2,
-        shift=2,
-        augmentation="overlay",  # a random convolution hides the colours that tell objects apart
-        trunk_width=50,
-        width=128,
-        alpha_rate=1e-3,
-        tau=0.04,
-        encoder_tau=0.1,
-    ),
-    "debug": Settings(**STACK_DEBUG, overlays=4, trunk_width=8),
+    # A random convolution hides the colours that tell objects apart.
+    "small": Settings(**sac.small(), augmentation="overlay"),
+    "debug": Settings(**sac.DEBUG, overlays=4),
 }
 SVEA = pixel_agent(Svea, PRESETS)

@@ -19,6 +19,7 @@ from allweather.core.errors import InputError
 from allweather.core.files import check_format, replacing, to_json
 from allweather.core.formats import (
     FORMAT,
+    implied_settings,
     original_tensor_name,
     upgrade_settings,
     upgrade_tensor_name,
@@ -86,7 +87,8 @@ class Weights:
         tensors = {upgrade_tensor_name(name, agent): t for name, t in self.tensors.items()}
         config = dict(self.config)
         if "settings" in config:
-            config["settings"] = upgrade_settings(config["settings"], agent)
+            settings = upgrade_settings(config["settings"], agent)
+            config["settings"] = implied_settings(settings, agent) | settings
         upgraded = dataclasses.replace(self, tensors=tensors, config=config)
         object.__setattr__(upgraded, "hash", self.hash)
         return upgraded

@@ -1,4 +1,4 @@
-"""The keys that format 2 of weight files and run configs renamed, and their names in format 1.
+"""The keys that format 2 of weight files and run configs renamed or added.
 
 They are listed by agent, since a user's agent may have the old names and keeps them.
 """
@@ -45,6 +45,19 @@ def upgrade_settings(settings: Mapping[str, Any], agent: str | None = None) -> d
     """
     new = SETTINGS.get(str(agent or settings.get("agent")), {})
     return {new.get(key, key): value for key, value in settings.items()}
+
+
+def implied_settings(settings: Mapping[str, Any], agent: str | None) -> dict[str, Any]:
+    """Returns what format 1 left unsaid of a network's shape, where today's default is another.
+
+    >>> implied_settings({"deter": [120, 70, 70]}, "denoised-mdp")
+    {'posterior_width': 240}
+    """
+    if agent == "tia":
+        return {"seed_relu": True}
+    if agent == "denoised-mdp":
+        return {"posterior_width": 2 * settings["deter"][0]}
+    return {}
 
 
 def original_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _SOURCES = {
     "stable_baselines3": "'allweather[sb3]'",
     "submitit": "'allweather[slurm]'",
     "tensorboard": "'allweather[tensorboard]'",
+    "transformers": "'allweather[sam]'",
     "websockets": "'allweather[openpi]'",
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from allweather.core import files
 from allweather.core.errors import InputError
-from allweather.core.formats import FORMAT, upgrade_settings
+from allweather.core.formats import FORMAT, implied_settings, upgrade_settings
 
 REPORT = "report.html"
 SUPERSEDED = ".superseded"
@@ -94,6 +94,8 @@ def _check_same(path: Path, record: Mapping[str, Any]) -> None:
     saved = files.read_json(path)
     files.check_format(path, saved.get("format"), FORMAT)
     old = {"job": saved.get("job"), **upgrade_settings(saved.get("config", {}))}
+    if saved["format"] == 1:
+        old = implied_settings(old, old.get("agent")) | old
     new = {"job": record["job"], **record["config"]}
     # A setting that the saved run lacks was added by a later release, and is no change.
     changes = [

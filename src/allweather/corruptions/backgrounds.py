@@ -1,5 +1,6 @@
 """Where background clips come from, and how one is played behind the agent."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ Clips = ClipFolder | GeneratedClips
 """One split of a source of backgrounds. Results record its `source`, `split` and `hash`.
 
 Any number is a clip. `name(number)` is what results call it, and `open(number, size)` returns it
-as a function from any step to an (H, W, 3) uint8 frame.
+as a function from any step to an (H, W, 3) uint8 frame. `lone` is the number of the one that a run
+trains on, under a suite that has only one.
 """
 
 
@@ -34,6 +36,13 @@ def open_clips(backgrounds: StrPath | Clips | None, split: str) -> Clips:
     if not isinstance(backgrounds, str | os.PathLike):
         raise InputError(f"`backgrounds` is the path of a folder; got {backgrounds!r}.")
     return ClipFolder(Path(backgrounds).expanduser(), split)
+
+
+def for_seed(clips: Clips | None, seed: int) -> Clips | None:
+    """Returns the same clips, whose `lone` one is that of a run's seed."""
+    if clips := copy.copy(clips):
+        clips.lone = seed
+    return clips
 
 
 def thumbnail(picture: np.ndarray) -> np.ndarray:
@@ -55,10 +64,15 @@ class Backdrop:
 
     def reset(self, episode: int, rng: np.random.Generator) -> None:
         """Starts the clip of the numbered episode."""
-        self._number = episode % self.video.clips if self.video.clips else episode
+        self._number = self._clip_of(episode)
         self._step = int(rng.integers(MAX_FRAMES)) if self.video.random_start else 0
         self._playing: tuple[Size, Callable[[int], np.ndarray]] | None = None
         self.clip = self.clips.name(self._number)
+
+    def _clip_of(self, episode: int) -> int:
+        if self.video.clips == 1:
+            return self.clips.lone if self.clips.split == "train" else episode
+        return episode % self.video.clips if self.video.clips else episode
 
     def advance(self) -> None:
         """Moves on to the clip's next frame."""

@@ -31,6 +31,8 @@ MAX_CACHE_BYTES = 4 * 2**30
 class ClipFolder:
     """One split of a folder's clips, in the order of their names' hashes."""
 
+    lone = 0
+
     def __init__(self, folder: Path, split: str) -> None:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give one of videos or frame folders.")

@@ -28,6 +28,8 @@ _OPPONENTS = np.array([[1, 0.2, -1.2], [-0.35, 0.45, -0.35]])
 class GeneratedClips:
     """Endlessly many scenes. The splits have different seeds."""
 
+    lone = 0
+
     def __init__(self, split: str) -> None:
         self.source = "built-in"
         self.split = split

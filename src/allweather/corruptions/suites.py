@@ -56,7 +56,8 @@ class Video:
     Attributes:
         name: The suite's name.
         floor: Where the floor stays: on all tasks, on none, or on those whose agent treads on it.
-        clips: How many clips the episodes take in turn. None means all that there are.
+        clips: How many clips the episodes take in turn. None means all that there are. One is
+            for training: a run keeps the clip of its seed, and a test takes all in turn.
         grey: Whether the clips lose their colour.
         random_start: Whether an episode starts at a random frame of its clip, not at the first.
     """
@@ -144,13 +145,14 @@ _SCENES: tuple[SceneChange, ...] = (
     Video("video-uniform", "trodden", clips=1, grey=True, random_start=True),
     Video("video-diverse", "trodden", clips=None, grey=True, random_start=True),
 )
+_VERSIONS = {"video-uniform": 2}
 BUILT_IN = (
     Suite("clean"),
     Suite("vdcs", (_chain(operators.VDCS, STAY),)),
     Suite("vdcs-release", (_chain([_as_released(o) for o in operators.VDCS], 0.95),), size=64),
     Suite("unseen", (_chain(operators.UNSEEN, stay=1.0, round_robin=True),)),
     Suite("camera", (_chain(operators.CAMERA, stay=1.0, round_robin=True),)),
-    *(Suite(scene.name, scene=scene) for scene in _SCENES),
+    *(Suite(scene.name, scene=scene, version=_VERSIONS.get(scene.name, 1)) for scene in _SCENES),
     Suite("storm", (_chain(operators.VDCS, STAY, band=(0.3, 1.0)),) * 3, _VIDEO_HARD),
 )
 SUITES = {suite.name: suite for suite in BUILT_IN}

@@ -1,10 +1,13 @@
-"""How long the adapter holds up a step of a deployed loop."""
+"""How long the adapter and the policy hold up a step of a deployed loop."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from allweather.adapter.adapt import RestoreTransform
 from allweather.compute.devices import describe_device
@@ -17,6 +20,7 @@ from allweather.wrappers.transform import Sample
 
 STEPS = 20
 MAX_SECONDS = 2.0
+WARM_UP_STEPS, TIMED_STEPS = 5, 100
 
 
 @dataclass(frozen=True)
@@ -78,3 +82,44 @@ def measure_latency(protocol: Protocol, suite: str) -> Latency:
         step_ms=1000 * period * frames if period else None,
         hardware=describe_device(protocol.adapter.device),
     )
+
+
+def measure_steps(protocol: Protocol, suite: str) -> dict[str, Any]:
+    """Times the policy, the adapter and both in a lone episode, as a mean and a deviation in ms.
+
+    The policy's time holds all that it does, such as FTR's segmenting or PAD's update.
+    """
+    task, condition = protocol.task, protocol.condition(suite, bool(protocol.adapter))
+    restore = protocol.adapter and RestoreTransform(
+        protocol.adapter, task.cameras, protocol.fallback
+    )
+    policy_ms: list[float] = []
+    adapter_ms: list[float] = [0.0]
+    shown_at = 0.0
+
+    def repair(samples: Sequence[Sample]) -> None:
+        if restore:
+            started = time.perf_counter()
+            restore(samples)
+            adapter_ms[-1] += 1000 * (time.perf_counter() - started)
+
+    def shown(samples: Sequence[Sample]) -> None:
+        nonlocal shown_at
+        shown_at = time.perf_counter()
+
+    def acted(episodes: int) -> None:
+        policy_ms.append(1000 * (time.perf_counter() - shown_at))
+        adapter_ms.append(0.0)
+
+    with task.make(protocol.env_config(condition)) as env:
+        seeds = [episode_seed(protocol.seed, "latency", 0)]
+        options: dict[str, Any] = {"transforms": [repair], "watch_policy": shown, "on_step": acted}
+        list(
+            run_episodes(
+                [env], seeds, protocol.policy, max_steps=WARM_UP_STEPS + TIMED_STEPS, **options
+            )
+        )
+    first = min(WARM_UP_STEPS, len(policy_ms) - 1)
+    policy, adapter = np.array([policy_ms, adapter_ms[:-1]])[:, first:]
+    parts = {"policy": policy, "adapter": adapter, "total": policy + adapter}
+    return {name: [ms.mean(), ms.std()] for name, ms in parts.items()}

@@ -215,6 +215,8 @@ class Protocol:
             row |= {"success": episode.success, "success_once": episode.outcome.once}
         if adapter and self.fallback_settings:
             row["fallback"] = self.fallback_settings
+        if self.policy.note and not condition.baseline:
+            row["policy_note"] = self.policy.note
         if condition.baseline:
             row |= {"policy": "random", "policy_hash": "random", "training_seed": None}
             row["baseline"] = True
@@ -257,7 +259,11 @@ def plan_protocol(
     seen = bare_scene = scene or (trained_on if trained_on in task.scenes else "full")
     warnings = []
     if adapter:
-        if not adapter.output_was_chosen:
+        if (
+            not adapter.has_mask and not scene
+        ):  # it can repair the policy's scene, and not cut it out
+            config = dataclasses.replace(config, scene=bare_scene)
+        if not adapter.output_was_chosen and (adapter.has_mask or config.scene != trained_on):
             adapter = adapter.with_output(output_for(trained_on))
         seen = config.scene if adapter.output == "restored" else "foreground"
         if not policy.spec.scene and seen == "foreground" and seen in task.scenes:
@@ -266,6 +272,8 @@ def plan_protocol(
         bare_scene = trained_on if trained_on in task.scenes else "full"
         warnings += adapter.warnings(task.name, config.scene)
     warnings += policy_warnings(policy, task.name)
+    if policy.note:
+        warnings.append(f"These scores are of a policy that learnt from {policy.note}.")
     if seen != trained_on:
         warnings.append(
             f"The policy was trained on the {trained_on} scene and will see the {seen} one. "

@@ -10,7 +10,7 @@ from allweather.core.progress import progress
 from allweather.corruptions.suites import get_suite
 from allweather.evaluation.clips import Filming
 from allweather.evaluation.film import watching
-from allweather.evaluation.latency import measure_latency
+from allweather.evaluation.latency import measure_latency, measure_steps
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
 from allweather.evaluation.reuse import check_unchanged, kept_rows, mark_finished
 from allweather.evaluation.statistics import Metric
@@ -39,6 +39,7 @@ class Design:
         fail_under: The gate's threshold, if there is a gate.
         from_baseline: Whether the scores' shares count from the random policy's, if it was run.
             The gate's always do.
+        time_steps: Whether the policy is timed too.
     """
 
     conditions: Sequence[Condition]
@@ -50,6 +51,7 @@ class Design:
     suites: Sequence[str] = ()
     fail_under: float | None = None
     from_baseline: bool = True
+    time_steps: bool = False
 
 
 class Runs:
@@ -93,6 +95,9 @@ class Runs:
         first = self._rows[design.conditions[0], 0]
         check_unchanged(self._folder / EPISODES, protocol, first, design.episodes)
         found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
+        if design.time_steps:
+            hardware = {"hardware": about["hardware"]}
+            found["step_times"] = measure_steps(protocol, last_suite) | hardware
         summary = {"format": FORMAT, "design": vars(design), **about, **found}
         files.write_json(self._folder / SUMMARY, summary)
         mark_finished(self._folder / EPISODES)

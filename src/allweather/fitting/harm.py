@@ -13,7 +13,7 @@ from allweather.adapter.models.mender import Mended, Mender, opening
 from allweather.compute.devices import autocast
 from allweather.fitting.batches import Batch
 from allweather.fitting.streams import Step, Streams
-from allweather.fitting.validation import column, contact_sheet, mask_iou, psnr
+from allweather.fitting.validation import column, contact_sheet, mask_iou, psnr, psnr_metrics
 
 SHUT = 1000.0
 LOWERINGS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the gate's logit
@@ -84,12 +84,8 @@ class Trials:
         return chosen
 
     def metrics(self, lowering: float) -> dict[str, Any]:
-        """Mean PSNRs leave clean frames out, whose input is exact."""
-        by_mode = {"restored_psnr": self._psnr(lowering), "input_psnr": self._psnr(SHUT)}
-        metrics: dict[str, Any] = {}
-        for key, scores in by_mode.items():
-            corrupted = [score for name, score in scores.items() if name != "clean"]
-            metrics |= {key: np.mean(corrupted or [*scores.values()]), f"{key}_by_mode": scores}
+        """The log row at that lowering of the gate."""
+        metrics = psnr_metrics(self._psnr(SHUT), self._psnr(lowering))
         if self._has_masks:
             means = {
                 name: torch.cat(rows, 1).mean(1).tolist() for name, rows in self._masks.items()

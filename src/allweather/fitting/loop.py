@@ -48,9 +48,6 @@ class Fit(Protocol):
     def validate(self, updates: int, is_last: bool) -> tuple[dict[str, Any], np.ndarray]:
         """Returns scores and a picture. `updates` is how many the whole fit is likely to make."""
 
-    def train_monitor(self, updates: int) -> Monitor:
-        """Learns which frames the trained network fails on."""
-
     def describe(self) -> dict[str, Any]:
         """What its weight file must tell to rebuild the network."""
 

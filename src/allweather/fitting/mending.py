@@ -24,6 +24,7 @@ from allweather.fitting.data import Frames
 from allweather.fitting.harm import MAX_FRAMES, SHUT, Trials, play
 from allweather.fitting.loop import MAX_MONITOR_FRAMES, MONITOR_SHARE, learn_monitor
 from allweather.fitting.losses import gate_error, pixel_error
+from allweather.fitting.perceptual import PerceptualLoss
 from allweather.fitting.recipe import Recipe
 from allweather.fitting.streams import Step, Streams
 from allweather.fitting.validation import mask_iou, psnr
@@ -79,7 +80,9 @@ class MenderFit(nn.Module):
         self._mix, self._shares = with_variants(mix)
         self._held_out = held_out
         self._stills, self._held_stills = stills
-        self._extra_losses = extra_losses
+        self._extra_losses = list(extra_losses)
+        if recipe.feature_weight:
+            self._extra_losses.append(PerceptualLoss(recipe.feature_weight, device))
         self._mask_weight = (
             MASK_WEIGHTS[output] * recipe.foreground_weight if net.shape.masks else 0
         )

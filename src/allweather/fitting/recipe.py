@@ -6,16 +6,24 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 from annotated_types import Ge, Interval
 
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import AcoMoe, Architecture
+from allweather.adapter.models.generic import GENERIC_MODELS, Generic, GenericModel, GenericShape
 from allweather.adapter.models.mender import Mender, MenderShape
 from allweather.adapter.runtime import load_weights
-from allweather.core.bounds import Count, Share, check_fields, log_departures, resolve_preset
+from allweather.core.bounds import (
+    Count,
+    Natural,
+    Share,
+    check_fields,
+    log_departures,
+    resolve_preset,
+)
 from allweather.core.errors import InputError
 from allweather.core.seeds import derive_seed
 
@@ -29,7 +37,8 @@ class Recipe(Architecture):
     """The shape of an adapter and its training.
 
     Attributes:
-        model: The network: mender, or moe for ACO-MoE.
+        model: The network: mender; moe for ACO-MoE; or a generic restorer to compare with, which
+            is small unless the preset is paper.
         steps: The budget in updates, unless one in minutes is given.
         batch_size: Frames in an update. None means 12 on a CPU and 64 on a GPU, or 16 and 256 for
             ACO-MoE. A Mender takes fewer where they are larger than `side`.
@@ -45,6 +54,10 @@ class Recipe(Architecture):
         augment: Also changes the frames' colours and speed, so that other rooms look familiar.
         side: The short side at which a Mender reads the weather, unless the frames are smaller.
         detail: The width of a Mender's network at the frames' own size, or 0 for none.
+        feature_weight: How much a Mender's loss on general image features counts. None means 4
+            on real footage without a policy, and otherwise 0.
+        width: A generic restorer's channels at the frames' own size, in multiples of 4.
+        blocks: Its blocks at each of four levels, and in NAFNet's middle or the others' refinement.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
         crop: Frames with over twice the pixels of a square of this side are corrupted whole and
             then cropped to it. None keeps them whole.
@@ -59,7 +72,7 @@ class Recipe(Architecture):
             drops the loss on the restored frame, and rgb-only the loss on the mask.
     """
 
-    model: Literal["mender", "moe"] = "moe"
+    model: Literal["mender", "moe", GenericModel] = "moe"
     steps: Count = 15_000
     batch_size: Annotated[int, Ge(2)] | None = 1024
     rate: Share = 1e-4
@@ -74,6 +87,9 @@ class Recipe(Architecture):
     augment: bool = False
     side: Annotated[int, Interval(ge=16, le=512)] = 96
     detail: Annotated[int, Interval(ge=0, le=256)] = 16
+    feature_weight: Annotated[float, Interval(ge=0, le=100)] | None = None
+    width: Annotated[int, Interval(ge=4, le=256)] = 48
+    blocks: tuple[Natural, Natural, Natural, Natural, Natural] = (4, 6, 6, 8, 4)
     fixed_pixels: bool = True
     crop: Annotated[int, Ge(16)] | None = None
     task_heads: bool = False
@@ -93,6 +109,8 @@ class Recipe(Architecture):
                 "init fixes the shape, so it cannot go with a specialist, task heads or the "
                 "single-expert ablation. Drop one of them."
             )
+        if self.width % 4:
+            raise InputError(f"width must be a multiple of 4; got {self.width}.")
         if self.ablation == "single-expert" and self.experts == 1:
             raise InputError("There is one expert already. Use the preset paper, or set experts.")
 
@@ -158,22 +176,48 @@ PRESETS = {
     ),
     "paper": Recipe(),
 }
+# A small generic restorer is trained as the Mender is, and a published one as by its authors.
+_SMALL = dataclasses.replace(
+    PRESETS["compact"],
+    batch_size=8,
+    rate=5e-3,
+    crop=96,
+    monitor=False,
+    width=8,
+    blocks=(1, 1, 1, 1, 0),
+)
+_PUBLISHED = Recipe(batch_size=32, steps=300_000, crop=128, monitor=False)
+_AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "nafnet": {"width": 32, "blocks": (1, 1, 1, 28, 1), "rate": 1e-3, "steps": 200_000},
+    "restormer": {"rate": 3e-4},
+    "promptir": {"rate": 2e-4},
+    "adair": {"rate": 2e-4},
+}
+for _model in get_args(GenericModel):
+    PRESETS[_model] = dataclasses.replace(_SMALL, model=_model)
+    PRESETS[f"{_model}-paper"] = dataclasses.replace(
+        _PUBLISHED, model=_model, **_AS_PUBLISHED[_model]
+    )
+PRESETS["nafnet"] = dataclasses.replace(PRESETS["nafnet"], blocks=(1, 1, 1, 2, 1))
 
-
-# The settings that only one of the networks has.
+# The settings that only some of the networks have.
 MOE_ONLY = (
     *("experts", "unshuffle", "shared_trunk", "decoder_convs", "decoder_gain"),
-    *("task_heads", "specialist", "ablation", "favour_hard", "crop"),
+    *("task_heads", "specialist", "ablation", "favour_hard"),
 )
-MENDER_ONLY = ("augment", "side", "detail")
+MENDER_ONLY = ("augment", "side", "detail", "feature_weight")
+GENERIC_ONLY = ("width", "blocks")
+ADAPTERS_ONLY = ("widths", "foreground_weight", "monitor")
 
 
 def choose_preset(preset: str, settings: Mapping[str, Any]) -> str:
-    """Turns compact into moe where the settings call for ACO-MoE, and back if `init` does not."""
+    """Returns the preset's counterpart for the network that the settings or their `init` name."""
     if init := settings.get("init"):
         model = load_weights(init).config.get("model", "moe")
     else:
-        model = settings.get("model", "moe" if settings.keys() & MOE_ONLY else "mender")
+        model = settings.get("model", "moe" if settings.keys() & {*MOE_ONLY, "crop"} else "mender")
+    if model in GENERIC_MODELS:
+        return {"compact": model, "moe": model, "paper": f"{model}-paper"}.get(preset, preset)
     if preset == "compact" and model == "moe":
         return "moe"
     return "compact" if preset == "moe" and init and model == "mender" else preset
@@ -218,13 +262,26 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
 
 
 def _foreign_settings(recipe: Recipe) -> tuple[str, ...]:
-    return MOE_ONLY if recipe.model == "mender" else MENDER_ONLY
+    if recipe.model == "mender":
+        return (*MOE_ONLY, *GENERIC_ONLY, "crop")
+    if recipe.model == "moe":
+        return (*MENDER_ONLY, *GENERIC_ONLY)
+    return (*MOE_ONLY, *MENDER_ONLY, *ADAPTERS_ONLY)
 
 
 def _shape_of(source: str) -> dict[str, Any]:
-    net = _load_plain(source)
-    shape = {name: value for name, value in vars(net.shape).items() if name != "masks"}
-    return shape | {"model": "mender" if isinstance(net, Mender) else "moe"}
+    shape = dict(vars(_load_plain(source).shape))
+    shape.pop("masks", None)
+    return shape | {"model": load_weights(source).config.get("model", "moe")}
+
+
+def build_generic(recipe: Recipe, seed: int) -> Generic:
+    """Returns a generic restorer before its first update."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
+        if recipe.init:
+            return _load_plain(recipe.init)
+        return Generic(recipe.model, GenericShape(recipe.width, recipe.blocks))
 
 
 def build_mender(recipe: Recipe, seed: int, size: Sequence[int], masks: bool) -> Mender:

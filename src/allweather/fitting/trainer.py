@@ -1,4 +1,4 @@
-"""One update of ACO-MoE, and the memory that an update of either network needs."""
+"""One update of ACO-MoE, and the memory that an update of any network needs."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from allweather.core.machine import memory_limit
 from allweather.core.seeds import derive_rng
 from allweather.fitting.batches import Batch, MixEntry, allocate, cropping, make_batch
 from allweather.fitting.data import Frames
-from allweather.fitting.recipe import Recipe, build_mender, build_net
+from allweather.fitting.recipe import Recipe, build_generic, build_mender, build_net
 
 STEPS_BETWEEN_SHARES = 50
 
@@ -108,8 +108,10 @@ def check_memory(
     if recipe.model == "mender":  # its batch shrinks as frames grow
         net = build_mender(recipe, 0, size, masks=True)
         size = [net.shape.side] * 2
-    else:
+    elif recipe.model == "moe":
         net = build_net(recipe, 0, num_tasks).eval()
+    else:
+        net = build_generic(recipe, 0)
     net = channels_last(net, device)
     saved = {}
 

@@ -15,8 +15,9 @@ from allweather.adapter.models.aco_moe import AcoMoe, Repair, from_unit
 from allweather.adapter.models.frozen import Frozen
 from allweather.core.files import replacing
 from allweather.core.seeds import derive_rng, derive_seed
-from allweather.fitting.batches import Batch, make_batch
+from allweather.fitting.batches import Batch, MixEntry, make_batch
 from allweather.fitting.data import Frames
+from allweather.fitting.recipe import Recipe
 from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_frames
 from allweather.media.panels import grid, panel
@@ -36,19 +37,45 @@ def psnr(image: Tensor, true: Tensor) -> Tensor:
     return -10 * ((image - true) / 2).square().mean((1, 2, 3)).clamp(min=1e-6).log10()
 
 
+def psnr_metrics(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, Any]:
+    """A log row of PSNRs by entry. Their means leave clean frames out, whose input is exact."""
+    metrics: dict[str, Any] = {}
+    for key, scores in {"restored_psnr": after, "input_psnr": before}.items():
+        corrupted = [score for name, score in scores.items() if name != "clean"]
+        metrics |= {key: np.mean(corrupted or [*scores.values()]), f"{key}_by_mode": scores}
+    return metrics
+
+
+def fixed_batches(
+    frames: Frames,
+    mix: Sequence[MixEntry],
+    recipe: Recipe,
+    seed: int,
+    device: torch.device,
+    stills: Tensor | None,
+    count: int = FRAMES_PER_ENTRY,
+) -> dict[str, Batch]:
+    """A batch of the full scene for each entry, at its base severity."""
+    plain = dataclasses.replace(
+        recipe, flips=False, foreground_share=0, severity_spread=0, from_zero_share=0
+    )
+    generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
+    rng, batches = derive_rng(seed, "validation"), {}
+    for entry in mix:
+        rows = torch.from_numpy(rng.permutation(len(frames.full))[:count])
+        batch = make_batch(frames.take(rows), {entry: len(rows)}, plain, generator, stills)
+        batches[entry.name if frames.degraded is None else "stored"] = batch
+    return batches
+
+
 class Validation:
-    """Fixed batches of the full scene, one for each entry at its base severity."""
+    """Scores ACO-MoE on fixed batches."""
 
     def __init__(self, frames: Frames, trainer: Trainer, stills: Tensor | None) -> None:
-        recipe, seed = trainer.recipe, trainer.seed
-        plain = dataclasses.replace(recipe, flips=False, foreground_share=0, severity_spread=0)
-        generator = torch.Generator(trainer.device).manual_seed(derive_seed(seed, "validation"))
-        rng = derive_rng(seed, "validation")
-        self._batches, self._has_masks = {}, frames.masks is not None
-        for entry in trainer.mix:
-            rows = torch.from_numpy(rng.permutation(len(frames.full))[:FRAMES_PER_ENTRY])
-            batch = make_batch(frames.take(rows), {entry: len(rows)}, plain, generator, stills)
-            self._batches[entry.name if frames.degraded is None else "stored"] = batch
+        self._batches = fixed_batches(
+            frames, trainer.mix, trainer.recipe, trainer.seed, trainer.device, stills
+        )
+        self._has_masks = frames.masks is not None
 
     def __call__(self, net: AcoMoe) -> tuple[dict[str, Any], np.ndarray]:
         """Returns the scores of top-1 inference, and a picture with a column for each entry."""

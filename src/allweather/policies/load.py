@@ -182,9 +182,11 @@ def _from_file(path: Path, name: str, device: str) -> Policy:
     weights = Weights.load(path, "policy")
     with weights.trusting_config():
         policy = get_agent(weights.config["agent"]).load(weights, pick_device(device))
+        note = policy.note
         if interface := weights.config.get("interface"):
             policy = InterfacedPolicy(policy, TypeAdapter(Interface).validate_python(interface))
-    policy.name, policy.hash = name, weights.hash
+    policy.name = f"{name} ({note})" if note else name
+    policy.note, policy.hash = note, weights.hash
     policy.code = source_hash(reachable(policy, into_libraries=True))
     policy.training_seed = weights.provenance.get("seed")
     return policy

@@ -12,7 +12,7 @@ import numpy as np
 from allweather.core import files, runs
 from allweather.core.errors import InputError
 from allweather.core.formats import upgrade_settings
-from allweather.reporting.comparison.episodes import find_files, one_line, read_labels
+from allweather.reporting.comparison.episodes import find_files, noted, one_line, read_labels
 from allweather.reporting.pages import to_uri
 from allweather.reporting.tables import Entry, Table, grouped
 
@@ -100,7 +100,8 @@ def _read(folder: Path) -> Curve | None:
     # Each seed may start from its own earlier run, and a method's from its own adapter and data.
     by_seed = ("adapter", "data", "init") if labels.method else ("init",)
     settings |= {key: bool(settings.get(key)) for key in by_seed}
-    settings["method"] = labels.method or agent
+    note = "oracle labels" if settings.get("labeller") == "oracle" else None
+    settings["method"] = noted(labels.method or agent, note)
     minutes = seconds[-1] / 60
     return Curve(folder, task, settings, seed, hardware, measure, axis, steps, values, minutes)
 

@@ -43,6 +43,7 @@ class Policy(abc.ABC):
     Attributes:
         spec: The environment that it was made for.
         name: What results call it.
+        note: What must be said beside its scores, such as "oracle labels".
         hash: Identifies its weights, where it has a file.
         code: Hashes the source that it runs, unless that is allweather's.
         training_seed: The seed that it was trained with, where that is known.
@@ -51,6 +52,7 @@ class Policy(abc.ABC):
 
     spec = PolicySpec()
     name = "policy"
+    note: str | None = None
     hash: str | None = None
     code: str | None = None
     training_seed: int | None = None

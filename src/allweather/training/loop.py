@@ -85,7 +85,8 @@ def run_stage(
             "trained": trained | {"fixed_pixels": plan.setup.config.fixed_pixels},
             **config,
         }
-    dataclasses.replace(weights, config=config, provenance=facts).save(result, half=True)
+    weights = dataclasses.replace(weights, kind=stage.name, config=config, provenance=facts)
+    weights.save(result, half=True)
     if not stage.online:
         shutil.rmtree(run.path / stage.name / "replay")
     if not counters.updates:
@@ -181,6 +182,7 @@ class Trainer:
             on_step=self._on_step,
             until=self._out_of_time,
         ):
+            self.learner.end_episode(episode)
             self._unsaved.append(episode.columns())
             self.replay.add(self._unsaved[-1] | self.learner.latents(episode))
             if not self._out_of_time():
@@ -238,6 +240,8 @@ class Trainer:
             self._unsaved = []
         if evaluated:
             self.score = f", last evaluation {row['eval_return']:.1f}"
+            if note := self.learner.policy().note:
+                self.score += f" with {note}"
         note = f"return {row['return']:.1f}{self.score}" if "return" in row else ""
         self._bar.update(self.progress(), note)
         if self.progress() >= 1 or time.monotonic() >= self._next_checkpoint:

@@ -22,6 +22,7 @@ from allweather.core.fingerprint import partial_hash
 from allweather.core.machine import cpu_name
 from allweather.core.progress import progress
 from allweather.core.provenance import __version__, provenance
+from allweather.corruptions.backgrounds import for_seed
 from allweather.corruptions.suites import get_suite
 from allweather.data.observations import dump_observation
 from allweather.data.parts import Parts, Views, open_parts
@@ -155,7 +156,7 @@ def resolve(
         suite=get_suite(tuples or "clean"),
         size=frame_size(size),
         render=render,
-        clips=task_clips(task.name, [tuples or "clean"], backgrounds, split),
+        clips=for_seed(task_clips(task.name, [tuples or "clean"], backgrounds, split), seed),
         masks=True,
         state=True,
         monitored=True,

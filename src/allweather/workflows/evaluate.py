@@ -73,6 +73,7 @@ def resolve(
     split: str = "test",
     batch: BatchSize = 10,
     video: bool = True,
+    time_steps: bool = False,
     device: str = "auto",
     adapter_output: Output | None = None,
     metric: Metric = "return",
@@ -116,6 +117,7 @@ def resolve(
         split: The clips to use: test, or all for a folder that nothing was trained on.
         batch: How many episodes run at once, up to 256.
         video: Whether the report has clips, which need PyAV, or still pictures.
+        time_steps: Also times a step of the policy, of the adapter and of both, for `report`.
         device: auto, cpu, cuda or cuda:N.
         adapter_output: What the policy is given, in place of what suits its scene. masked is the
             paper's no-repair ablation: the mask on the corrupted frame.
@@ -168,7 +170,16 @@ def resolve(
         conditions.append(BASELINE)
     tabled = len(protocol.conditions(suites))
     design = Design(
-        conditions, tabled, swept, episodes, metric, video, suites, fail_under, from_baseline
+        conditions,
+        tabled,
+        swept,
+        episodes,
+        metric,
+        video,
+        suites,
+        fail_under,
+        from_baseline,
+        time_steps,
     )
     config = {
         "task": task.name,

@@ -37,7 +37,8 @@ def resolve(
 
     The input `frames` and the first output are (B, H, W, C) uint8 of any size, RGB or grey. Then
     come the `confidence`, (B,), if there is a monitor, and `next_state`, which is the optional
-    input `state` for the next frames. ACO-MoE has no state, and takes RGB at its working size.
+    input `state` for the next frames. ACO-MoE and the generic restorers have no state, and
+    take RGB at their working size.
 
     Args:
         adapter: A shipped adapter's name (dmc), a file, a run folder or hf:owner/name.

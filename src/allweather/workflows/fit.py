@@ -13,6 +13,7 @@ import torch
 from annotated_types import Ge, Interval
 
 from allweather.adapter.backends.base import Output
+from allweather.adapter.models.generic import GENERIC_MODELS
 from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights, output_for
 from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
 from allweather.compute.weights import Weights
@@ -31,7 +32,8 @@ from allweather.evaluation.footage import PAGE, SCORES, FootageProtocol, write_s
 from allweather.fitting.batches import build_mix, split_stills
 from allweather.fitting.data import DataSpec, load_by_size, load_split, open_files, task_names
 from allweather.fitting.datasets import DatasetSplit
-from allweather.fitting.loop import Fit, train
+from allweather.fitting.generic import GenericFit
+from allweather.fitting.loop import train
 from allweather.fitting.mending import ExtraLoss, MenderFit
 from allweather.fitting.moe import MoeFit
 from allweather.fitting.policy.study import Subject
@@ -58,6 +60,7 @@ from allweather.wrappers.cameras import Names
 log = logging.getLogger(__name__)
 
 MAX_CLIPS = 1024
+FEATURE_WEIGHT = 4.0
 REPLAYED_EPISODES, REPLAYED_STEPS = 4, 50
 CONFIGS = ("config.json", "harden.json")
 
@@ -133,7 +136,8 @@ def resolve(
         suites: The corruptions to learn. Clean frames are always among them.
         backgrounds: A folder of clips for video suites, of which only the training split is
             used. The default is generated scenes.
-        preset: The shape and the recipe: compact, the Mender; or moe or paper, ACO-MoE.
+        preset: The shape and the recipe: compact, the Mender; or moe or paper, ACO-MoE. With a
+            generic restorer as `model`, paper is its published form.
         output: What the adapter gives unless told otherwise. The default is what the policy
             takes; with none, foreground for a simulator's frames with masks, or else restored.
         seed: Fixes the initial weights, the split and the batches.
@@ -164,7 +168,9 @@ def resolve(
             "--vecnormalize, --trust, --chunk and --instruction are for --policy. Drop them."
         )
     if policy is not None and recipe.model != "mender":
-        raise InputError("ACO-MoE learns from pixels alone. Drop --policy, or use a Mender.")
+        raise InputError(
+            f"{recipe.model} learns from pixels alone. Drop --policy, or use a Mender."
+        )
     if minutes is not None and recipe.steps != PRESETS[preset].steps:
         raise InputError("Give the budget in steps or in minutes, not both.")
     out, suites, where = Path(out), suite_names(suites), pick_device(device)
@@ -187,7 +193,13 @@ def resolve(
             )
         )
         output = output or output_for(subject.policy.spec.scene or "full")
+    if recipe.model in GENERIC_MODELS:
+        if output not in (None, "restored"):
+            raise InputError(f"{recipe.model} has no mask, so its only output is restored.")
+        output = "restored"
     output = output or ("foreground" if has_masks and not is_footage else "restored")
+    if recipe.model == "mender" and recipe.feature_weight is None and is_footage and not subject:
+        recipe = dataclasses.replace(recipe, feature_weight=FEATURE_WEIGHT)
     if files and "degraded" in files[0].shapes:
         suites = []
     if not has_masks:  # before any footage is read, which may take long
@@ -314,13 +326,12 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
         fit = _open_fit(plan, files, spec)
         counters = train(fit, folder, plan.minutes, started)
         net, last = fit.trainer.net, folder.logged()[-1]
-        if recipe.monitor:
+        if recipe.monitor and not isinstance(fit, GenericFit):
             net.monitor = fit.train_monitor(counters.updates)
         if "experts_by_mode" in last:
             write_routing(plan.out / "experts.png", last["experts_by_mode"])
         shares = {"full": 1 - recipe.foreground_share, "foreground": recipe.foreground_share}
         described = {
-            **fit.describe(),
             "size": spec.size,
             "output": plan.output,
             "tasks": tasks,
@@ -328,6 +339,7 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
             "monitor": recipe.monitor,
             "scenes": [scene for scene, share in shares.items() if share],
             "suites": plan.suites,
+            **fit.describe(),
         }
         budget = {
             "updates": counters.updates,
@@ -363,7 +375,9 @@ def _describe_own_suites(names: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _open_fit(plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec) -> Fit:
+def _open_fit(
+    plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec
+) -> MenderFit | MoeFit | GenericFit:
     """Loads the frames and the backgrounds, and builds the network."""
     recipe, seed, device, mix = plan.recipe, plan.seed, plan.device, build_mix(plan.suites)
     stills = held_stills = None
@@ -387,6 +401,9 @@ def _open_fit(plan: Plan, files: Sequence[EpisodeFile], spec: DataSpec) -> Fit:
             plan.extra_losses,
         )
     frames, held_out = load_split(files, seed)
+    if recipe.model in GENERIC_MODELS:
+        frames = frames.nearest(device)
+        return GenericFit(recipe, mix, frames, held_out, seed, device, (stills, held_stills))
     trainer = Trainer(recipe, mix, seed, device, spec.has_masks, len(task_names(files)), stills)
     return MoeFit(trainer, frames.nearest(device), Validation(held_out, trainer, held_stills))
 

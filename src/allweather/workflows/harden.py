@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from annotated_types import Interval
 
+from allweather.adapter.models.generic import GENERIC_MODELS
 from allweather.adapter.runtime import FILE_NAME, output_for
 from allweather.compute.devices import describe_device
 from allweather.core.bounds import Count, Natural, checked
@@ -176,13 +177,15 @@ def resolve(
     if "foreground" not in task.scenes:
         settings["foreground_share"] = 0
     shows_video = any(bare.protocol.env_config(c).swaps_background for c in bare.design.conditions)
+    preset = choose_preset(preset, settings | fit.stored_model(out))
+    is_generic = preset.removesuffix("-paper") in GENERIC_MODELS
     resolve_fit = functools.partial(
         fit.resolve,
         out=out / "fit",
         suites=suites,
         backgrounds=backgrounds if shows_video else None,
-        preset=choose_preset(preset, settings | fit.stored_model(out)),
-        output=output_for(bare.protocol.config.scene),
+        preset=preset,
+        output=None if is_generic else output_for(bare.protocol.config.scene),
         seed=seed,
         device=device,
         **settings,
@@ -239,7 +242,7 @@ harden = command(resolve, run)
 
 def _subject(plan: Plan, key: str) -> Subject | None:
     if "policy_loss" not in plan.config:
-        log.info("ACO-MoE learns from pixels alone, not through the policy.")
+        log.info("Only a Mender learns through the policy. This network learns from pixels alone.")
     if not plan.config.get("policy_loss"):
         return None
     task, policy = plan.collection.task, plan.collection.policy

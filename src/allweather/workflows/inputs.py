@@ -26,7 +26,7 @@ Inputs = dict[str, str | None]
 
 # What each option reads of a run folder.
 WEIGHTS = {
-    **dict.fromkeys(("policy", "run"), ("policy",)),
+    **dict.fromkeys(("policy", "run", "base"), ("policy",)),
     **dict.fromkeys(("adapter", "specialist", "guide"), ("adapter",)),
     "teacher": ("teacher", "policy"),
     "init": ("adapter", "policy", "policy/checkpoint"),
@@ -88,6 +88,9 @@ def training_inputs(plan: Plan) -> Inputs:
     if agent in SHIPPED:
         if (teacher := settings.get("teacher")) and Path(teacher).exists():
             inputs["the teacher"] = option_hash("teacher", Path(teacher))
+        if base := settings.get("base"):
+            inputs["the base"] = option_hash("base", Path(base))
+        inputs |= {name: partial_hash(code) for name, code in plan.settings.user_code().items()}
         if guide := load_guide(settings.get("guide"), setup):
             inputs["the guide"] = guide.hash
         settings = {}

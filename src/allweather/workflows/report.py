@@ -14,12 +14,14 @@ from allweather.core.runs import REPORT
 from allweather.reporting.comparison import formats
 from allweather.reporting.comparison.episodes import find_episodes, one_line
 from allweather.reporting.comparison.lines import gather
+from allweather.reporting.comparison.methods import improvement_sections, paper_tables
 from allweather.reporting.comparison.names import split_environments
 from allweather.reporting.comparison.published import published_sections
 from allweather.reporting.comparison.tables import our_sections
 from allweather.reporting.curves import curve_panels, find_curves, group_curves
 from allweather.reporting.pages import write_page
 from allweather.reporting.probes import find_probes, probe_sections
+from allweather.reporting.step_times import step_time_sections
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,12 @@ log = logging.getLogger(__name__)
 class Plan:
     sources: Sequence[Path]
     out: Path
+    compare: Sequence[str]
 
 
-def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
+def resolve(
+    runs: StrPath | Sequence[StrPath], out: StrPath = "report", *, compare: Sequence[str] = ()
+) -> Plan:
     """Merges runs into one page of scores, learning curves and the papers' figures beside them.
 
     Args:
@@ -39,6 +44,8 @@ def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
             them; or .jsonl files of episodes. Up to 512 MiB of episodes are read.
         out: The folder for report.html, and for its tables as CSV, Markdown and LaTeX. Earlier
             files from this command are replaced, and no others.
+        compare: Two methods, as the tables name them, for the probability that the first is the
+            better. By default each suite's leader is compared with every other.
 
     Returns:
         The page.
@@ -52,15 +59,18 @@ def resolve(runs: StrPath | Sequence[StrPath], out: StrPath = "report") -> Plan:
                 f"There is no folder or .jsonl file {source}. Give run folders, one above them, or "
                 "files of episodes."
             )
+    if compare and (isinstance(compare, str) or len({*compare}) != 2 or len(compare) != 2):
+        raise InputError(f"`compare` takes the names of two methods; got {compare!r}.")
     _check_ours(Path(out, REPORT))
-    return Plan(sources, Path(out))
+    return Plan(sources, Path(out), compare)
 
 
 def run(plan: Plan) -> Path:
     sources, folder = plan.sources, plan.out
     folders = [source for source in sources if source.is_dir()]
     with _notices() as notices:
-        lines = gather(find_episodes(sources))
+        episodes = find_episodes(sources)
+        lines = gather(episodes)
         groups, probes = group_curves(find_curves(folders)), find_probes(folders)
     if not (lines or groups or probes):
         raise InputError(
@@ -68,15 +78,17 @@ def run(plan: Plan) -> Path:
             "there is no finished episode or probe. Give what `allweather evaluate`, `train`, "
             "`probe` or `sweep` wrote."
         )
+    sections = [*our_sections(lines), *improvement_sections(lines, plan.compare)]
+    sections += [*published_sections(lines), *step_time_sections(episodes), *probe_sections(probes)]
     with files.locked_folder(folder):
         for name in formats.FIRST_LINES if lines or probes else ():
             _check_ours(folder / name)
-        sections = [*our_sections(lines), *published_sections(lines), *probe_sections(probes)]
         texts = {
             "tables.csv": lines and formats.our_csv(lines),
             "published.csv": formats.published_csv(lines),
             "tables.md": sections and formats.markdown(sections),
             "tables.tex": sections and formats.latex(sections),
+            "paper.tex": lines and paper_tables(lines),
         }
         beside = {name: text for name, text in texts.items() if text}
         for name in texts:

@@ -24,6 +24,7 @@ from allweather.core.imports import require
 from allweather.core.machine import check_fits
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
+from allweather.corruptions.backgrounds import for_seed
 from allweather.corruptions.suites import get_suite, stored_suite
 from allweather.data.episodes import StoredEpisodes
 from allweather.envs.external.task import pop_env_options
@@ -143,7 +144,7 @@ def resolve(
         suite=get_suite(suite),
         scene=scene,
         action_repeat=action_repeat,
-        clips=task_clips(task.name, [suite], backgrounds, "train"),
+        clips=for_seed(task_clips(task.name, [suite], backgrounds, "train"), seed),
         fixed_pixels=fixed_pixels or frames.fixed_pixels,
     )
     default_size = earlier.size or env.suite.size or chosen.frame_size(task.size, frames.side)
@@ -159,7 +160,7 @@ def resolve(
     )
     resolved = chosen.for_task(setup)
     stages = list(entry.stages(resolved, setup))
-    if stored and not stages[0].online:
+    if stored and not stages[-1].online:
         raise InputError(f"{agent} cannot learn from stored episodes. Leave `data` out.")
     if stored and (needed := stages[0].make_learner().sampler.length) > stored.rows:
         raise InputError(

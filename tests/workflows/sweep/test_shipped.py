@@ -13,7 +13,7 @@ from allweather.envs.toy import ToyDot
 
 FOLDER = Path(__file__).parents[3] / "sweeps"
 NAMES = sorted(p.relative_to(FOLDER).with_suffix("").as_posix() for p in FOLDER.rglob("*.toml"))
-QUICK = {"aco-moe/table-2", "belief/table-3"}
+QUICK = {"small/table-2", "belief/table-3"}
 
 
 @functools.cache
@@ -35,7 +35,8 @@ def shared_folder(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_full_form_passes_the_checks(name):
     for job in plan(name):
-        if job.command == "train" and "/" in name and "init" not in job.options:
+        is_published = name.startswith(("aco-moe/", "belief/")) and job.command == "train"
+        if is_published and "init" not in job.options and job.options["agent"] != "ftr":
             assert job.options["env_steps"] == (200_000 if "robosuite" in name else 1_000_000)
 
 
@@ -70,7 +71,7 @@ def test_the_reduced_form_runs(name, shared_folder, monkeypatch):
     jobs = aw.sweep(FOLDER / f"{name}.toml", reduced=True, jobs=0)
     assert [(job.id, job.error) for job in jobs if job.status != "done"] == []
     scored = [job for job in jobs if job.command == "evaluate"]
-    assert scored
+    assert scored or any(job.command in ("probe", "fit") for job in jobs)
     for job in scored:
         rows = read_rows(job.folder / "episodes.jsonl")
         assert {row["suite"] for row in rows} == {"clean", *job.options["suites"]}

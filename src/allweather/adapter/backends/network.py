@@ -17,6 +17,7 @@ from allweather.adapter.models.aco_moe import (
 )
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.models.frozen_mender import freeze_for_cpu
+from allweather.adapter.models.generic import GENERIC_MODELS, Generic, GenericShape
 from allweather.adapter.models.mender import Memory, Mender, MenderShape
 from allweather.adapter.models.monitor import Monitor
 from allweather.compute.acceleration import Graphed
@@ -31,10 +32,12 @@ from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 
 
-def build_net(config: Mapping[str, Any]) -> AcoMoe | Mender:
+def build_net(config: Mapping[str, Any]) -> AcoMoe | Mender | Generic:
     """Builds the untrained network that a weight file's config describes."""
     if config.get("model") == "mender":
         return Mender(MenderShape(**config["architecture"]))
+    if config.get("model") in GENERIC_MODELS:
+        return Generic(config["model"], GenericShape(**config["architecture"]))
     specialist = config.get("specialist")
     return AcoMoe(
         Architecture(**config["architecture"]),
@@ -43,11 +46,11 @@ def build_net(config: Mapping[str, Any]) -> AcoMoe | Mender:
     )
 
 
-def load_net(weights: Weights) -> AcoMoe | Mender:
+def load_net(weights: Weights) -> AcoMoe | Mender | Generic:
     """Rebuilds a trained network, with its monitor if it has one."""
     with weights.trusting_config(), torch.random.fork_rng(devices=[]):
         net = build_net(weights.config)
-        if weights.config.get("monitor"):
+        if weights.config.get("monitor") and not isinstance(net, Generic):
             net.monitor = Monitor(net.shape.widths[-1])
     weights.fill(net)
     return net
@@ -58,6 +61,8 @@ def open_network(weights: Weights, device: str | torch.device, task: str | None)
     net = load_net(weights)
     if isinstance(net, Mender):
         return MenderNetwork(net, weights, device, task)
+    if isinstance(net, Generic):
+        return GenericNetwork(net, weights, device, task)
     return MoeNetwork(net, weights, device, task)
 
 
@@ -162,6 +167,31 @@ class MoeNetwork(Network):
             return self._frozen(x, self.head)
 
 
+class GenericNetwork(Network):
+    """Runs a generic restorer, which gives only the restored frame. It has no state."""
+
+    def __init__(
+        self, net: Generic, weights: Weights, device: str | torch.device, task: str | None
+    ) -> None:
+        super().__init__(weights, device, task)
+        self.traits.stride = net.body.stride
+        self._net = channels_last(net, self.device).eval()
+
+    @torch.inference_mode()
+    def step(
+        self, frames: Tensor, state: State, is_first: Tensor, names: Collection[str]
+    ) -> tuple[Results, State]:
+        x = to_unit(frames).contiguous(memory_format=torch.channels_last)
+        # On a CPU each frame passes alone, so that its repair does not depend on its batch.
+        restored = torch.cat([self._net(part) for part in x.split(len(x) if x.is_cuda else 1)])
+        return {"restored": to_levels(restored)}, state
+
+
+def to_levels(image: Tensor) -> Tensor:
+    """From [−1, 1] to whole numbers, 0 to 255."""
+    return from_unit(image).round_().clamp_(0, 255)
+
+
 def read_off(name: str, x: Tensor, repair: Repair) -> Tensor:
     """Returns one of the results of `Restorer.step` from the repair of `x`."""
     if name == "mask":
@@ -170,4 +200,4 @@ def read_off(name: str, x: Tensor, repair: Repair) -> Tensor:
         assert repair.confidence is not None
         return repair.confidence
     image = on_black(x, repair.mask_logit) if name == "masked" else getattr(repair, name)
-    return from_unit(image).round_().clamp_(0, 255)
+    return to_levels(image)

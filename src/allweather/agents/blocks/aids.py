@@ -25,8 +25,8 @@ class CentredConvStack(ConvStack):
         super().__init__(*args)
         self.apply(orthogonal)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x - x.mean((2, 3), keepdim=True))
+    def prepare(self, x: Tensor) -> Tensor:
+        return x - x.mean((2, 3), keepdim=True)
 
 
 class MomentEncoder(nn.Module):

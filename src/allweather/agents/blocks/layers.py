@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -57,7 +57,7 @@ class Mlp(nn.Module):
 class ConvStack(nn.Module):
     """Unpadded convolutions with ReLU between them, from (B, `inputs`, H, W) to (B, `features`).
 
-    `shapes` has the kernel and the stride of each.
+    `shapes` has the kernel and the stride of each. The last one's maps have the size `cells`.
     """
 
     def __init__(
@@ -76,10 +76,48 @@ class ConvStack(nn.Module):
             inputs = channels
             height, width = ((side - kernel) // stride + 1 for side in (height, width))
         self.layers = nn.Sequential(*layers if last_relu else layers[:-1])
+        self.cells = height, width
         self.features = channels * height * width
 
+    def prepare(self, x: Tensor) -> Tensor:
+        """Makes the input of `layers`."""
+        return x
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x).movedim(1, -1).flatten(1)
+        return flatten_maps(self.layers(self.prepare(x)))
+
+
+def flatten_maps(maps: Tensor) -> Tensor:
+    """From (B, C, H, W) to (B, H·W·C), which in the channels-last format copies nothing."""
+    return maps.movedim(1, -1).flatten(1)
+
+
+class Upsampler(nn.Module):
+    """SGQN's decoder, from (B, `inputs`) to logits, (B, `outputs`, H, W).
+
+    `widths` are its channels at a quarter of the size, and after each of its two doublings.
+    """
+
+    def __init__(self, inputs: int, widths: Sequence[int], outputs: int, size: Size) -> None:
+        super().__init__()
+        first, second, third = widths
+        self.size = size
+        self.start = math.ceil(size[0] / 4), math.ceil(size[1] / 4), first
+        self.project = nn.Linear(inputs, math.prod(self.start))
+        self.layers = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(first, second, 3, padding=1),
+            nn.ReLU(),
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(second, third, 3, padding=1),
+            nn.ReLU(),
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(third, outputs, 3, padding=1),
+        )
+
+    def forward(self, code: Tensor) -> Tensor:
+        maps = self.project(code).unflatten(1, self.start).movedim(-1, 1)
+        return self.layers(maps)[..., : self.size[0], : self.size[1]].float()
 
 
 def trunk(inputs: int, width: int) -> nn.Sequential:

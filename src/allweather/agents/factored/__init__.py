@@ -26,9 +26,14 @@ from allweather.agents.schedule import DEBUG, Magnitude, ModelSchedule
 from allweather.agents.setup import Setup
 from allweather.core.bounds import Count, Share
 from allweather.core.errors import InputError
+from allweather.envs.registry import base_name
 from allweather.media.frames import Size
 
 SIDES = (32, 64, 96)
+# The β of Denoised MDP and of the belief model under each suite, and the exceptions.
+SUITE_BETAS = {"clean": 1.0, "video-uniform": 0.125, "video-diverse": 0.25}
+TASK_BETAS = {("ball-in-cup-catch", "video-uniform"): 0.25, ("cheetah-run", "video-diverse"): 0.125}
+ROBODESK_BETA = 0.125
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class FactoredSettings(ModelSchedule):
         critic_rate: The critic's.
         init_std: The actor's deviation at the start, before its tanh.
         action_noise: The deviation of the noise that is added to actions in training.
+        glorot: Whether weights start as Glorot's, as in TensorFlow, and not as PyTorch's own.
     """
 
     batch_size: Count | None = 50
@@ -62,6 +68,7 @@ class FactoredSettings(ModelSchedule):
     critic_rate: Share = 8e-5
     init_std: Annotated[float, Interval(ge=0.01, le=100)] = 5.0
     action_noise: Magnitude = 0.3
+    glorot: bool = True
 
     def frame_size(self, task_size: Size, side: int | None = None) -> Size:
         return task_size if task_size[0] == task_size[1] in SIDES else (self.side, self.side)
@@ -87,6 +94,18 @@ class FactoredSettings(ModelSchedule):
         return super().for_task(setup)
 
 
+def published_beta(setup: Setup) -> float:
+    """A suite that the papers lack takes that of video-diverse."""
+    if base_name(setup.task.name) == "robodesk-tv":
+        return ROBODESK_BETA
+    suite = setup.config.suite.name
+    if "video-uniform" in suite:
+        suite = "video-uniform"
+    elif suite != "clean":
+        suite = "video-diverse"
+    return TASK_BETAS.get((setup.task.name, suite), SUITE_BETAS[suite])
+
+
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """The mean of (B, T) values over the rows that lie inside their episode."""
     return (x * valid).sum() / valid.sum()
@@ -101,7 +120,8 @@ class FactoredLearner(WorldModelLearner):
         super().__init__(settings, setup)
         self.sampler = Sampler(0, settings.length - 1, inside=True)
         self.critic = self.net.new_head(self.net.state_size, settings.critic_layers)
-        self.apply(glorot)
+        if settings.glorot:
+            self.apply(glorot)
         groups = [{"params": params, "clip": clip} for params, clip in self.model_groups()]
         self.model_optimizer = self.adam(groups, settings.model_rate)
         self.actor_optimizer = self.adam(self.net.actor.parameters(), settings.actor_rate)
@@ -212,6 +232,7 @@ SMALL: dict[str, Any] = {
     "discount": 0.85,
     "entropy_weight": 0.05,
     "init_std": 1.0,
+    "glorot": True,
 }
 """What the `small` presets share."""
 

@@ -10,7 +10,14 @@ from torch import Tensor
 from allweather.adapter.runtime import Adapter
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
+from allweather.agents.factored import (
+    SMALL,
+    TINY,
+    FactoredLearner,
+    FactoredSettings,
+    masked_mean,
+    published_beta,
+)
 from allweather.agents.factored.layers import MaskMixer, centred
 from allweather.agents.factored.model import Cell, FactoredModel, Latent, Latents, map_latents
 from allweather.agents.pixel import pixel_agent
@@ -25,9 +32,7 @@ from allweather.rollout.runner import Columns, Info
 
 SIMULATOR = "simulator"
 FRAMES_AT_ONCE = 64
-# The published β of each suite, and the exceptions. RoboDesk has one setting under every suite.
-SUITE_BETAS = {"clean": 1.0, "video-uniform": 0.125, "video-diverse": 0.25}
-TASK_BETAS = {("ball-in-cup-catch", "video-uniform"): 0.25, ("cheetah-run", "video-diverse"): 0.125}
+# RoboDesk has one setting under every suite.
 TASK_WEIGHTS = {"robodesk-tv": {"alpha": 2.0, "beta": 0.125, "symmetric": False}}
 
 
@@ -52,6 +57,7 @@ class Settings(FactoredSettings):
     """
 
     eval_every: Natural = 5000
+    glorot: bool = False
     deter: Count = 120
     stoch: Count = 20
     alpha: Magnitude | None = None
@@ -75,13 +81,8 @@ class Settings(FactoredSettings):
                 raise InputError("A guide gives the mask itself. Leave `composition` out.")
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        suite = setup.config.suite.name
-        if "video-uniform" in suite:
-            suite = "video-uniform"
-        elif suite != "clean":
-            suite = "video-diverse"
-        beta = TASK_BETAS.get((setup.task.name, suite), SUITE_BETAS[suite])
-        weights = {"alpha": 1.0, "beta": beta, "symmetric": suite == "clean"}
+        is_clean = setup.config.suite.name == "clean"
+        weights = {"alpha": 1.0, "beta": published_beta(setup), "symmetric": is_clean}
         return super().published(setup) | TASK_WEIGHTS.get(base_name(setup.task.name), weights)
 
 
@@ -103,8 +104,12 @@ class Net(FactoredModel):
         channels = 6 if self.mixer else 3
         deep = settings.refinements
         # Under a guide, a fourth channel draws the mask.
-        self.state_decoder = self.new_decoder(h + s, 4 if settings.guide else channels, deep)
-        self.noise_decoder = self.new_decoder(h + s, channels, deep * settings.symmetric)
+        self.state_decoder = self.new_decoder(
+            h + s, 4 if settings.guide else channels, refinements=deep
+        )
+        self.noise_decoder = self.new_decoder(
+            h + s, channels, refinements=deep * settings.symmetric
+        )
 
     def prior(self, name: str, h: Tensor, now: Latents) -> Tensor:
         if name == "noise" and self.settings.exact_noise_prior:

@@ -7,11 +7,19 @@ from torch import Tensor
 
 from allweather.agents.base import Batch, Metrics
 from allweather.agents.blocks.layers import Mlp
-from allweather.agents.factored import SMALL, TINY, FactoredLearner, FactoredSettings, masked_mean
+from allweather.agents.factored import (
+    SMALL,
+    TINY,
+    FactoredLearner,
+    FactoredSettings,
+    masked_mean,
+    published_beta,
+)
 from allweather.agents.factored.model import Cell, Latent, Latents, OneDecoderModel, features
 from allweather.agents.pixel import pixel_agent
 from allweather.agents.schedule import Magnitude, Sizes
 from allweather.agents.setup import Setup
+from allweather.core.bounds import Count
 from allweather.core.errors import InputError
 from allweather.media.frames import Size
 from allweather.rollout.interface import Actions
@@ -26,15 +34,19 @@ class Settings(FactoredSettings):
         stoch: The size of s in each.
         z_reads_y: Whether y drives z, as x does.
         alpha: The weight of all KLs. None means 1, or 2 at 96 px.
-        beta: A further weight on those of y and z. A smaller one strips more from x.
+        beta: A further weight on those of y and z. A smaller one strips more from x. None means
+            the published one for the suite.
+        posterior_width: Units in the joint posterior of x and y. None means as many as their h.
         free_nats: The KL of a step of x that costs nothing.
     """
 
+    glorot: bool = False
     deter: Sizes = (120, 120)
     stoch: Sizes = (20, 20)
     z_reads_y: bool = True
     alpha: Magnitude | None = None
-    beta: Magnitude = 0.25
+    beta: Magnitude | None = None
+    posterior_width: Count | None = None
     free_nats: Magnitude = 3.0
 
     def __post_init__(self) -> None:
@@ -46,7 +58,11 @@ class Settings(FactoredSettings):
             )
 
     def published(self, setup: Setup) -> dict[str, Any]:
-        return super().published(setup) | {"alpha": 2.0 if setup.spec.size == (96, 96) else 1.0}
+        return super().published(setup) | {
+            "alpha": 2.0 if setup.spec.size == (96, 96) else 1.0,
+            "beta": published_beta(setup),
+            "posterior_width": sum(self.deter[:2]),
+        }
 
 
 class Net(OneDecoderModel):
@@ -62,7 +78,7 @@ class Net(OneDecoderModel):
             cells["z"] = Cell(hz, sz, drive, input_layers=2)
         super().__init__(settings, size, actions, **cells)
         e = settings.embedding
-        self.posterior = Mlp(hx + hy + e + hz + sz, 2 * hx, 1, 2 * (sx + sy))
+        self.posterior = Mlp(hx + hy + e + hz + sz, settings.posterior_width, 1, 2 * (sx + sy))
         self.z_posterior = Mlp(hx + sx + hy + sy + hz + e, hz, 1, 2 * sz) if third else None
         self.x_reward = self.new_head(hx + sx)
         self.y_reward = self.new_head(hy + sy)
@@ -111,7 +127,7 @@ PRESETS = {
     "xyz": Settings(deter=(120, 70, 70), stoch=(20, 10, 10), z_reads_y=False),
     "robodesk": Settings(eval_every=5000, alpha=2.0, beta=0.125),
     "large": Settings(deter=(512, 512), stoch=(32, 32)),
-    # At the published beta, y absorbs the dot of toy-dot.
+    # At a beta of 0.25, y absorbs the dot of toy-dot.
     "small": Settings(**SMALL, deter=(64, 64), stoch=(16, 16), free_nats=0.0, beta=1.0),
     "debug": Settings(**TINY, deter=(8, 6), stoch=(3, 2)),
 }

@@ -66,18 +66,27 @@ class Convolutions(nn.Module):
 class Decoder(nn.Module):
     """From (..., inputs) to (..., side, side, channels).
 
-    Each stage is a transposed convolution, after `refinements` 3×3 ones that keep the size.
+    Each stage is a transposed convolution, after `refinements` 3×3 ones that keep the size. Before
+    them all is a linear layer, with a ReLU if `seed_relu`.
     """
 
     def __init__(
-        self, side: int, depth: int, inputs: int, channels: int = 3, refinements: int = 0
+        self,
+        side: int,
+        depth: int,
+        inputs: int,
+        channels: int = 3,
+        refinements: int = 0,
+        seed_relu: bool = True,
     ) -> None:
         super().__init__()
         stages = [(units * depth, *shape) for units, *shape in _UP[side]] + [(channels, 6, 2)]
         (width, kernel, _) = stages[0]
         seed = 8 * stages[0][0]
         # On a single cell a convolution is a linear layer, and is far quicker as one.
-        self.seed = nn.Sequential(nn.Linear(inputs, seed), nn.ReLU())
+        self.seed = nn.Sequential(
+            nn.Linear(inputs, seed), nn.ReLU() if seed_relu else nn.Identity()
+        )
         self.first_shape = kernel, kernel, width
         self.first = nn.Linear(seed, math.prod(self.first_shape))
         self.layers = nn.Sequential()

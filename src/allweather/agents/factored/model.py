@@ -146,8 +146,8 @@ class FactoredModel(WorldModel):
     def pictures(self, latents: Latents) -> tuple[Tensor, ...]:
         """Draws (B, T, ...) latents: the whole frame, and what the state and the noise show."""
 
-    def new_decoder(self, inputs: int, channels: int = 3, refinements: int = 0) -> Decoder:
-        return Decoder(self.size[0], self.settings.depth, inputs, channels, refinements)
+    def new_decoder(self, inputs: int, channels: int = 3, **options: Any) -> Decoder:
+        return Decoder(self.size[0], self.settings.depth, inputs, channels, **options)
 
     def new_head(self, inputs: int, layers: int = 2, outputs: int = 1) -> Mlp:
         return Mlp(inputs, self.settings.width, layers, outputs)
@@ -234,7 +234,7 @@ class FactoredModel(WorldModel):
         return {name: (picture + 0.5).clamp(0, 1) for name, picture in decoded.items()}
 
     def fresh(self) -> Controller:
-        return super().fresh().apply(glorot)
+        return super().fresh().apply(glorot) if self.settings.glorot else super().fresh()
 
     def cells(self) -> Iterable[nn.Module]:
         return [m for m in self.modules() if isinstance(m, Encoder | Decoder | Cell)]

@@ -1,5 +1,6 @@
 """TIA (Fu et al. 2021): a task model and a distractor model, which must not know the reward."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class Settings(FactoredSettings):
         alone_weight: How much it counts that the distractor model draws the whole frame alone.
         adversary_weight: How much it counts that the reward cannot be read from that model.
         adversary_steps: Steps that the head which tries to takes on each batch.
+        seed_relu: Whether a ReLU follows each decoder's first layer. The authors have none.
     """
 
     first_updates: Natural | None = 100
@@ -43,6 +45,7 @@ class Settings(FactoredSettings):
     alone_weight: Magnitude = 1.5
     adversary_weight: Magnitude = 20_000.0
     adversary_steps: Count = 20
+    seed_relu: bool = False
 
 
 class Net(FactoredModel):
@@ -57,9 +60,10 @@ class Net(FactoredModel):
         self.distractor_encoder = settings.make_encoder(size)
         posteriors = {name: Mlp(h + settings.embedding, h, 1, 2 * s) for name in MODELS}
         self.posteriors = nn.ModuleDict(posteriors)
-        self.decoders = nn.ModuleDict({name: self.new_decoder(h + s, 6) for name in MODELS})
+        new_decoder = functools.partial(self.new_decoder, h + s, seed_relu=settings.seed_relu)
+        self.decoders = nn.ModuleDict({name: new_decoder(6) for name in MODELS})
         self.mixer = MaskMixer()
-        self.lone_decoder = self.new_decoder(h + s)
+        self.lone_decoder = new_decoder()
         self.reward_head = self.new_head(h + s)
 
     def embed(self, frames: Tensor) -> Tensor:

@@ -58,6 +58,15 @@ def one_line(name: object) -> str:
     return " ".join(text.split())
 
 
+def noted(method: str, note: object) -> str:
+    """Adds what must be said beside a method's scores, whatever its label.
+
+    >>> noted("ftr", "oracle labels"), noted("ftr", None)
+    ('ftr (oracle labels)', 'ftr')
+    """
+    return method if one_line(note) in method else f"{method} ({one_line(note)})"
+
+
 def read_labels(folder: Path) -> Labels:
     """Reads the labels beside a job's results, if there are any."""
     path = folder / "labels.json"
@@ -185,7 +194,7 @@ def _read(path: Path) -> list[Episode]:
             one_line(row["task"]),
             one_line(row["suite"]),
             _setting(row),
-            labels.method or one_line(row["policy"]),
+            noted(labels.method or one_line(row["policy"]), row.get("policy_note")),
             labels.adapter or one_line(row["adapter"]) if adapted else "",
             labels,
             one_line(row.get("policy_hash")) or code,

@@ -21,6 +21,7 @@ LEGEND = (
 FIRST_LINES = {
     "tables.md": f"<!-- Written by {MARK}. -->",
     "tables.tex": f"% Written by {MARK}.",
+    "paper.tex": f"% Written by {MARK}. It needs the packages booktabs and graphicx.",
     "tables.csv": "family,task,suite,method,adapter,setting,measure,statistic,value,low,high,"
     "tasks,of_tasks,runs,episodes",
     "published.csv": "paper,table,task,suite,method,measure,published_value,published_deviation",

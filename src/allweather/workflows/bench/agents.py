@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from allweather.agents.registry import SHIPPED, get_agent
+from allweather.agents.schedule import Schedule
 from allweather.compute.acceleration import Acceleration
 from allweather.core.machine import peak_memory
 from allweather.rollout.runner import run_episodes
@@ -14,7 +15,7 @@ from allweather.training.loop import train_step
 from allweather.training.replay import Replay
 from allweather.workflows.train import resolve, train
 
-AGENTS = tuple(name for name in SHIPPED if "small" in get_agent(name).presets)
+AGENTS = tuple(name for name in SHIPPED if isinstance(get_agent(name).presets["default"], Schedule))
 REPLAY_ROWS = 1000
 
 

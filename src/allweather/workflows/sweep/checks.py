@@ -34,7 +34,7 @@ _TEACHING = ("teacher", "rehearse", "teacher_share")
 _DEPENDANTS = {
     "adapter": ("adapter_output", *_TEACHING),
     "data": ("updates", *_TEACHING),
-    **dict.fromkeys(("init", "teacher", "specialist", "guide"), _TEACHING),
+    **dict.fromkeys(("init", "teacher", "base", "specialist", "guide"), _TEACHING),
 }
 # Checking takes no GPU, and leaves it to a job whether it fits in the memory of its machine.
 _OVERRIDES: dict[str, Table] = {
@@ -43,7 +43,7 @@ _OVERRIDES: dict[str, Table] = {
     "evaluate": {"device": "cpu"},
     "probe": {"frames": 1},
 }
-_PATHS = ("data", "videos", "teacher", "run", "vecnormalize")
+_PATHS = ("data", "videos", "teacher", "base", "run", "vecnormalize")
 
 
 def shows_video(job: Job) -> bool:

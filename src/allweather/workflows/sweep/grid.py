@@ -23,7 +23,7 @@ MAX_PAIRS = 200 * MAX_JOBS
 MAX_NAME_BYTES = 160
 # The command whose result an option takes. `init` takes that of its job's command.
 _TAKES = {
-    **dict.fromkeys(("policy", "run", "teacher"), "train"),
+    **dict.fromkeys(("policy", "run", "teacher", "base"), "train"),
     **dict.fromkeys(("adapter", "specialist", "guide"), "fit"),
     "data": "collect",
 }
