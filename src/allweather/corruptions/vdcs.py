@@ -9,6 +9,7 @@ Each takes the same arguments:
 
 import functools
 import io
+import itertools
 import math
 
 import numpy as np
@@ -27,18 +28,22 @@ def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     angle = torch.deg2rad(70 + 20 * angle)
     along = torch.arange(10.0, device=o.device)[:, None]
     y, x = y + along * angle.sin(), x + along * angle.cos()
-    covered = along < 3 + (8 * length).floor()
-    m = _paint(s, canvas_size(o, scale), y, x, covered, torch.ones_like(length))
+    covered = ((8 * length).floor() + 3 - along).clamp_(0, 1).mul_(_numbers(s, length) > 0)
+    m = _soften(_topmost(canvas_size(o, scale), y, x, covered))
     return _blend(o, 255, 0.3 * resize(m, (o.shape[-2], o.shape[-1])))
 
 
 def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
-    """⌊1000s⌋ discs of radius 1 to `largest` px."""
+    """⌊1000s⌋ discs of radius 1 to `largest` px, later over earlier.
+
+    A disc of radius 1 is its centre grown once, and one of radius 2 is that grown again.
+    """
     y, x, radius, value = _shapes(o, draw, scale, count=1000)
-    dy, dx, distance = _disc(o.device)
-    y, x = y.floor() + dy, x.floor() + dx
-    covered = distance <= 1 + (largest * radius).floor()
-    m = _paint(s, canvas_size(o, scale), y, x, covered, (200 + 55 * value) / 255)
+    size, numbers = canvas_size(o, scale), _numbers(s, radius)
+    large = _topmost(size, y, x, numbers * (largest * radius).floor())
+    topmost = _grow(torch.maximum(_topmost(size, y, x, numbers), _grow(large)))
+    values = F.pad((200 + 55 * value[:, 0]) / 255, (1, 0))
+    m = _soften(values.gather(1, topmost.flatten(1).long()).view_as(topmost))
     return _blend(o, 255, 0.5 * resize(m, (o.shape[-2], o.shape[-1])))
 
 
@@ -93,13 +98,6 @@ def _blend(o: Tensor, grey: float, a: Tensor) -> Tensor:
     return torch.addcmul(grey * a, o, 1 - a)
 
 
-@functools.cache
-def _disc(device: torch.device) -> Tensor:
-    """The row, the column and the distance, (3, 13, 1), of each pixel within 2 px of the origin."""
-    points = [(y, x, math.hypot(y, x)) for y in range(-2, 3) for x in range(-2, 3)]
-    return torch.tensor([p for p in points if p[2] <= 2], device=device).T[..., None]
-
-
 def _shapes(o: Tensor, draw: Draws, scale: float | None, count: int) -> tuple[Tensor, ...]:
     """Draws the rows, columns and two U[0, 1) traits, each (B, 1, N), of `count` to 84² px."""
     height, width = canvas_size(o, scale)
@@ -108,32 +106,41 @@ def _shapes(o: Tensor, draw: Draws, scale: float | None, count: int) -> tuple[Te
     return y * height, x * width, *traits
 
 
-def _paint(s: Tensor, size: Size, y: Tensor, x: Tensor, covered: Tensor, values: Tensor) -> Tensor:
-    """Paints the first ⌊N·s⌋ of N shapes, later over earlier, and blurs them into M.
-
-    Shapes wrap around the edges, so that every pixel is as likely to be covered.
-
-    Args:
-        s: (B, 1, 1, 1) severities.
-        size: That of the result, (B, 1, H, W) in [0, 1].
-        y: (B, P, N) rows of the P points that a shape may have.
-        x: (B, P, N) columns of those points.
-        covered: (B, P, N) bool: whether the shape has the point.
-        values: (B, 1, N) brightness of each shape.
-    """
-    height, width = size
-    batch, _, count = values.shape
+def _numbers(s: Tensor, shapes: Tensor) -> Tensor:
+    """Numbers the first ⌊N·s⌋ of (B, 1, N) shapes from 1, and the rest 0: those are not painted."""
+    count = shapes.shape[-1]
     number = torch.arange(1, count + 1, device=s.device, dtype=torch.float32)
     # The margin keeps float32 from turning 500 × 0.7 into 349.
-    painted = number * (number <= count * s[:, 0] + 1e-3) * covered
+    return number * (number <= count * s[:, 0] + 1e-3)
+
+
+def _topmost(size: Size, y: Tensor, x: Tensor, values: Tensor) -> Tensor:
+    """Returns (B, 1, H, W): the largest of the (B, P, N) values whose points lie in each pixel.
+
+    Points wrap around the edges, so that every pixel is as likely to be covered.
+    """
+    height, width = size
     y, x = y.floor(), x.floor()
-    pixel = (y - height * (y / height).floor()) * width + x - width * (x / width).floor()
-    topmost = s.new_zeros(batch, height * width)
-    topmost.scatter_reduce_(1, pixel.long().flatten(1), painted.flatten(1), "amax")
-    m = F.pad(values[:, 0], (1, 0)).gather(1, topmost.long()).view(batch, 1, height, width)
-    m = reflect(m, 1)  # the 3×3 Gaussian is [1, 2, 1] / 4 along each axis
-    m = m[..., :-2, :] + 2 * m[..., 1:-1, :] + m[..., 2:, :]
-    return (m[..., :-2] + 2 * m[..., 1:-1] + m[..., 2:]) / 16
+    y.sub_((y / height).floor_(), alpha=height)
+    pixel = x.sub_((x / width).floor_(), alpha=width).add_(y, alpha=width)
+    topmost = values.new_zeros(len(values), height * width)
+    topmost.scatter_reduce_(1, pixel.int().long().flatten(1), values.flatten(1), "amax")
+    return topmost.view(-1, 1, height, width)
+
+
+def _grow(m: Tensor) -> Tensor:
+    """Gives each pixel the largest value of it and its four neighbours, around the edges too."""
+    grown = m.clone()
+    for shift, axis in itertools.product((1, -1), (2, 3)):
+        torch.maximum(grown, m.roll(shift, axis), out=grown)
+    return grown
+
+
+def _soften(m: Tensor) -> Tensor:
+    """The 3×3 Gaussian, which is [1, 2, 1] / 4 along each axis."""
+    m = reflect(m, 1)
+    m = m[..., :-2, :].add(m[..., 1:-1, :], alpha=2).add_(m[..., 2:, :])
+    return m[..., :-2].add(m[..., 1:-1], alpha=2).add_(m[..., 2:]).div_(16)
 
 
 def jpeg_quality(s: Tensor) -> Tensor:
@@ -143,8 +150,11 @@ def jpeg_quality(s: Tensor) -> Tensor:
 
 def libjpeg(frames: np.ndarray, quality: Tensor) -> np.ndarray:
     """Encodes and decodes each of (B, H, W, 3) uint8 frames at its quality."""
-    pairs = zip(frames, quality.flatten().tolist(), strict=True)
-    return np.stack([np.asarray(_encode(frame, int(q))) for frame, q in pairs])
+    result, size = np.empty(frames.shape, np.uint8), frames.shape[2:0:-1]
+    for frame, out, level in zip(frames, result, quality.flatten().tolist(), strict=True):
+        # Going straight to the decoder saves parsing the header in Python.
+        out[:] = Image.frombytes("RGB", size, _encode(frame, int(level)), "jpeg", "RGB", "")
+    return result
 
 
 def tensor_jpeg(o: Tensor, quality: Tensor) -> Tensor:
@@ -174,10 +184,10 @@ def _quantise(planes: Tensor, steps: Tensor, dct: Tensor) -> Tensor:
     return blocks.transpose(3, 4).reshape(planes.shape).round().clamp(-128, 127)
 
 
-def _encode(frame: np.ndarray, quality: int) -> Image.Image:
+def _encode(frame: np.ndarray, quality: int) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(frame).save(buffer, "JPEG", quality=quality, subsampling="4:2:0")
-    return Image.open(buffer, formats=["JPEG"])
+    return buffer.getvalue()
 
 
 @functools.cache
@@ -189,6 +199,7 @@ def _jpeg_constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tenso
     dct = torch.cos(math.pi * k[:, None] * (k + 0.5) / 8) / 2
     dct[0] /= math.sqrt(2)
     # At quality 50 libjpeg writes the standard tables unscaled.
-    written = _encode(np.zeros((8, 8, 3), np.uint8), 50).quantization  # type: ignore[attr-defined]
+    file = io.BytesIO(_encode(np.zeros((8, 8, 3), np.uint8), 50))
+    written = Image.open(file).quantization  # type: ignore[attr-defined]
     tables = torch.tensor([written[0], written[1]], dtype=torch.float32).view(1, 2, 8, 8)
     return to_ycbcr.to(device), to_ycbcr.inverse().to(device), dct.to(device), tables.to(device)
