@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint format gl sims
+.PHONY: install demo test test-slow gpu-check lint format gl sims
 
 install: .venv/installed gl
 
@@ -15,6 +15,9 @@ test: lint
 
 test-slow: install sims
 	$(BIN)/pytest -m slow
+
+gpu-check: install
+	$(BIN)/python scripts/gpu_check.py gpu-check.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -117,7 +117,7 @@ def test_a_graph_makes_each_update_once(agent, build, windows):
 @pytest.mark.gpu
 @each_agent
 def test_the_whole_tuned_path_stays_near_eager(agent, build, windows):
-    accelerations = Acceleration(), Acceleration.choose(torch.device("cuda"))
+    accelerations = Acceleration(), Acceleration.choose(torch.device("cuda"), False, "bfloat16")
     with torch._inductor.config.patch(fallback_random=True):
         learners = [
             build(agent, device="cuda", acceleration=acceleration) for acceleration in accelerations

@@ -31,7 +31,7 @@ from allweather.media.frames import MAX_SIDE, to_frames, to_tensor
 Arrays = dict[str, np.ndarray]
 Scale = Annotated[float, Interval(ge=0.001, le=1)]
 Tile = Annotated[int, Interval(ge=BLEND, le=MAX_SIDE)]
-_PIXELS_PER_PASS = {"cpu": 16 * 84 * 84, "cuda": 256 * 84 * 84}
+_PIXELS_PER_PASS = {"cpu": 16 * 84 * 84, "cuda": 256 * 84 * 84, "mps": 64 * 84 * 84}
 FILE_NAME = "adapter.safetensors"
 HUB_PREFIX = "hf:"
 

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from allweather.agents.samplers import Sampler
 from allweather.agents.setup import Setup
+from allweather.compute.acceleration import Precision
 from allweather.compute.weights import Weights
 from allweather.core.bounds import check_fields
 from allweather.envs.task import Task
@@ -142,6 +143,9 @@ class Stage:
 @dataclass(frozen=True)
 class AgentSettings:
     """The base of each agent's settings. By default they leave the task as it is."""
+
+    # What the agent was published in. Half precision of any kind is bfloat16 here.
+    precision: ClassVar[Precision] = "float32"
 
     def __post_init__(self) -> None:
         check_fields(self)

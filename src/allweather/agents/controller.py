@@ -118,8 +118,7 @@ class ControllerPolicy(Policy):
                 "Training diverged: the agent's actions are no longer finite. Its run folder keeps "
                 "the last good checkpoint, if any. Start again with a lower learning rate."
             )
-        # A CUDA graph overwrites what it returned.
-        return chosen, [part.clone() for part in state]
+        return chosen, state
 
 
 class TrainedPolicy(ControllerPolicy):

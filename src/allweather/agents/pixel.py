@@ -185,9 +185,7 @@ def pixel_agent(
 
         def build() -> PixelLearner:
             built = learner(settings, setup).to(setup.device)
-            if compiler := setup.acceleration.compiler:
-                for cell in built.cells():  # in place, so that its weights keep their names
-                    cell.compile(backend=compiler, dynamic=False, fullgraph=True)
+            setup.acceleration.compile(built.cells(), setup.device)
             return built
 
         make_env = setup.env_factory(**learner.env_options(settings, setup))
@@ -202,7 +200,8 @@ def pixel_agent(
             net = learner.Net(settings, spec.size, Actions(**weights.config["actions"]))
         weights.fill(net)
         # Compiling would take longer than most evaluations do.
-        acceleration = dataclasses.replace(Acceleration.choose(device), compiler=None)
+        acceleration = Acceleration.choose(device, published=settings.precision)
+        acceleration = dataclasses.replace(acceleration, compiler=None)
         return learner.Trained(net.to(device).eval(), spec, acceleration)
 
     return Agent(presets, stages, load, frames or {})

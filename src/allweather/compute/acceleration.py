@@ -1,22 +1,32 @@
 """Speed-ups: bfloat16, compiled cells, and CUDA graphs, which replay kernels without Python."""
 
 import contextlib
+import functools
 import gc
+import logging
+import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from allweather.compute.devices import has_bfloat16
 from allweather.core.machine import gc_paused
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
+Precision = Literal["float32", "bfloat16"]
 
 _WARM_UP_CALLS = 3
 _MAX_GRAPHS = 8
+# A process may have one capture under way at a time, and a graph has one set of buffers.
+_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -34,13 +44,29 @@ class Acceleration:
     graphs: bool = False
 
     @classmethod
-    def choose(cls, device: torch.device, eager: bool = False) -> "Acceleration":
-        """Turns everything on for a GPU, unless `eager`, and nothing for a CPU."""
-        if eager or device.type != "cuda":
-            return cls()
-        from torch.utils._triton import has_triton
+    def choose(
+        cls,
+        device: torch.device,
+        eager: bool = False,
+        precision: Precision | None = None,
+        published: Precision = "float32",
+    ) -> "Acceleration":
+        """Turns on what works on a GPU, unless `eager`, and nothing on another device.
 
-        return cls(has_bfloat16(device), "inductor" if has_triton() else None, graphs=True)
+        The precision is the one that is named, or else the agent's `published` one.
+        """
+        if device.type != "cuda":
+            return cls()
+        if eager or is_eager():
+            return cls(precision == "bfloat16" and has_bfloat16(device))
+        bfloat16 = (precision or published) == "bfloat16" and has_bfloat16(device)
+        return cls(bfloat16, "inductor", graphs=True)
+
+    def compile(self, cells: Iterable[nn.Module], device: torch.device) -> None:
+        """Compiles modules if this machine can: in place, so that weights keep their names."""
+        if self.compiler and can_compile(self.compiler, device):
+            for cell in cells:
+                cell.compile(backend=self.compiler, dynamic=False, fullgraph=True)
 
     @contextlib.contextmanager
     def computing(self, device: torch.device) -> Iterator[None]:
@@ -56,46 +82,75 @@ class Acceleration:
             yield
 
 
+def is_eager() -> bool:
+    """Whether the user has turned compiling and CUDA graphs off, in inference too."""
+    return os.environ.get("ALLWEATHER_EAGER", "") not in ("", "0")
+
+
+@functools.cache
+def can_compile(compiler: str, device: torch.device) -> bool:
+    """Tries a tiny function. That fails without Triton or a C compiler, and on an old card."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, backend=compiler)(torch.ones(2, device=device))
+    except Exception as error:  # noqa: BLE001 (each backend has error types of its own)
+        log.warning("Compiling fails here (%s), so the networks run uncompiled.", _headline(error))
+        return False
+    return True
+
+
 class Graphed(Generic[Result]):
     """Calls `function` through a CUDA graph for each set of input shapes, or directly on a CPU.
 
     The function must not read tensor values on the host, and must bear being called a few extra
-    times. On a GPU, the next call overwrites the tensors that it returned.
+    times. Threads may share it: each call returns copies of the graph's outputs.
     """
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
         self._graphs: dict[object, tuple[list[Tensor], torch.cuda.CUDAGraph, Result]] = {}
+        self._has_failed = False
+        self._last_call: Any = None  # an event, after which the graphs' buffers are free
 
     def __call__(self, *inputs: Tensor) -> Result:
-        if not inputs[0].is_cuda:
+        if not inputs[0].is_cuda or self._has_failed or is_eager():
             return self._function(*inputs)
         key = tuple((t.shape, t.dtype) for t in inputs)
-        device = inputs[0].device
-        with torch.cuda.device(device):
-            if key not in self._graphs:
-                if len(self._graphs) == _MAX_GRAPHS:
-                    del self._graphs[next(iter(self._graphs))]
-                # Slots made in a caller's inference mode could not be refilled outside it. The
-                # extra calls must not use up the caller's random numbers.
-                with torch.inference_mode(False), torch.random.fork_rng([device]):
-                    slots = [t.clone() for t in inputs]
-                    side = torch.cuda.Stream()
-                    with _on(side):
-                        for _ in range(_WARM_UP_CALLS):
-                            self._function(*slots)
-                    self._graphs[key] = slots, *_capture(lambda: self._function(*slots), side)
+        with _LOCK, torch.cuda.device(inputs[0].device):
+            if key not in self._graphs and not self._record(key, inputs):
+                self._has_failed = True
+                return self._function(*inputs)
             slots, graph, result = self._graphs[key]
+            stream = torch.cuda.current_stream()
+            if self._last_call:  # it may have been on another thread's stream
+                stream.wait_event(self._last_call)
             for slot, tensor in zip(slots, inputs, strict=True):
                 slot.copy_(tensor)
             graph.replay()
+            result = tree_map_only(Tensor, Tensor.clone, result)
+            self._last_call = stream.record_event()
         return result
+
+    def _record(self, key: object, inputs: Sequence[Tensor]) -> bool:
+        if len(self._graphs) == _MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        # Slots made in a caller's inference mode could not be refilled outside it. The extra calls
+        # must not use up the caller's random numbers.
+        with torch.inference_mode(False), torch.random.fork_rng([inputs[0].device]):
+            slots = [t.clone() for t in inputs]
+            side = torch.cuda.Stream()
+            with _on(side):
+                for _ in range(_WARM_UP_CALLS):
+                    self._function(*slots)
+            if captured := _capture(lambda: self._function(*slots), side):
+                self._graphs[key] = slots, *captured
+        return captured is not None
 
 
 class GraphedUpdate(Generic[Result]):
     """Like `Graphed`, for a function of named CUDA tensors that must run once for each call.
 
-    The first calls run eagerly, and serve as the warm-up. Shapes must stay the same.
+    The first calls run eagerly, and serve as the warm-up. So do all, if the capture fails.
+    Shapes must stay the same.
     """
 
     def __init__(self, function: Callable[[Mapping[str, Tensor]], Result]) -> None:
@@ -112,12 +167,13 @@ class GraphedUpdate(Generic[Result]):
                 self._side = torch.cuda.Stream()
             for name, slot in self._slots.items():
                 slot.copy_(inputs[name])
-            if self._calls <= _WARM_UP_CALLS:
+            if self._calls == _WARM_UP_CALLS + 1:
+                with _LOCK:
+                    self._captured = _capture(lambda: self._function(self._slots), self._side)
+            if self._captured is None:
                 with _on(self._side), warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".*capturable=True")
                     return self._function(self._slots)
-            if self._captured is None:
-                self._captured = _capture(lambda: self._function(self._slots), self._side)
             graph, result = self._captured
             graph.replay()
         return result
@@ -133,9 +189,24 @@ def _on(side: torch.cuda.Stream) -> Iterator[None]:
 
 def _capture(
     call: Callable[[], Result], side: torch.cuda.Stream
-) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Records a call's kernels without running them. Freeing an old graph meanwhile would fail."""
+) -> tuple[torch.cuda.CUDAGraph, Result] | None:
+    """Records a call's kernels without running them, or says why not and returns None.
+
+    Freeing an old graph meanwhile would fail. Other threads may go on using CUDA.
+    """
     graph = torch.cuda.CUDAGraph()
     gc.collect()
-    with gc_paused(), torch.cuda.graph(graph, stream=side):
-        return graph, call()
+    try:
+        recording = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+        # A failed capture does not put the stream back by itself.
+        with gc_paused(), torch.cuda.stream(side), recording:
+            return graph, call()
+    except RuntimeError as error:
+        log.warning(
+            "A CUDA graph could not be captured (%s), so this runs eagerly.", _headline(error)
+        )
+        return None
+
+
+def _headline(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]

@@ -1,9 +1,12 @@
 """Choosing a device and a precision, and keeping PyTorch quick on a CPU."""
 
+import contextlib
 import ctypes
 import functools
+import logging
 import os
 import platform
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -13,23 +16,60 @@ from allweather.core.machine import cpu_name
 
 Net = TypeVar("Net", bound=torch.nn.Module)
 
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
+
 
 def pick_device(name: str | torch.device) -> torch.device:
-    """Resolves "auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N"."""
+    """Resolves "auto" (CUDA if a kernel runs on it), "cpu", "cuda", "cuda:N" or "mps"."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if fault := _kernel_fault(torch.device("cuda")):
+            _warn_once("The GPU cannot run this PyTorch (%s), so the CPU is used.", fault)
+            return torch.device("cpu")
+        return torch.device("cuda")
     kind, _, index = str(name).partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
-        raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
+        raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch sees no CUDA device {name!r} here. Use the device 'cpu'.")
+    if kind != "cpu" and (fault := _kernel_fault(torch.device(name))):
+        raise InputError(f"The device {name!r} cannot run this PyTorch ({fault}). Use 'cpu'.")
     return torch.device(name)
+
+
+@functools.cache
+def _kernel_fault(device: torch.device) -> str | None:
+    """A card that is too old for the build, or a driver that is, fails only at the first kernel."""
+    try:
+        torch.ones(2, device=device).sum().item()
+    except RuntimeError as error:
+        return str(error).splitlines()[0][:200]
+    return None
+
+
+@contextlib.contextmanager
+def tuned(device: torch.device) -> Iterator[None]:
+    """Runs a block of training with TF32 and cuDNN's autotuning, on a GPU."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.benchmark = before[1]
 
 
 def describe_device(device: torch.device) -> str:
     """Names the hardware behind `device`."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{cpu_name()}, through Metal (untested)"
     threads = torch.get_num_threads()
     return f"{cpu_name()}, {threads} thread{'s' if threads > 1 else ''}"
 
@@ -39,7 +79,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether `device` computes in bfloat16 natively. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def autocast(device: torch.device) -> torch.autocast:

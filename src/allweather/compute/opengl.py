@@ -5,9 +5,13 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from allweather.core.errors import AllweatherError
+
+_MAX_DEVICES = 64
+_EGL_CUDA_DEVICE = 0x323A
 
 INSTALL = (
     "On Debian or Ubuntu: sudo apt-get install libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri "
@@ -22,7 +26,7 @@ def find_backend() -> str:
     wanted = os.environ.get("PYOPENGL_PLATFORM")
     if wanted in ("egl", "osmesa"):
         return wanted
-    if _egl_has_device():
+    if _egl_devices():
         return "egl"
     if _library("libOSMesa.so.8") or _library("libOSMesa.so.6"):
         return "osmesa"
@@ -43,18 +47,34 @@ def _library(name: str) -> ctypes.CDLL | None:
         return None
 
 
-def _egl_has_device() -> bool:
-    """libEGL alone is only a loader: it renders nothing without a driver behind it."""
-    egl = _library("libEGL.so.1")
-    if egl is None:
-        return False
+def _egl_function(name: str, *arguments: Any) -> Any:
+    """Returns one of EGL's extensions, or None. libEGL alone is only a loader, with no driver."""
+    if (egl := _library("libEGL.so.1")) is None:
+        return None
     egl.eglGetProcAddress.restype = ctypes.c_void_p
-    address = egl.eglGetProcAddress(b"eglQueryDevicesEXT")
-    if not address:
-        return False
-    query = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(address)
-    count = ctypes.c_int()
-    return bool(query(0, None, ctypes.byref(count))) and count.value > 0
+    address = egl.eglGetProcAddress(name.encode())
+    return ctypes.CFUNCTYPE(ctypes.c_uint, *arguments)(address) if address else None
+
+
+def _egl_devices() -> Sequence[int | None]:
+    query = _egl_function("eglQueryDevicesEXT", ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    devices, count = (ctypes.c_void_p * _MAX_DEVICES)(), ctypes.c_int()
+    is_answered = query and query(_MAX_DEVICES, devices, ctypes.byref(count))
+    return devices[: count.value] if is_answered else []
+
+
+def egl_device_of_cuda() -> int | None:
+    """EGL's number for the first GPU that CUDA may use, if the driver tells.
+
+    EGL has its own order, and lists the GPUs that CUDA_VISIBLE_DEVICES hides too.
+    """
+    pointer = ctypes.c_void_p
+    query = _egl_function("eglQueryDeviceAttribEXT", pointer, ctypes.c_int, pointer)
+    for number, device in enumerate(_egl_devices() if query else []):
+        ordinal = ctypes.c_ssize_t(-1)
+        if query(device, _EGL_CUDA_DEVICE, ctypes.byref(ordinal)) and ordinal.value == 0:
+            return number
+    return None
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def open_run(
                 f"{folder} holds {taken[0]} from other work. Choose another output folder."
             )
         if config_path.exists():
-            _check_same(config_path, record)
+            check_same(config_path, command, config)
         else:
             files.write_json(config_path, {"format": FORMAT, **record})
         try:
@@ -90,13 +90,14 @@ def set_aside(folder: Path, names: Iterable[str]) -> Path:
     return kept
 
 
-def _check_same(path: Path, record: Mapping[str, Any]) -> None:
+def check_same(path: Path, command: str, config: Mapping[str, Any]) -> None:
+    """Refuses a run's config file that holds another command or other settings."""
     saved = files.read_json(path)
     files.check_format(path, saved.get("format"), FORMAT)
     old = {"job": saved.get("job"), **upgrade_settings(saved.get("config", {}))}
     if saved["format"] == 1:
         old = implied_settings(old, old.get("agent")) | old
-    new = {"job": record["job"], **record["config"]}
+    new = {"job": command, **json.loads(files.to_json(config))}
     # A setting that the saved run lacks was added by a later release, and is no change.
     changes = [
         f"{key} was {old[key]!r}, now {value!r}"

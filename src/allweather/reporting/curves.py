@@ -68,19 +68,19 @@ class Group:
 
 def find_curves(folders: Sequence[Path]) -> list[Curve]:
     """Reads the training runs in and under the folders, finished or not."""
-    found: dict[Path, Curve] = {}
+    found: dict[Path, list[Curve]] = {}
     for folder in folders:
         for path in find_files(folder, "metrics.jsonl"):
-            if curve := _read(path.parent):
-                found.setdefault(path.resolve(), curve)
-    return list(found.values())
+            found.setdefault(path.resolve(), _read(path.parent))
+    return [curve for curves in found.values() for curve in curves]
 
 
-def _read(folder: Path) -> Curve | None:
+def _read(folder: Path) -> list[Curve]:
+    """Returns a run's curve, or one for each suite that it was evaluated under."""
     path = folder / "config.json"
     saved = files.read_json(path) if path.exists() else {}
     if saved.get("job") != "train":
-        return None
+        return []
     files.check_format(path, saved.get("format"), runs.FORMAT)
     axis = "updates" if saved.get("config", {}).get("data") else "env_steps"
     labels = read_labels(folder)
@@ -88,22 +88,41 @@ def _read(folder: Path) -> Curve | None:
     measure = next((name for name in MEASURES if any(name in row for row in rows)), None)
     if measure is None:
         log.warning("%s has logged no return of a pixel policy yet, and is left out.", folder)
-        return None
+        return []
     try:
-        points = [[row[axis], row[measure], row["seconds"]] for row in rows if measure in row]
-        steps, values, seconds = np.array(points, float).T
+        suites = list(saved["config"].get("eval_suites", ())) if measure == "eval_return" else []
+        keys = {suite: f"{measure}/{suite}" for suite in suites} or {"": measure}
+        points = {
+            suite: np.array([[r[axis], r[key], r["seconds"]] for r in rows if key in r], float).T
+            for suite, key in keys.items()
+        }
         settings = upgrade_settings(saved["config"])
         seed, hardware = settings.pop("seed"), saved["provenance"]["hardware"]
         task, agent = settings["task"], settings["agent"]
     except (KeyError, TypeError, ValueError):
         raise InputError(f"The run in {folder} is damaged. Leave it out.") from None
     # Each seed may start from its own earlier run, and a method's from its own adapter and data.
-    by_seed = ("adapter", "data", "init") if labels.method else ("init",)
+    by_seed = ("adapter", "eval_adapter", "data", "init") if labels.method else ("init",)
     settings |= {key: bool(settings.get(key)) for key in by_seed}
     note = "oracle labels" if settings.get("labeller") == "oracle" else None
     settings["method"] = noted(labels.method or agent, note)
-    minutes = seconds[-1] / 60
-    return Curve(folder, task, settings, seed, hardware, measure, axis, steps, values, minutes)
+    settings.pop("eval_suites", None)
+    return [
+        Curve(
+            folder,
+            task,
+            settings | {"under": suite},
+            seed,
+            hardware,
+            measure,
+            axis,
+            x,
+            y,
+            s[-1] / 60,
+        )
+        for suite, (x, y, s) in points.items()
+        if len(x)
+    ]
 
 
 def group_curves(curves: Sequence[Curve]) -> list[Group]:
@@ -130,6 +149,7 @@ def _label(config: dict[str, Any], configs: list[dict[str, Any]]) -> str:
         for key, value in config.items()
         if any(other.get(key) != value for other in (on_task if key in unnamed else twins))
     ]
+    keys = [key for key in keys if key != "under"]
     implied = {"suite": "suite_hash", "adapter": "adapter_output"}
     keys = [key for key in keys if key not in map(implied.get, keys)]
     return one_line(", ".join([config["method"], *(f"{key} {config[key]}" for key in keys)]))
@@ -138,7 +158,12 @@ def _label(config: dict[str, Any], configs: list[dict[str, Any]]) -> str:
 def curve_panels(groups: Sequence[Group]) -> Iterator[tuple[str, Table]]:
     """Yields a chart for each task and measure, and a table of its seeds' last points."""
     labels = list(dict.fromkeys(group.label for group in groups))
-    panels = grouped(groups, lambda g: (g.curves[0].task, g.curves[0].measure, g.curves[0].axis))
+
+    def panel(curve: Curve) -> tuple[str, str, str]:
+        suite = curve.settings["under"]
+        return f"{curve.task} under {suite}" if suite else curve.task, curve.measure, curve.axis
+
+    panels = grouped(groups, lambda group: panel(group.curves[0]))
     for (task, measure, axis), members in panels.items():
         heads = ["Method", "Hardware", "Seed", AXES[axis], MEASURES[measure], "Minutes"]
         caption = f"{MEASURES[measure]} against {AXES[axis].lower()} on {task}"

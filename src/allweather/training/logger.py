@@ -41,16 +41,25 @@ class MetricsLogger:
             self._sums[name] = self._sums.get(name, 0) + value.float()
         self._counts.update(metrics.keys())
 
-    def write(self, counters: Counters, evaluated: Sequence[Episode]) -> dict[str, Any]:
-        """Logs a row of means and returns it. A loss that is not finite stops the run."""
+    def write(
+        self, counters: Counters, evaluated: Mapping[str, Sequence[Episode]]
+    ) -> dict[str, Any]:
+        """Logs a row of means and returns it. A loss that is not finite stops the run.
+
+        `evaluated` has episodes by suite. The first suite's also give `eval_return`.
+        """
         row: dict[str, Any] = {"stage": self._stage, **vars(counters)}
         if self.episodes:
             reward, env_steps = np.mean(self.episodes, axis=0).tolist()
             row |= {"return": reward, "reward_per_env_step": reward / env_steps}
-        if evaluated:
-            row["eval_return"] = float(np.mean([episode.total_reward for episode in evaluated]))
-            if any(episode.success is not None for episode in evaluated):
-                row["eval_success"] = float(np.mean([bool(e.success) for e in evaluated]))
+        for suite, episodes in evaluated.items():
+            scores = {"eval_return": [episode.total_reward for episode in episodes]}
+            if any(episode.success is not None for episode in episodes):
+                scores["eval_success"] = [float(bool(episode.success)) for episode in episodes]
+            for name, values in scores.items():
+                row.setdefault(name, float(np.mean(values)))
+                if suite:
+                    row[f"{name}/{suite}"] = float(np.mean(values))
         means = {name: total.item() / self._counts[name] for name, total in self._sums.items()}
         if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise AllweatherError(

@@ -21,7 +21,7 @@ from allweather.agents.base import Counters, Learner, Metrics, Stage
 from allweather.compute.optim import restore_checkpoint, save_checkpoint
 from allweather.compute.weights import Weights
 from allweather.core.interrupts import SAVE_AND_STOP
-from allweather.core.machine import cpu_cores
+from allweather.core.machine import check_fits, cpu_cores
 from allweather.core.progress import Progress
 from allweather.core.progress import progress as progress_bar
 from allweather.core.runs import RunFolder
@@ -31,6 +31,7 @@ from allweather.rollout.workers import open_envs
 from allweather.training.logger import MetricsLogger
 from allweather.training.plan import Plan
 from allweather.training.replay import Replay, Shards
+from allweather.wrappers.transform import Transform
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +54,37 @@ def train_step(
     return metrics
 
 
-def run_stage(
-    plan: Plan, stage: Stage, run: RunFolder, replay_device: torch.device, facts: Mapping[str, Any]
-) -> None:
+def check_replay_fits(plan: Plan, stage: Stage) -> None:
+    """Refuses a replay that the host's memory cannot hold."""
+    fix = "Lower --replay-rows or --size." if stage.online else "Make it or the frames smaller."
+    check_fits("The replay", plan.replay_rows(stage) * stage.row_bytes, fix)
+
+
+def open_replay(plan: Plan, stage: Stage) -> Replay:
+    """States the replay's size, and claims that on the GPU if half of its free memory will do."""
+    rows, device = plan.replay_rows(stage), plan.setup.device
+    size, replay = rows * stage.row_bytes, None
+    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] / 2:
+        with contextlib.suppress(torch.OutOfMemoryError):  # another job was quicker
+            replay = Replay(rows, device, claim=size)
+    if replay is None:
+        check_replay_fits(plan, stage)
+        replay = Replay(rows)
+    place = " of the GPU" if replay.device.type == "cuda" else ""
+    log.info("The %s's replay takes up to %.0f MiB%s.", stage.name, math.ceil(size / 2**20), place)
+    return replay
+
+
+def run_stage(plan: Plan, stage: Stage, run: RunFolder, facts: Mapping[str, Any]) -> None:
     """Trains a stage from its last checkpoint, and saves its result. A finished one is skipped."""
     result = run.path / f"{stage.name}.safetensors"
     if result.exists():
         Weights.load(result, stage.name)  # names a damaged file
         log.info("%s is finished already.", result)
         return
-    trainer = Trainer(plan, stage, run, replay_device)
-    count = max(trainer.cfg.envs, trainer.cfg.eval_episodes if trainer.cfg.eval_every else 0)
+    trainer = Trainer(plan, stage, run)
+    evaluates_here = trainer.cfg.eval_every and not trainer.evaluations
+    count = max(trainer.cfg.envs, trainer.cfg.eval_episodes if evaluates_here else 0)
     # On a CPU the updates use every core already.
     workers = min(count, cpu_cores() - 1) if plan.setup.device.type == "cuda" else 0
     with (
@@ -100,7 +121,7 @@ class Trainer:
 
     shards: Shards | None = None
 
-    def __init__(self, plan: Plan, stage: Stage, run: RunFolder, device: torch.device) -> None:
+    def __init__(self, plan: Plan, stage: Stage, run: RunFolder) -> None:
         self.plan = plan
         self.stage = stage
         self.cfg = stage.schedule
@@ -109,6 +130,7 @@ class Trainer:
         share = self.cfg.env_steps / sum(other.schedule.env_steps for other in plan.stages)
         self.max_seconds = 60 * (plan.config["minutes"] or math.inf) * share
         self.score = ""
+        self.evaluations = plan.evaluations if stage.name == "policy" else {}
         torch.manual_seed(derive_seed(self.seed, "init"))
         learner: Any = stage.make_learner()
         self.learner: Learner = learner
@@ -119,7 +141,7 @@ class Trainer:
         if self.checkpoint.exists():
             saved = Weights.load(self.checkpoint, "checkpoint", plan.config["agent"])
         self.counters = learner.counters = Counters(**saved.config) if saved else Counters()
-        self.replay = Replay(plan.replay_rows(stage), device)
+        self.replay = open_replay(plan, stage)
         if plan.data:
             episodes: Any = map(learner.stored, plan.data.read(learner.net.size))
         else:
@@ -162,10 +184,10 @@ class Trainer:
             self.counters.rounds += 1
             evaluates = self._is_due(self.cfg.eval_every, before)
             if evaluates or self.plan.data or self._is_due(self.cfg.log_every, before):
-                self._log(self._evaluate(envs) if evaluates else [])
+                self._log(self._evaluate(envs) if evaluates else {})
             if SAVE_AND_STOP.is_set() and self.progress() < 1:
                 if self._unsaved:
-                    self._log([])
+                    self._log({})
                 self._save()
                 raise KeyboardInterrupt
 
@@ -220,19 +242,29 @@ class Trainer:
         self._tick()
         self._bar.update(progress)
 
-    def _evaluate(self, envs: Sequence[gym.Env]) -> list[Episode]:
+    def _evaluate(self, envs: Sequence[gym.Env]) -> dict[str, list[Episode]]:
+        """Returns the episodes of each suite. Those in the run's own conditions come under ""."""
+        if not self.evaluations:
+            return {"": self._play(envs, self.stage.transforms)}
+        evaluated = {}
+        for suite, setup in self.evaluations.items():
+            with open_envs(setup.env_factory(), self.cfg.eval_episodes, workers=0) as others:
+                evaluated[suite] = self._play(others, setup.transforms())
+        return evaluated
+
+    def _play(self, envs: Sequence[gym.Env], transforms: Sequence[Transform]) -> list[Episode]:
         """Plays the same episodes each time. `evaluate` never meets their seeds."""
         episodes = run_episodes(
             envs,
             [episode_seed(self.seed, "train/check", i) for i in range(self.cfg.eval_episodes)],
             self.learner.policy(),
-            transforms=self.stage.transforms,
+            transforms=transforms,
             max_steps=self.cfg.episode_steps,
             on_step=lambda _: self._bar.update(self.progress(), "evaluating"),
         )
         return list(episodes)
 
-    def _log(self, evaluated: Sequence[Episode]) -> None:
+    def _log(self, evaluated: Mapping[str, Sequence[Episode]]) -> None:
         self._tick()
         row = self.logger.write(self.counters, evaluated)
         if self.shards:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ class Plan:
         config: The settings that a resumed run must share.
         preset: The name of the preset from which the user's `settings` depart.
         data: The stored episodes that it learns from, in place of the environment.
+        evaluations: By suite, where the policy is evaluated, if not where it learns.
     """
 
     setup: Setup
@@ -69,6 +71,7 @@ class Plan:
     data: StoredEpisodes | None
     workers: int | None
     tensorboard: bool
+    evaluations: Mapping[str, Setup]
 
     def replay_rows(self, stage: Stage) -> int:
         """The replay's capacity: at least one round, and no more than the stage can fill."""

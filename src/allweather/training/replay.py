@@ -23,11 +23,13 @@ class Replay:
     """Holds the newest episodes that fit in `capacity` rows, on `device`.
 
     Rows are chosen on the host and gathered on the device, so sampling never waits for a GPU.
+    `claim` bytes are held there until the first episode shows the columns, which then take them.
     """
 
-    def __init__(self, capacity: int, device: torch.device | str = "cpu") -> None:
+    def __init__(self, capacity: int, device: torch.device | str = "cpu", claim: int = 0) -> None:
         self.capacity = capacity
         self.device = torch.device(device)
+        self._claim: Tensor | None = torch.empty(claim, dtype=torch.uint8, device=self.device)
         self._columns: Columns = {}
         # Rows are numbered from the start of the run. Row n lies at n % capacity.
         self._bounds = np.zeros((capacity, 2), np.int64)
@@ -108,6 +110,7 @@ class Replay:
 
     def _write(self, rows: np.ndarray, columns: Columns) -> None:
         slots = self._send(rows % self.capacity)
+        self._claim = None  # PyTorch's allocator keeps the block, and serves the columns from it
         for name, column in columns.items():
             if name not in self._columns:
                 shape = self.capacity, *column.shape[1:]

@@ -1,6 +1,7 @@
 """`evaluate`: scoring a policy under suites, and writing the results and the report."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ from allweather.evaluation.statistics import Metric
 from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.reporting.evaluation_page import write_evaluation_page
 from allweather.workflows.command import command
+
+log = logging.getLogger(__name__)
 
 OUTPUTS = (*FILES, REPORT)
 
@@ -211,6 +214,7 @@ def run(plan: Plan) -> Evaluation:
         "camera": protocol.task.cameras[0].name,
         "warnings": [*protocol.warnings, *protocol.findings.warnings, *_caveats(plan)],
     }
+    log.info("Running on %s.", facts["hardware"])
     keep_freed_memory()
     with open_run(
         plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=not protocol.task.unseeded

@@ -15,7 +15,7 @@ from annotated_types import Ge, Interval
 from allweather.adapter.backends.base import Output
 from allweather.adapter.models.generic import GENERIC_MODELS
 from allweather.adapter.runtime import FILE_NAME, Adapter, load_weights, output_for
-from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
+from allweather.compute.devices import describe_device, keep_freed_memory, pick_device, tuned
 from allweather.compute.weights import Weights
 from allweather.core.bounds import Count, Minutes, Natural, checked
 from allweather.core.errors import InputError
@@ -313,12 +313,14 @@ def _fit_files(plan: Plan, files: Sequence[EpisodeFile]) -> Path:
     facts = provenance(describe_device(device), seed=seed, data=sources)
     if recipe.init:
         facts["init"] = load_weights(recipe.init).provenance
-    with open_run(plan.out, "fit", config, facts, ("metrics.jsonl", FILE_NAME)) as folder:
+    outputs = "metrics.jsonl", FILE_NAME
+    with open_run(plan.out, "fit", config, facts, outputs) as folder, tuned(device):
         result = plan.out / FILE_NAME
         if result.exists():
             Weights.load(result, "adapter")  # names a damaged file
             log.info("%s is finished already.", result)
             return result
+        log.info("Running on %s.", describe_device(device))
         keep_freed_memory()
         if plan.subject:
             plan, seconds, facts["policy"] = _study(plan, plan.subject, files)

@@ -27,7 +27,7 @@ Inputs = dict[str, str | None]
 # What each option reads of a run folder.
 WEIGHTS = {
     **dict.fromkeys(("policy", "run", "base"), ("policy",)),
-    **dict.fromkeys(("adapter", "specialist", "guide"), ("adapter",)),
+    **dict.fromkeys(("adapter", "eval_adapter", "specialist", "guide"), ("adapter",)),
     "teacher": ("teacher", "policy"),
     "init": ("adapter", "policy", "policy/checkpoint"),
 }

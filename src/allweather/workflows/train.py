@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,21 +11,20 @@ from annotated_types import Interval
 
 from allweather.adapter.backends.base import Output
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
-from allweather.agents.base import PresetFrames, Stage, stored_spec
+from allweather.agents.base import PresetFrames, stored_spec
 from allweather.agents.registry import get_agent
 from allweather.agents.schedule import Schedule
 from allweather.agents.setup import Setup
-from allweather.compute.acceleration import Acceleration
-from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
+from allweather.compute.acceleration import Acceleration, Precision
+from allweather.compute.devices import describe_device, keep_freed_memory, pick_device, tuned
 from allweather.core.bounds import Count, Minutes, Natural, checked, log_departures, resolve_preset
 from allweather.core.errors import InputError
-from allweather.core.files import StrPath
+from allweather.core.files import StrPath, locked_folder
 from allweather.core.imports import require
-from allweather.core.machine import check_fits
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import for_seed
-from allweather.corruptions.suites import get_suite, stored_suite
+from allweather.corruptions.suites import Video, get_suite, stored_suite, suite_names
 from allweather.data.episodes import StoredEpisodes
 from allweather.envs.external.task import pop_env_options
 from allweather.envs.make import TaskSource, find_task
@@ -35,7 +34,9 @@ from allweather.envs.task import EnvConfig, task_clips
 from allweather.media.frames import check_size
 from allweather.rollout.policy import PolicySpec, RandomPolicy
 from allweather.rollout.runner import run_episodes
-from allweather.training.loop import run_stage
+from allweather.training.budget import extend_budget
+from allweather.training.evaluations import evaluation_setups
+from allweather.training.loop import check_replay_fits, run_stage
 from allweather.training.plan import Plan, Start
 from allweather.workflows.command import command
 from allweather.workflows.inputs import check_training_inputs, training_inputs
@@ -67,14 +68,18 @@ def resolve(
     updates: Count | None = None,
     backgrounds: StrPath | None = None,
     fixed_pixels: bool = False,
+    eval_suites: Sequence[str] = (),
+    eval_adapter: StrPath | Adapter | None = None,
     workers: Annotated[int, Interval(ge=0, le=64)] | None = None,
     eager: bool = False,
+    precision: Precision | None = None,
     tensorboard: bool = False,
     **settings: Any,
 ) -> Plan:
     """Trains an agent. The same call resumes it from its last checkpoint.
 
-    It refuses a run whose files or code have changed since, such as its teacher or its environment.
+    With a larger budget it carries on, even if it had finished. It refuses a run whose files or
+    code have changed since, such as its teacher or its environment.
 
     Args:
         agent: One that learns from pixels, such as dreamerv3, tdmpc2, drqv2, svea or belief, or
@@ -99,9 +104,13 @@ def resolve(
         updates: The budget with `data`, by default 10,000.
         backgrounds: A folder of clips for a video suite, of which only the training split is used.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
+        eval_suites: What the periodic evaluation runs under, with the test clips. The default is
+            the conditions of training.
+        eval_adapter: A frozen adapter that stands in front of the agent in that evaluation alone.
         workers: Processes that step the environments, or 0 for none. The default is one for each
             environment on a GPU, and none on a CPU. The result does not depend on it.
         eager: On a GPU, does without bfloat16, compiling and CUDA graphs.
+        precision: On a GPU, float32 or bfloat16. The default is the agent's published one.
         tensorboard: Writes the metrics for TensorBoard too.
         **settings: Departures from the preset, such as `env_steps`, and for your own environment
             the fields of `EnvOptions`.
@@ -140,11 +149,14 @@ def resolve(
     if adapter and start and not adapter.output_was_chosen:
         adapter = adapter.with_output(output_for(earlier.scene))
     frames = entry.frames.get(preset, PresetFrames())
+    eval_suites = suite_names(eval_suites or ([suite] if eval_adapter else []))
+    clips = task_clips(task.name, [suite, *eval_suites], backgrounds, "train")
+    shows_clips = task.plays_clips or isinstance(get_suite(suite).scene, Video)
     env = EnvConfig(
         suite=get_suite(suite),
         scene=scene,
         action_repeat=action_repeat,
-        clips=for_seed(task_clips(task.name, [suite], backgrounds, "train"), seed),
+        clips=for_seed(clips, seed) if shows_clips else None,
         fixed_pixels=fixed_pixels or frames.fixed_pixels,
     )
     default_size = earlier.size or env.suite.size or chosen.frame_size(task.size, frames.side)
@@ -156,7 +168,7 @@ def resolve(
         adapter,
         device=where,
         folder=Path(out),
-        acceleration=Acceleration.choose(where, eager),
+        acceleration=Acceleration.choose(where, eager, precision, chosen.precision),
     )
     resolved = chosen.for_task(setup)
     stages = list(entry.stages(resolved, setup))
@@ -166,6 +178,15 @@ def resolve(
         raise InputError(
             f"{agent} learns from {needed} steps in a row, and {stored.path} has only "
             f"{stored.rows}. Collect more frames."
+        )
+    evaluations: dict[str, Setup] = {}
+    if eval_suites:
+        if not stages[-1].schedule.eval_every:
+            raise InputError("This run has no periodic evaluation. Set --eval-every too.")
+        eval_adapter = open_adapter(eval_adapter, None, device, task.name)
+        shown = task.plays_clips or any(isinstance(get_suite(s).scene, Video) for s in eval_suites)
+        evaluations = evaluation_setups(
+            setup, eval_suites, eval_adapter, backgrounds if shown else None
         )
     config = {
         "agent": agent,
@@ -185,7 +206,12 @@ def resolve(
         "updates": stored and (updates or DEFAULT_UPDATES),
         **dataclasses.asdict(resolved),
     }
-    return Plan(setup, stages, config, preset, chosen, start, stored, workers, tensorboard)
+    if evaluations:
+        tested = evaluations[eval_suites[0]]
+        config["eval_suites"] = {s: task.suite_hash(one.config) for s, one in evaluations.items()}
+        config["eval_adapter"] = tested.adapter and (tested.adapter.hash or tested.adapter.name)
+    options = workers, tensorboard, evaluations
+    return Plan(setup, stages, config, preset, chosen, start, stored, *options)
 
 
 def run(plan: Plan) -> Path:
@@ -199,38 +225,32 @@ def run(plan: Plan) -> Path:
         log.info("The agent sees the camera %s, and nothing else.", camera)
     inputs = training_inputs(plan)
     # What fails in the first step, or in loading `start`, is refused before the folder is taken.
-    with setup.env_factory()() as env:
-        policy = RandomPolicy(env.action_space)
-        next(run_episodes([env], [0], policy, transforms=setup.transforms(), max_steps=1))
-        rendering = describe_rendering(env)
+    for tried in (*plan.evaluations.values(), setup):
+        with tried.env_factory()() as env:
+            policy = RandomPolicy(env.action_space)
+            next(run_episodes([env], [0], policy, transforms=tried.transforms(), max_steps=1))
+            rendering = describe_rendering(env)
+    log.info("Running on %s.", describe_device(setup.device))
     facts = provenance(
         describe_device(setup.device), seed=plan.config["seed"], preset=plan.preset, **rendering
     )
     if plan.start:
         facts["init"] = plan.start.policy.provenance
-    devices = [_place_replay(stage, plan.replay_rows(stage), setup.device) for stage in stages]
+    for stage in stages if setup.device.type != "cuda" else ():
+        check_replay_fits(plan, stage)
     keep_freed_memory()
     outputs = ["metrics.jsonl", *(f"{stage.name}.safetensors" for stage in stages)]
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), tuned(setup.device):
         if plan.start and len(stages) == 1:
             plan.start.fill(stages[0].make_learner())
+        if (setup.folder / "config.json").exists():
+            with locked_folder(setup.folder):
+                extend_budget(plan, lambda: check_training_inputs(setup.folder, inputs))
         with open_run(setup.folder, "train", plan.config, facts, outputs) as folder:
             check_training_inputs(folder.path, inputs)
-            for stage, device in zip(stages, devices, strict=True):
-                run_stage(plan, stage, folder, device, facts)
+            for stage in stages:
+                run_stage(plan, stage, folder, facts)
     return folder.path
 
 
 train = command(resolve, run)
-
-
-def _place_replay(stage: Stage, rows: int, device: torch.device) -> torch.device:
-    """States the replay's size, and puts it on the GPU if half of its free memory will do."""
-    size = rows * stage.row_bytes
-    if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] / 2:
-        flag = "Lower --replay-rows or --size." if stage.online else ""
-        check_fits("The replay", size, flag or "Make the replay or the frames smaller.")
-        device = torch.device("cpu")
-    place = " of the GPU" if device.type == "cuda" else ""
-    log.info("The %s's replay takes up to %.0f MiB%s.", stage.name, math.ceil(size / 2**20), place)
-    return device

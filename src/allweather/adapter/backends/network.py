@@ -116,12 +116,7 @@ class MenderNetwork(Network):
     ) -> tuple[Results, State]:
         x = to_unit(frames)
         memory = self.recall(x, state, is_first)
-        if x.is_cuda:
-            repair, memory = self._graphed(x, *memory)
-            # The graph's next call overwrites what it returned.
-            results = {name: read_off(name, x, repair).clone() for name in names}
-            return results, tuple(part.clone() for part in memory)
-        repair, memory = self._net(x, memory)[:2]
+        repair, memory = self._graphed(x, *memory) if x.is_cuda else self._net(x, memory)[:2]
         return {name: read_off(name, x, repair) for name in names}, memory
 
     def recall(self, frames: Tensor, state: State, is_first: Tensor) -> Memory:

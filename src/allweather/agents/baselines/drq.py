@@ -7,7 +7,7 @@ SAC = pixel_agent(
     Sac,
     {
         "default": Settings(shift=0),
-        "small": Settings(**small(shift=0, env_steps=20_000)),
+        "small": Settings(**small(shift=0, env_steps=26_000)),
         "debug": Settings(**DEBUG, shift=0),
     },
 )

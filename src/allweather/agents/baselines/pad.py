@@ -130,7 +130,7 @@ class Pad(cropping.CroppingSac):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
-        **sac.small(env_steps=18_000),
+        **sac.small(),
         shared_convs=2,
         aux_rate=3e-4,
         adapt_rate=1e-4,

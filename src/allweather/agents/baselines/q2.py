@@ -115,7 +115,7 @@ class QSquared(sac.Sac):
 PRESETS = {
     "default": Settings(),
     "small": Settings(
-        **sac.small(shift=0, env_steps=20_000), rate=1e-3, metric_size=8, aux_rate=1e-4
+        **sac.small(shift=0, env_steps=26_000), rate=1e-3, metric_size=8, aux_rate=1e-4
     ),
     "debug": Settings(**sac.DEBUG, metric_size=4),
 }

@@ -106,7 +106,7 @@ class Sgqn(sac.Sac):
 
 PRESETS = {
     "default": Settings(),
-    "small": Settings(**sac.small(env_steps=16_000), decoder_widths=(8, 16, 8)),
+    "small": Settings(**sac.small(), decoder_widths=(8, 16, 8)),
     "debug": Settings(**sac.DEBUG, overlays=4, decoder_widths=(2, 2, 2)),
 }
 SGQN = pixel_agent(Sgqn, PRESETS)

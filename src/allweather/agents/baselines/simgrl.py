@@ -95,7 +95,7 @@ class SimGrl(sac.Sac):
 
 PRESETS = {
     "default": Settings(),
-    "small": Settings(**sac.small(env_steps=16_000), frame_convs=1, speed=2),
+    "small": Settings(**sac.small(), frame_convs=1, speed=2),
     "debug": Settings(**sac.DEBUG, frame_convs=1, frame_channels=2, overlays=4),
 }
 SIMGRL = pixel_agent(SimGrl, PRESETS)

@@ -90,7 +90,7 @@ class Soda(cropping.CroppingSac):
 
 PRESETS = {
     "default": Settings(),
-    "small": Settings(**sac.small(env_steps=18_000), aux_batch=32, aux_tau=0.02),
+    "small": Settings(**sac.small(), aux_batch=32, aux_tau=0.02),
     "debug": Settings(**sac.DEBUG, shift=2, overlays=4, aux_batch=4),
 }
 SODA = pixel_agent(Soda, PRESETS)

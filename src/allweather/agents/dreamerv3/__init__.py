@@ -67,6 +67,8 @@ class Settings(ModelSchedule):
     entropy_weight: Magnitude = 3e-4
     free_nats: Magnitude = 1.0
 
+    precision = "bfloat16"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.replay_rows is not None:

@@ -47,6 +47,8 @@ class Settings(FactoredSettings):
     adversary_steps: Count = 20
     seed_relu: bool = False
 
+    precision = "bfloat16"
+
 
 class Net(FactoredModel):
     signal = ("task",)

@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from allweather.compute.opengl import INSTALL, find_backend, restoring_context
+from allweather.compute.opengl import INSTALL, egl_device_of_cuda, find_backend, restoring_context
 from allweather.core.errors import AllweatherError
 from allweather.core.machine import gc_paused
 
 T = TypeVar("T")
 
-BACKENDS = ("egl", "osmesa", "glfw")
+BACKENDS = ("egl", "osmesa", "glfw", "cgl")
 
 
 @functools.cache
@@ -28,6 +28,9 @@ def backend() -> str:
             f"MUJOCO_GL={name} cannot render. Set it to {', '.join(BACKENDS)}, or unset it."
         )
     os.environ["MUJOCO_GL"] = name
+    has_own_gpu = name == "egl" and "CUDA_VISIBLE_DEVICES" in os.environ
+    if has_own_gpu and (number := egl_device_of_cuda()) is not None:
+        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(number))
     try:
         module = importlib.import_module(f"mujoco.{name}")
         if name == "egl" and not module.create_initialized_egl_device_display():

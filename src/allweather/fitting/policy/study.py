@@ -30,7 +30,7 @@ from allweather.rollout.policy import Policy
 
 log = logging.getLogger(__name__)
 
-MAX_MACS = {"cpu": 1e9, "cuda": 5e10}  # for one image
+MAX_MACS = {"cpu": 1e9, "cuda": 5e10, "mps": 5e9}  # for one image
 SEARCH_SHARE = 0.04  # of a budget in minutes
 UPDATES_PER_SEARCH = 10
 MIN_SEARCHES, MAX_SEARCHES = 16, 300

@@ -14,7 +14,13 @@ from allweather.adapter.models.aco_moe import AcoMoe
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
 from allweather.compute.acceleration import Acceleration, Graphed
-from allweather.compute.devices import autocast, describe_device, keep_freed_memory, pick_device
+from allweather.compute.devices import (
+    autocast,
+    describe_device,
+    keep_freed_memory,
+    pick_device,
+    tuned,
+)
 from allweather.core.errors import InputError, check_range
 from allweather.core.machine import peak_memory, seconds_per_call
 from allweather.core.progress import progress
@@ -96,7 +102,7 @@ def bench(
         parts = [_rendering(ms), _stepping(ms)]
         parts += [_operators(ms, frames, where), _adapters(ms, frames, where), _cameras(ms, where)]
         notes.append(f"Renderer: {describe_gl()}")
-    with progress("Measuring", len(parts)) as bar:
+    with progress("Measuring", len(parts)) as bar, tuned(where):
         for part in parts:
             timings += part
             bar.advance()

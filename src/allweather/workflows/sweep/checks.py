@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _TEACHING = ("teacher", "rehearse", "teacher_share")
 _DEPENDANTS = {
     "adapter": ("adapter_output", *_TEACHING),
+    "eval_adapter": (),
     "data": ("updates", *_TEACHING),
     **dict.fromkeys(("init", "teacher", "base", "specialist", "guide"), _TEACHING),
 }
@@ -52,7 +53,8 @@ def shows_video(job: Job) -> bool:
     if job.command != "fit" and options.get("data"):
         return False
     # Only a suite's first part can change the scene, and then it is no file and names no code.
-    firsts = [SUITES.get(suite_parts(suite)[0]) for suite in job.suites]
+    suites = [*job.suites, *options.get("eval_suites", ())]
+    firsts = [SUITES.get(suite_parts(suite)[0]) for suite in suites]
     if any(first and isinstance(first.scene, Video) for first in firsts):
         return True
     return "task" in options and plays_clips(task_name(options["task"], options.get("env_kwargs")))

@@ -24,7 +24,7 @@ MAX_NAME_BYTES = 160
 # The command whose result an option takes. `init` takes that of its job's command.
 _TAKES = {
     **dict.fromkeys(("policy", "run", "teacher", "base"), "train"),
-    **dict.fromkeys(("adapter", "specialist", "guide"), "fit"),
+    **dict.fromkeys(("adapter", "eval_adapter", "specialist", "guide"), "fit"),
     "data": "collect",
 }
 _UNNAMED = frozenset(["task", "seed", *RUNTIME_KEYS])

@@ -17,6 +17,7 @@ from allweather.core.errors import InputError
 from allweather.core.formats import original_settings, upgrade_settings
 from allweather.corruptions.suites import named_code
 from allweather.envs.external.task import ENV_OPTIONS
+from allweather.training.budget import larger_budgets
 
 FORMAT = 2
 LABELS_FORMAT = 1
@@ -53,7 +54,9 @@ COMMANDS = {
     "probe": Command("probe.json", ("run",), ("method", "adapter_label"), resumes=False),
 }
 # How a job runs, which is no part of what it is.
-RUNTIME_KEYS = frozenset(["device", "workers", "eager", "tensorboard", "batch", "video"])
+RUNTIME_KEYS = frozenset(
+    ["device", "workers", "eager", "precision", "tensorboard", "batch", "video"]
+)
 # What a finished evaluation can be run again with, to add episodes to its folder.
 EXTENDABLE_KEYS = frozenset(["suites", "severities", "episodes", "metric"])
 
@@ -174,7 +177,11 @@ class Job:
             return
         old = record["options"]
         new = self.identity
-        free = EXTENDABLE_KEYS if self.command == "evaluate" else ()
+        free = {*EXTENDABLE_KEYS} if self.command == "evaluate" else set()
+        if self.command == "train":
+            free |= larger_budgets(old, new).keys() | ({"env_steps"} - old.keys())
+        # What was made from a run that carries on is set aside once that has ended.
+        free |= {key for key, value in self.options.items() if any(map(_carries_on, listed(value)))}
         changed = [key for key in new | old if key not in free and old.get(key) != new.get(key)]
         if changed:
             key = changed[0]
@@ -230,6 +237,14 @@ class Job:
         if "error" not in record or not isinstance(record.get("options"), dict):
             raise InputError(f"{path} is not a job's record. Delete it.")
         return record | {"options": upgrade_settings(record["options"])}
+
+
+def _carries_on(value: object) -> bool:
+    """Whether this is a training job that has begun and is not finished, or is made from one."""
+    if not isinstance(value, Job) or value.is_finished():
+        return False
+    has_begun = value.command == "train" and (value.folder / COMMANDS["train"].result).exists()
+    return has_begun or any(map(_carries_on, value.needs))
 
 
 @contextlib.contextmanager

@@ -13,14 +13,27 @@ from allweather.workflows.sweep.jobs import COMMANDS, Job
 
 log = logging.getLogger(__name__)
 
+ON_A_DEVICE = ("train", "fit", "evaluate")
+
 
 @dataclass(frozen=True)
 class Submission:
-    """What submitit calls. It requeues at the signal before a time limit, but ignores SIGTERM."""
+    """What submitit calls. It requeues at the signal before a time limit, but ignores SIGTERM.
+
+    A job that `has_gpu` fails where that does not work, rather than spend its time on a CPU.
+    """
 
     job: Job
+    has_gpu: bool = False
 
     def __call__(self) -> None:
+        options = self.job.options
+        if (
+            self.has_gpu
+            and self.job.command in ON_A_DEVICE
+            and options.get("device", "auto") == "auto"
+        ):
+            options["device"] = "cuda"
         signal.signal(signal.SIGTERM, self._on_terminate)
         try:
             error = attempt(self.job, logging.StreamHandler())

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 CONFIRMED = "the first release"
 """Marks the inputs of a job that the first release did, and that has been found unchanged."""
 
-_ADAPTERS = ("adapter", "guide", "specialist", "init")
+_ADAPTERS = ("adapter", "eval_adapter", "guide", "specialist", "init")
 _NAMES = ("task", "agent", "preset", "suite", "suites", "tuples", "split", "scene", "render")
 _WORDS = ("random", "reference", "script", "simulator", "auto", "info", "mujoco", "colour", "none")
 # What the names of inputs start with that are not the user's.

@@ -99,7 +99,7 @@ def submit(job: Job, shared: dict[str, Any], unset: Sequence[str]) -> str:
     )
     try:
         with _own_variables_hidden(), contextlib.redirect_stderr(io.StringIO()):
-            return executor.submit(Submission(job)).job_id
+            return executor.submit(Submission(job, bool(resources.get("gpus")))).job_id
     except (FailedJobError, FailedSubmissionError) as error:
         for name in ("*.pkl", ".submission_file_*.sh"):  # submitit's, which each try would add to
             for path in executor.folder.glob(name.replace("*", "[0-9a-f]" * 32)):
