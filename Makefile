@@ -14,6 +14,7 @@ test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: install sims
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[sam]"
 	$(BIN)/pytest -m slow
 
 gpu-check: install

@@ -1,6 +1,7 @@
 """The examples in the README and the docs run or parse as written, and their links resolve."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 from string import Template
@@ -96,3 +97,8 @@ def test_links_resolve(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "Run that script."

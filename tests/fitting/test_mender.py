@@ -20,6 +20,7 @@ from allweather.fitting.data import Frames
 from allweather.fitting.harm import SHUT, Trials
 from allweather.fitting.losses import ERROR_FLOOR, gate_error, pixel_error
 from allweather.fitting.mending import MenderFit, with_variants
+from allweather.fitting.perceptual import feature_distance
 from allweather.fitting.recipe import PRESETS, resolve_recipe
 from allweather.fitting.streams import Streams
 
@@ -185,3 +186,19 @@ def test_settings_and_stored_runs_choose_the_network(data, tmp_path):
     del config["config"]["model"]  # as the release wrote it
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert aw.fit(data, tmp_path, **options).read_bytes() == stored
+
+
+def test_the_distance_of_features_is_their_mean_cosine_distance():
+    ours, true = torch.tensor([[[3.0, 1], [4, 0]], [[5, 2], [0, 0]]])[:, None, :, None]
+    assert feature_distance([ours, true], [true, true]).item() == pytest.approx(0.4 / 2 / 2)
+
+
+@pytest.mark.slow
+def test_a_feature_weight_trains_through_a_resnet(small_data, tmp_path):
+    def first_loss(weight):
+        aw.fit(small_data, tmp_path / str(weight), steps=2, feature_weight=weight, monitor=False)
+        return read_rows(tmp_path / str(weight) / "metrics.jsonl")[0]["loss"]
+
+    without, once, twice = map(first_loss, (0, 4, 8))
+    assert twice - once == pytest.approx(once - without, rel=0.01)
+    assert once > without + 0.1

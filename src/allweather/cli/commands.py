@@ -18,7 +18,7 @@ from allweather.core.errors import InputError, check_choice
 from allweather.core.files import StrPath
 
 # Python takes objects for these, and the command line their names.
-_NAMED = ("task", "policy", "adapter", "masks", "layout", "preprocess")
+_NAMED = ("task", "policy", "adapter", "eval_adapter", "masks", "layout", "preprocess")
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class MenderFit(nn.Module):
         self._stills, self._held_stills = stills
         self._extra_losses = list(extra_losses)
         if recipe.feature_weight:
-            self._extra_losses.append(PerceptualLoss(recipe.feature_weight, device))
+            self._extra_losses.append(PerceptualLoss(recipe.feature_weight))
         self._mask_weight = (
             MASK_WEIGHTS[output] * recipe.foreground_weight if net.shape.masks else 0
         )

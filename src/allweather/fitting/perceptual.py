@@ -1,68 +1,67 @@
-"""A loss on the features of a small frozen network, for a fit that has no policy to keep.
+"""A loss on the first layers of a ResNet-18, for a fit that has no policy to keep.
 
-A repair can gain PSNR by smoothing, and lose what a downstream model reads. This network has learnt
-to copy the first layers of a ResNet-18 (scripts/distil_features.py), at a tenth of their cost.
+A repair can gain PSNR by smoothing, and lose what a downstream model reads.
 """
 
+from collections.abc import Mapping
+
 import torch
-from torch import Tensor, nn
+from safetensors.torch import load_file
+from torch import Tensor
 from torch.nn import functional as F
 
 from allweather.adapter.models.mender import Mended
-from allweather.compute.devices import autocast, channels_last
-from allweather.compute.weights import Weights, shipped_files
+from allweather.adapter.runtime import find_file
+from allweather.compute.devices import autocast
 from allweather.fitting.streams import Step, Streams
 
-WIDTHS = (16, 32, 64, 96)
-
-
-class FeatureNet(nn.Module):
-    """From (B, 3, H, W) in [−1, 1] to maps at an eighth and at a sixteenth of the size."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        first, second, third, fourth = WIDTHS
-        self.near = nn.Sequential(
-            nn.Conv2d(3, first, 5, 2, 2),
-            nn.ReLU(),
-            *_halving(first, second),
-            *_halving(second, third),
-        )
-        self.far = nn.Sequential(*_halving(third, fourth))
-        self.heads = nn.ModuleList([nn.Conv2d(third, 128, 1), nn.Conv2d(fourth, 256, 1)])
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        near = self.near(x.contiguous(memory_format=torch.channels_last))
-        return [head(h) for head, h in zip(self.heads, (near, self.far(near)), strict=True)]
-
-
-def _halving(inputs: int, width: int) -> list[nn.Module]:
-    return [
-        nn.Conv2d(inputs, width, 3, 2, 1),
-        nn.ReLU(),
-        nn.Conv2d(width, width, 3, 1, 1),
-        nn.ReLU(),
-    ]
+RESNET = "hf:timm/resnet18.a1_in1k/model.safetensors"
+BLOCKS = ("layer1.0", "layer1.1", "layer2.0", "layer2.1", "layer3.0")
+CROP = 112
 
 
 def feature_distance(ours: list[Tensor], true: list[Tensor]) -> Tensor:
-    """The cosine distance at each place of each map, averaged to (B,)."""
-    pairs = zip(ours, true, strict=True)
-    similar = [F.cosine_similarity(a.float(), b.float()).mean((1, 2)) for a, b in pairs]
-    return 1 - torch.stack(similar).mean(0)
+    """The cosine distance at each place of (B, C, H, W) maps, averaged over each and then all."""
+    similar = [F.cosine_similarity(a.float(), b.float()) for a, b in zip(ours, true, strict=True)]
+    return torch.stack([1 - one.mean() for one in similar]).mean()
 
 
 class PerceptualLoss:
-    """An `ExtraLoss`: `weight` times the distance of a repair's features from the clean frame's."""
+    """An `ExtraLoss`: `weight` times the distance of features, on a crop of every other frame."""
 
-    def __init__(self, weight: float, device: torch.device) -> None:
-        with torch.random.fork_rng(devices=[]):
-            net = FeatureNet()
-        Weights.load(shipped_files("features")["resnet"], "features").fill(net)
-        self._net = channels_last(net, device).requires_grad_(False)
+    def __init__(self, weight: float) -> None:
         self._weight = weight
+        self._tensors: Mapping[str, Tensor] = load_file(find_file(RESNET))
+        self._folded: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, streams: Streams, step: Step, mended: Mended) -> Tensor:
+        spare = max(streams.size[0] - CROP, 0) + 2
+        top, left = int(step.rows.sum()) % spare, int(step.rows.prod()) % spare
+        images = mended.repair.restored[top % 2 :: 2], step.batch.clean[top % 2 :: 2]
         with autocast(step.batch.x.device):
-            ours, true = self._net(mended.repair.restored), self._net(step.batch.clean)
+            ours, true = (self._features(x[..., top:, left:][..., :CROP, :CROP]) for x in images)
         return self._weight * feature_distance(ours, true)
+
+    def _features(self, x: Tensor) -> list[Tensor]:
+        x = (2.2 * x + 0.22).contiguous(memory_format=torch.channels_last)  # ImageNet's scale
+        h, found = F.max_pool2d(self._conv(x, "conv1", "bn1", 2).relu(), 3, 2, 1), []
+        for name in BLOCKS:
+            halves = f"{name}.downsample.0.weight" in self._tensors
+            inner = self._conv(h, f"{name}.conv1", f"{name}.bn1", 1 + halves).relu()
+            if halves:
+                h = self._conv(h, f"{name}.downsample.0", f"{name}.downsample.1", 2)
+            h = (h + self._conv(inner, f"{name}.conv2", f"{name}.bn2", 1)).relu()
+            found.append(h)
+        return found[-2:]
+
+    def _conv(self, x: Tensor, conv: str, norm: str, stride: int) -> Tensor:
+        if conv not in self._folded:
+            parts = ("running_mean", "running_var", "weight", "bias")
+            mean, variance, gain, shift = (self._tensors[f"{norm}.{part}"] for part in parts)
+            weight, bias = torch.nn.utils.fuse_conv_bn_weights(
+                self._tensors[f"{conv}.weight"], None, mean, variance, 1e-5, gain, shift
+            )
+            kernel = weight.detach().to(x.device, memory_format=torch.channels_last)
+            self._folded[conv] = kernel, bias.detach().to(x.device)
+        kernel, shift = self._folded[conv]
+        return F.conv2d(x, kernel, shift, stride, kernel.shape[-1] // 2)

@@ -54,8 +54,8 @@ class Recipe(Architecture):
         augment: Also changes the frames' colours and speed, so that other rooms look familiar.
         side: The short side at which a Mender reads the weather, unless the frames are smaller.
         detail: The width of a Mender's network at the frames' own size, or 0 for none.
-        feature_weight: How much a Mender's loss on general image features counts. None means 4
-            on real footage without a policy, and otherwise 0.
+        feature_weight: How much a Mender's loss on a ResNet's features counts, such as 4. Its
+            weights come from the Hugging Face Hub. It is for long fits.
         width: A generic restorer's channels at the frames' own size, in multiples of 4.
         blocks: Its blocks at each of four levels, and in NAFNet's middle or the others' refinement.
         fixed_pixels: Keeps the operators' lengths and counts as at 84 px, whatever the size.
@@ -87,7 +87,7 @@ class Recipe(Architecture):
     augment: bool = False
     side: Annotated[int, Interval(ge=16, le=512)] = 96
     detail: Annotated[int, Interval(ge=0, le=256)] = 16
-    feature_weight: Annotated[float, Interval(ge=0, le=100)] | None = None
+    feature_weight: Annotated[float, Interval(ge=0, le=100)] = 0.0
     width: Annotated[int, Interval(ge=4, le=256)] = 48
     blocks: tuple[Natural, Natural, Natural, Natural, Natural] = (4, 6, 6, 8, 4)
     fixed_pixels: bool = True
