@@ -54,6 +54,7 @@ def test_adairs_bands_are_those_of_the_fft_and_the_low_one_is_empty_at_84_px():
     expected = [torch.fft.ifft2(spectrum * torch.fft.ifftshift(m)).abs() for m in (box, 1 - box)]
     for ours, plain in zip(adair.split_bands(x, torch.tensor([[0.6, 0.7]])), expected, strict=True):
         assert torch.allclose(ours, plain, atol=1e-4)
+    assert not adair.split_bands(x, torch.tensor([[0.4, 0.7]]))[0].any()
     low, high = adair.split_bands(x[..., :84, :84], torch.full((1, 2), 0.99))
     assert not low.any()
     assert torch.equal(high, x[..., :84, :84].abs())

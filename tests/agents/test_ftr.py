@@ -95,7 +95,7 @@ def test_it_selects_at_intervals_and_at_once_if_nothing_was_chosen(p, selections
 
         def track(self, frame, masks):
             trackers.append(len(masks))
-            return lambda frame: masks.any(0)
+            return lambda frame: np.uint8(255) * masks.any(0)
 
     monkeypatch.setattr(policy, "_segmenter", Segmenter())
     chances = torch.tensor([[p, 0, 0.9]]), torch.zeros(1)
@@ -118,6 +118,16 @@ def test_a_run_learns_from_labels_and_then_by_ppo_with_its_base_frozen(run):
     trained = Weights.load(run / "policy.safetensors", "policy").part("base").tensors
     frozen = Weights.load(run / "base.safetensors", "base").tensors
     assert all(torch.equal(trained[name], tensor) for name, tensor in frozen.items())
+
+
+def test_labels_are_learnt_from_even_if_one_round_outlasts_them(base, tmp_path):
+    run = aw.train("ftr", "toy-dot", tmp_path, base=base, envs=8, **OPTIONS)
+    assert "label_loss" in read_rows(run / "metrics.jsonl")[0]
+
+
+def test_a_run_that_starts_from_oracle_labels_still_says_so(run, base, tmp_path):
+    later = aw.train("ftr", "toy-dot", tmp_path, base=base, init=run, labeller="none", **OPTIONS)
+    assert aw.load_policy(later).note == "oracle labels"
 
 
 def test_a_broken_run_ends_as_an_unbroken_one(base, tmp_path, interrupt, monkeypatch):
@@ -167,6 +177,7 @@ def test_what_does_not_suit_is_refused(base, tmp_path):
         ({"base": full}, "--scene foreground"),
         ({"base": base, "size": 40}, "has the size"),
         ({"base": base, "segmenter": "sam3"}, "Unknown segmenter"),
+        ({"base": base, "segmenter": lambda frame: []}, "no name of its own"),
         ({"base": base, "labeller": lambda *_: True}, "for each of"),
     ]:
         with pytest.raises(aw.InputError, match=message):

@@ -20,7 +20,7 @@ RECORDER = runpy.run_path(str(HERE / "record.py"), run_name="record")
 
 # What has been added since, and the verdict's wording.
 NEW = re.compile(
-    r"/(success_once|glorot|model|from_zero_share|verdict|layouts|observations|groups)(/|$)"
+    r"/(success_once|glorot|eval_suites|eval_adapter|model|from_zero_share|verdict|layouts|observations|groups)(/|$)"
 )
 
 

@@ -33,7 +33,7 @@ from allweather.data.episodes import EpisodeFile
 from allweather.envs import simulated
 from allweather.evaluation import latency
 from allweather.training import loop
-from allweather.workflows import fit, harden
+from allweather.workflows import fit_run, harden
 
 ADAPTER = Path(__file__).resolve().parent.parent / "formats" / "v1" / "adapter.safetensors"
 TOY = "--task toy-dot --policy random --size 32"
@@ -294,14 +294,14 @@ def empty():
 
 def take_out_the_clock():
     """`harden` has its budget in minutes, and reports give speeds, which differ in each run."""
-    train = fit.train
+    train = fit_run.train
 
     def train_in_steps(fitting, folder, minutes, started):
         if minutes:
             fitting.trainer.recipe = dataclasses.replace(fitting.trainer.recipe, steps=2)
         return train(fitting, folder, None, started)
 
-    fit.train = train_in_steps
+    fit_run.train = train_in_steps
     harden.FRAMES_PER_MINUTE = 1
     loop.CHECKPOINT_SHARE = 1
     simulated.seconds_per_call = lambda *_: 1

@@ -71,6 +71,8 @@ def test_evaluation_under_suites_changes_no_weight_and_gives_a_curve_for_each(tm
     row, plain_row = (read_rows(folder / "metrics.jsonl")[-1] for folder in (run, plain))
     assert row["eval_return"] == row["eval_return/clean"] == plain_row["eval_return"]
     assert row["eval_return/video-hard"] != row["eval_return"]
+    with pytest.raises(aw.InputError, match="eval_suites was"):
+        train(run, env_steps=60)
     assert "toy-dot under video-hard" in aw.report(run, tmp_path / "report").read_text()
 
 

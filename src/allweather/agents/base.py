@@ -150,6 +150,11 @@ class AgentSettings:
     def __post_init__(self) -> None:
         check_fields(self)
 
+    @property
+    def margin(self) -> int:
+        """How many pixels larger a frame is drawn than the agent sees it."""
+        return 0
+
     def frame_size(self, task_size: Size, side: int | None = None) -> Size:
         """The size to train at, where the user names none. `side` is the preset's, if any."""
         return task_size

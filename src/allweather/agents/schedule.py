@@ -124,8 +124,9 @@ class StackSchedule(Schedule):
         channels: Channels of each convolution.
         kernels: The side of each convolution's kernel.
         strides: The stride of each.
-        centre: Subtracts each frame's mean colour, and starts the convolutions orthogonal. It is
-            not published, and lets an encoder find small objects on a plain ground far sooner.
+        centre: Subtracts each frame's mean colour, and except on SAC starts the
+            convolutions orthogonal. It is not published, and lets an encoder find small objects on
+            a plain ground far sooner.
         width: Units in each hidden layer.
         rate: The learning rate.
         discount: For each agent step.

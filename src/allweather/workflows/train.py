@@ -159,7 +159,8 @@ def resolve(
         clips=for_seed(clips, seed) if shows_clips else None,
         fixed_pixels=fixed_pixels or frames.fixed_pixels,
     )
-    default_size = earlier.size or env.suite.size or chosen.frame_size(task.size, frames.side)
+    suite_size = env.suite.size and env.suite.size + chosen.margin
+    default_size = earlier.size or suite_size or chosen.frame_size(task.size, frames.side)
     setup = Setup.of(
         task,
         env,
@@ -206,10 +207,9 @@ def resolve(
         "updates": stored and (updates or DEFAULT_UPDATES),
         **dataclasses.asdict(resolved),
     }
-    if evaluations:
-        tested = evaluations[eval_suites[0]]
-        config["eval_suites"] = {s: task.suite_hash(one.config) for s, one in evaluations.items()}
-        config["eval_adapter"] = tested.adapter and (tested.adapter.hash or tested.adapter.name)
+    tested = evaluations[eval_suites[0]].adapter if evaluations else None
+    config["eval_suites"] = {s: task.suite_hash(one.config) for s, one in evaluations.items()}
+    config["eval_adapter"] = tested and (tested.hash or tested.name)
     options = workers, tensorboard, evaluations
     return Plan(setup, stages, config, preset, chosen, start, stored, *options)
 

@@ -18,6 +18,7 @@ from allweather.compute.weights import Weights, weights_file
 from allweather.core.errors import InputError
 from allweather.core.imports import require
 from allweather.corruptions.suites import get_suite
+from allweather.rollout.interface import Actions
 
 __all__ = ["FTR", "Sam2", "register_segmenter"]
 
@@ -91,6 +92,8 @@ def load_base(settings: Any, setup: Setup) -> Weights:
     for key in ("task", "size", "action_repeat"):
         if (value := getattr(made_for, key)) != getattr(setup.spec, key):
             raise InputError(f"The base {settings.base} has the {key} {value}. Use the same.")
+    if Actions(**base.config["actions"]) != setup.actions:
+        raise InputError(f"The base {settings.base} has other actions than {setup.task.name}.")
     return base
 
 

@@ -121,9 +121,10 @@ class Ftr(Learner):
     def update(self, batch: Batch, progress: float) -> Metrics:
         cfg = self.settings
         # From 0 where the labelling ends, to 1 as many steps later.
-        handed_over = np.clip(self.counters.agent_steps / max(self._label_steps, 1) - 1, 0, 1)
+        steps = self.counters.updates * cfg.interval  # updates count as spread over their round
+        handed_over = np.clip(steps / max(self._label_steps, 1) - 1, 0, 1)
         metrics: Metrics = {}
-        if len(self.rollout) >= cfg.decisions:  # first, since the labels would make its batch stale
+        if len(self.rollout) >= cfg.decisions:
             self.optimizers[1].param_groups[0]["lr"] = float(handed_over) * cfg.rate
             value_weight = np.interp(handed_over, (0, 1), (FIRST_VALUE_WEIGHT, LAST_VALUE_WEIGHT))
             metrics |= self.update_by_ppo(float(value_weight))
@@ -141,6 +142,7 @@ class Ftr(Learner):
 
     def update_by_ppo(self, value_weight: float) -> Metrics:
         cfg = self.settings
+        self._refresh_choices()
         advantages = self.rollout.get_buffer("target") - self.rollout.get_buffer("old_value")
         std, mean = torch.std_mean(advantages[: len(self.rollout)], correction=0)
         for batch in (b for _ in range(cfg.epochs) for b in self.rollout.shuffled(cfg.minibatch)):
@@ -156,14 +158,24 @@ class Ftr(Learner):
         self.rollout.added.zero_()
         return {"policy_loss": policy_loss.detach(), "value_loss": value_loss.detach()}
 
+    @torch.no_grad()
+    def _refresh_choices(self) -> None:
+        """Starts PPO's ratios at 1, since the labels may have moved p past its limit on the KL."""
+        columns = (self.rollout.get_buffer(name) for name in ("frames", "masks", "p"))
+        parts = (column[: len(self.rollout)].split(self.settings.minibatch) for column in columns)
+        for frames, masks, p in zip(*parts, strict=True):
+            p.copy_(self.net.selector(frames, masks)[0])
+
     def start_from(self, policy: Weights, checkpoint: Weights | None) -> None:
         policy.part("selector").fill(self.net.selector)
+        self._policy.note = self._policy.note or policy.config["note"]
 
     def export(self) -> Weights:
         config = {
             "spec": dataclasses.asdict(self.spec),
             "settings": dataclasses.asdict(self.settings),
             "base": self.net.base_config,
+            "note": self._policy.note,
         }
         return Weights("policy", self.net.state_dict(), config, {"base": self._origin})
 

@@ -1,5 +1,6 @@
 """Users' segmenters and labellers, by name. A policy file holds only the name."""
 
+import inspect
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
@@ -33,6 +34,12 @@ def name_of(role: str, source: Any) -> str:
         return source
     if not callable(source):
         raise InputError(f"The {role} is a name or a callable; got {source!r}.")
+    is_named = inspect.isfunction(source) and source.__name__ != "<lambda>"
+    if role == "segmenter" and not is_named:  # a policy could be loaded with another of that name
+        raise InputError(
+            f"{source!r} has no name of its own. Give it one with "
+            "allweather.agents.ftr.register_segmenter, and pass that."
+        )
     _REGISTERED[role, callable_name(source)] = source
     return callable_name(source)
 

@@ -105,7 +105,9 @@ class FtrPolicy(Policy):
             net = Net(settings, spec.size, weights.config["base"])
             segmenter = open_segmenter(settings, device, trusted=False)
         weights.fill(net)
-        return cls(net.to(device).eval(), settings, spec, segmenter)
+        policy = cls(net.to(device).eval(), settings, spec, segmenter)
+        policy.note = weights.config["note"]
+        return policy
 
     def read(self, obs: Any, infos: Sequence[Info]) -> Any:
         self._infos = infos if self._explore else ()  # only a labeller may see them
@@ -165,7 +167,8 @@ class FtrPolicy(Policy):
         if not len(chosen):
             now.shown, now.tracker, now.left = now.frames, None, 1
             return
-        now.tracker = getattr(self._segmenter, "track", track_colours)(oldest, chosen)
+        follow = getattr(self._segmenter, "track", track_colours)(oldest, chosen)
+        now.tracker = lambda frame: np.asarray(follow(frame), bool).reshape(frame.shape[:2])
         unions = [chosen.any(0), *map(now.tracker, newer)]
         now.shown = [f * union[..., None] for f, union in zip(now.frames, unions, strict=True)]
         now.left = cfg.interval

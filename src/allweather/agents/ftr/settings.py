@@ -30,7 +30,7 @@ class Settings(AgentSettings):
             trained first.
         base_preset: The preset that it is then trained with.
         base_env_steps: Its budget. None means 500,000 agent steps, or that of a smaller preset.
-        segmenter: sam2, colour, or one of your own: a callable, or its registered name.
+        segmenter: sam2, colour, or your own: a function, module:function or a registered name.
         labeller: oracle, which reads the simulator's mask; none; or your own, as a callable or as
             module:function.
         label_flips: The chance that a label is turned over.

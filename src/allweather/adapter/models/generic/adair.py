@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from allweather.adapter.models.generic.layers import conv, gain
 from allweather.adapter.models.generic.restormer import HEADS, Attention, Bridge, Restormer
 
-# A map has a low band only from this side on, so at 84 px that band is empty, as published.
+# Only a map of twice this side has a low band. At 84 px that band is empty, as published.
 PIXELS_PER_CYCLE = 128
 
 
@@ -35,13 +35,13 @@ def split_bands(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     `shares` is (B, 2), in [0, 1). Matrices stand in for the FFT, which cannot be exported.
     """
     height, width = map(int, x.shape[2:])
-    if min(height, width) < PIXELS_PER_CYCLE:
+    if min(height, width) < 2 * PIXELS_PER_CYCLE:
         return torch.zeros_like(x), x.abs()
     a, b = low_pass(height, shares[:, 0])
     c, d = (part.transpose(2, 3) for part in low_pass(width, shares[:, 1]))
     real, imaginary = a @ x @ c - b @ x @ d, a @ x @ d + b @ x @ c
     low, high = ((part**2 + imaginary**2 + 1e-12).sqrt() for part in (real, x - real))
-    return low, high
+    return low * (real != 0), high  # an empty band must stay zero, or attention would scale it up
 
 
 class Bands(Bridge):
