@@ -115,3 +115,9 @@ def test_a_broken_fit_ends_as_an_unbroken_one(small_data, tmp_path, interrupt):
 def test_what_it_lacks_is_refused(options, message, small_data, tmp_path):
     with pytest.raises(aw.InputError, match=message):
         aw.fit(small_data, tmp_path, model="adair", **options)
+
+
+@pytest.mark.parametrize(("share", "validated"), [(0.5, 0), (1.0, 1)])
+def test_a_fit_is_validated_on_a_scene_that_it_learns(share, validated):
+    recipe = resolve_recipe("compact", {"foreground_share": share})
+    assert recipe.for_validation.foreground_share == validated

@@ -1,6 +1,5 @@
 """A fit of the Mender: its updates on streams of each size, its validation, and its monitor."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -116,10 +115,7 @@ class MenderFit(nn.Module):
     def validate(self, updates: int, is_last: bool) -> tuple[dict[str, Any], np.ndarray]:
         """The last validation is the largest, and shuts the gate as far as is needed."""
         share = VALIDATION_SHARE * (0.7 if is_last else 0.15)
-        plain = dataclasses.replace(
-            self.recipe, flips=False, augment=False, foreground_share=0, severity_spread=0
-        )
-        plain = dataclasses.replace(plain, from_zero_share=0)
+        plain = self.recipe.for_validation
         trials, rng = Trials(self.net.shape.masks), derive_rng(self.seed, "validation")
         for group in self._held_out:
             size = group.full.shape[1:3]

@@ -119,6 +119,19 @@ class Recipe(Architecture):
         return self.batch_size or (on_gpu if device.type == "cuda" else on_cpu)
 
     @property
+    def for_validation(self) -> "Recipe":
+        """Base severities and no augmentation, on the full scene unless it never learns that."""
+        share = float(self.foreground_share == 1)
+        return dataclasses.replace(
+            self,
+            flips=False,
+            augment=False,
+            severity_spread=0,
+            from_zero_share=0,
+            foreground_share=share,
+        )
+
+    @property
     def architecture(self) -> Architecture:
         names = [field.name for field in dataclasses.fields(Architecture)]
         shape = Architecture(**{name: getattr(self, name) for name in names})

@@ -1,6 +1,5 @@
 """Scoring an adapter on held-out episodes, as it runs in use."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -55,10 +54,8 @@ def fixed_batches(
     stills: Tensor | None,
     count: int = FRAMES_PER_ENTRY,
 ) -> dict[str, Batch]:
-    """A batch of the full scene for each entry, at its base severity."""
-    plain = dataclasses.replace(
-        recipe, flips=False, foreground_share=0, severity_spread=0, from_zero_share=0
-    )
+    """A batch for each entry, at its base severity."""
+    plain = recipe.for_validation
     generator = torch.Generator(device).manual_seed(derive_seed(seed, "validation"))
     rng, batches = derive_rng(seed, "validation"), {}
     for entry in mix:

@@ -53,6 +53,7 @@ class Block(nn.Module):
         h = self.norm(x)
         x = x + self.attention(h, h)
         first, second = self.feed(x).chunk(2, 1)
+        first = first.contiguous(memory_format=torch.channels_last)  # or GELU is far slower
         return x + self.out(F.gelu(first) * second)
 
 
