@@ -1,6 +1,8 @@
 """What holds for all three manipulation tasks."""
 
+import contextlib
 import copy
+import functools
 import os
 import pickle
 import weakref
@@ -17,7 +19,7 @@ from allweather.envs import requirements
 from allweather.envs.make import task_name
 from allweather.rollout.policy import RandomPolicy
 from allweather.rollout.runner import run_episodes
-from allweather.rollout.workers import open_envs
+from allweather.rollout.workers import Workers
 from allweather.workflows.doctor import doctor
 
 SIDES = {"robosuite-door": 168, "robosuite-lift": 168, "robodesk-tv": 96}
@@ -48,8 +50,8 @@ def rollout(env):
 @pytest.fixture(scope="module")
 def worker_frames():
     """Each task's first episode, played in a worker process."""
-    tasks = iter(SIDES)
-    with open_envs(lambda: aw.make(next(tasks), "video-hard+vdcs", size=48), 3, workers=1) as envs:
+    makers = [functools.partial(aw.make, task, "video-hard+vdcs", size=48) for task in SIDES]
+    with contextlib.closing(Workers(1)) as workers, workers.open(makers) as envs:
         return dict(zip(SIDES, map(rollout, envs), strict=True))
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from allweather.evaluation.outcome import Evaluation
     from allweather.reporting.footage_page import FootageScores
-    from allweather.workflows.bench.run import Timing
+    from allweather.workflows.bench.timing import Timing
     from allweather.workflows.map_files import Outcome
     from allweather.workflows.sweep.jobs import Job
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from allweather.core.errors import InputError
 
+CORES = "ALLWEATHER_CORES"
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 # A process of its own waits for the parent's end, since a child that hangs in C runs no thread.
@@ -30,7 +31,9 @@ time.sleep(float(sys.argv[2]))
 
 
 def cpu_cores() -> int:
-    """Counts the cores that this process may use."""
+    """Counts the cores that this process may use. A sweep tells its jobs their share."""
+    if (share := os.environ.get(CORES, "")).isdigit():
+        return max(int(share), 1)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

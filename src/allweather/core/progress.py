@@ -5,6 +5,7 @@ import datetime
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -24,19 +25,22 @@ class Progress:
 
     def update(self, completed: float, note: str | None = None) -> None:
         """Sets how much is completed and, if given, the text beside the bar."""
+        self._show(note, completed=completed)
+
+    def advance(self, amount: float = 1, note: str | None = None) -> None:
+        """Adds to how much is completed. Threads may call it at once."""
+        self._show(note, advance=amount)
+
+    def _show(self, note: str | None, **change: Any) -> None:
         task = self._task
         note = task.fields["note"] if note is None else note
-        self._bar.update(task.id, completed=completed, note=note)
+        self._bar.update(task.id, note=note, **change)
         if not console.is_terminal and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             line = f"{task.description}: {task.percentage:.0f}% {note}".rstrip()
             if task.time_remaining:
                 line += f" ({datetime.timedelta(seconds=task.time_remaining)} left)"
             console.print(line, soft_wrap=True)
-
-    def advance(self, amount: float = 1) -> None:
-        """Adds to how much is completed."""
-        self.update(self._task.completed + amount)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from allweather.core import files
 from allweather.evaluation.film import WIDTH, Film, Recorder, compared, shoot
@@ -21,6 +21,13 @@ MIN_FRAMES, MAX_FRAMES = 64, 320
 
 Clip = dict[str, Any]
 Key = tuple[Condition, int]
+
+
+class Recorders(NamedTuple):
+    """What films the `opening` of a batch's first episode, and the `whole` of each."""
+
+    opening: Recorder | None
+    whole: Recorder | None
 
 
 class Filming:
@@ -58,32 +65,33 @@ class Filming:
         self._deployed = {protocol.condition(suite, bool(protocol.adapter)) for suite in suites}
         kept = [key for key in rows if key[0] in self._deployed and key[1] < episodes]
         self._worst = min(kept, key=self._rank, default=None)
-        self._whole: Recorder | None = None
-        self._opening: Recorder | None = None
         self._held: dict[Key, Film] = {}
         if not rows:
             self._remove_films(keep=())
 
-    def start(self, condition: Condition, numbers: Sequence[int]) -> list[Recorder]:
-        """Returns the recorders that must watch a batch."""
-        protocol = self._protocol
-        # The worst episode is shown beside the clean run and the bare one, which come just before.
-        beside = {protocol.condition("clean"), protocol.condition(condition.suite)}
-        self._held = {k: f for k, f in self._held.items() if k[0] in beside and k[1] in numbers}
-        self._opening = self._whole = None
+    def recorders(self, condition: Condition, numbers: Sequence[int]) -> Recorders:
+        """Returns those that must watch a batch."""
+        opening = whole = None
         if numbers[0] == 0 and condition in self._conditions(self._opened):
-            self._opening = Recorder(protocol, condition, {0: CLIP_STEPS}, WIDTH)
+            opening = Recorder(self._protocol, condition, {0: CLIP_STEPS}, WIDTH)
         if condition in self._candidates and (frames := self._max_frames(len(numbers))):
             members = dict.fromkeys(range(len(numbers)), frames)
-            self._whole = Recorder(protocol, condition, members, WIDTH, whole=True)
-        return [recorder for recorder in (self._opening, self._whole) if recorder]
+            whole = Recorder(self._protocol, condition, members, WIDTH, whole=True)
+        return Recorders(opening, whole)
 
-    def finish(self, key: Key, episode: Episode) -> None:
+    def turn_to(self, condition: Condition, numbers: Sequence[int]) -> None:
+        """Drops the films that the episodes of this batch cannot be shown beside."""
+        # The worst episode is shown beside the clean run and the bare one, which come just before.
+        beside = {self._protocol.condition("clean"), self._protocol.condition(condition.suite)}
+        self._held = {k: f for k, f in self._held.items() if k[0] in beside and k[1] in numbers}
+
+    def finish(self, key: Key, episode: Episode, recorders: Recorders) -> None:
         """Takes an episode of that batch, once it has its row."""
-        if self._opening and key[1] == 0:
-            self._opening.film(episode).save(self._path(key, CLIP_STEPS), still=not self._video)
-        if self._whole:
-            self._held[key] = self._whole.film(episode)
+        opening, whole = recorders
+        if opening and key[1] == 0:
+            opening.film(episode).save(self._path(key, CLIP_STEPS), still=not self._video)
+        if whole:
+            self._held[key] = whole.film(episode)
         if key[0] in self._deployed:
             self._worst = min(self._worst or key, key, key=self._rank)
         if key == self._worst:

@@ -25,7 +25,8 @@ from allweather.envs.task import EnvConfig, Task
 from allweather.evaluation.statistics import Metric
 from allweather.media.frames import Size, check_size
 from allweather.policies.load import PolicySource, load_policy, policy_warnings, suit_policy
-from allweather.rollout.check import Findings, check_run, open_episode
+from allweather.rollout.check import Findings, check_run
+from allweather.rollout.cores import Cores
 from allweather.rollout.policy import Policy, RandomPolicy
 from allweather.rollout.runner import Episode, run_episodes
 from allweather.wrappers.transform import Transform
@@ -91,6 +92,12 @@ class Protocol:
         """The fallback as JSON, if there is one."""
         return dataclasses.asdict(self.fallback) if self.fallback.fallback else None
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether batches may run side by side. A user's restorer may not bear threads."""
+        is_ours = not self.adapter or self.adapter.hash is not None
+        return self.batch > 1 and self.policy.reentrant and is_ours
+
     def condition(self, suite: str, adapted: bool = False) -> Condition:
         """A suite on its scene. Colour and video suites always start from the full one."""
         scene = self.adapted_scene if adapted else self.config.scene
@@ -120,6 +127,7 @@ class Protocol:
         numbers: Sequence[int],
         watch: Transform | None = None,
         envs: Sequence[gym.Env] = (),
+        cores: Cores | None = None,
         **options: Any,
     ) -> Iterator[Episode]:
         """Runs the numbered episodes as one batch, in new `envs` by default, and yields each.
@@ -136,8 +144,10 @@ class Protocol:
         if watch:
             transforms.append(watch)
         with contextlib.ExitStack() as closing:
-            envs = envs or [closing.enter_context(self._open(condition, n)) for n in numbers]
-            for episode in run_episodes(envs, seeds, policy, transforms=transforms, **options):
+            cores = cores or Cores()
+            envs = envs or closing.enter_context(self._open(condition, numbers, cores))
+            options |= {"transforms": transforms, "turn": cores.turn}
+            for episode in run_episodes(envs, seeds, policy, **options):
                 if self.metric != "return" and (told := episode.outcome.unreadable):
                     raise InputError(
                         f"{self.task.name} gave {told}, which is neither true nor false. Make it "
@@ -162,7 +172,7 @@ class Protocol:
         for condition in dict.fromkeys(tried):
             # Success may be told only at the end.
             to_end = condition == clean and self.metric != "return" and not self.task.has_success
-            with self._open(condition, 0) as env:
+            with self._open(condition, [0], Cores()) as (env,):
                 (episode,) = self.run(condition, [0], envs=[env], max_steps=None if to_end else 1)
                 rendering = rendering or describe_rendering(env)
             if to_end and episode.success is None:
@@ -174,10 +184,12 @@ class Protocol:
         self.policy.finish(trial=True)
         return rendering
 
-    def _open(self, condition: Condition, number: int) -> gym.Env:
-        seed = episode_seed(self.seed, "evaluate", number)
-        resets = number if self.findings.counts_resets else 0
-        return open_episode(self.task, self.env_config(condition), seed, resets)
+    def _open(
+        self, condition: Condition, numbers: Sequence[int], cores: Cores
+    ) -> contextlib.AbstractContextManager[list[gym.Env]]:
+        counts = self.findings.counts_resets
+        starts = [(episode_seed(self.seed, "evaluate", n), n if counts else 0) for n in numbers]
+        return cores.open(self.task, self.env_config(condition), starts)
 
     def row(self, condition: Condition, number: int, episode: Episode) -> Row:
         """Describes a finished episode, with all that tells it from another run's."""

@@ -8,7 +8,7 @@ from typing import Any
 from allweather.core import files
 from allweather.core.progress import progress
 from allweather.corruptions.suites import get_suite
-from allweather.evaluation.clips import Filming
+from allweather.evaluation.clips import Filming, Key, Recorders
 from allweather.evaluation.film import watching
 from allweather.evaluation.latency import measure_latency, measure_steps
 from allweather.evaluation.protocol import FORMAT, Condition, Protocol, row_key
@@ -21,9 +21,14 @@ from allweather.evaluation.steps import (
     remove_other_steps,
     write_steps,
 )
+from allweather.rollout.cores import Cores, open_cores
+from allweather.rollout.runner import Episode
 
 EPISODES, SUMMARY, FILMS = "episodes.jsonl", "report.json", "films"
 FILES = EPISODES, SUMMARY, FILMS, STEPS
+LANES = 4  # two suites, each without and with the adapter
+
+Job = tuple[Condition, list[int]]
 
 
 @dataclass(frozen=True)
@@ -79,19 +84,13 @@ class Runs:
         self._mixes = {suite: parts for suite in shown if (parts := single_faults(suite))}
         remove_other_steps(folder, kept)
 
-    def complete(self, about: Mapping[str, Any]) -> None:
+    def complete(self, about: Mapping[str, Any], workers: int | None, on_cpu: bool) -> None:
         """Runs the missing episodes, and writes `report.json` with `about` in it."""
         protocol, design = self._protocol, self._design
         last_suite = design.conditions[design.tabled - 1].suite
         latency = protocol.adapter and vars(measure_latency(protocol, last_suite))
-        jobs, counted = list(self._missing()), 0
-        max_steps = protocol.task.max_steps(protocol.config)
-        with progress("Evaluating", max_steps * sum(len(numbers) for _, numbers in jobs)) as bar:
-            for condition, numbers in jobs:
-                label = condition.suite + (" with the adapter" if condition.adapted else "")
-                bar.update(counted, "a random policy" if condition.baseline else label)
-                self._run(condition, numbers, bar.advance)
-                counted += max_steps * len(numbers)
+        # A GPU has its answer before the workers have stepped, so batches need not overlap there.
+        self._run(list(self._missing()), workers, LANES if on_cpu and protocol.may_overlap else 1)
         first = self._rows[design.conditions[0], 0]
         check_unchanged(self._folder / EPISODES, protocol, first, design.episodes)
         found = {"latency": latency, "mixes": self._mixes, "clips": self._filming.clips()}
@@ -102,7 +101,7 @@ class Runs:
         files.write_json(self._folder / SUMMARY, summary)
         mark_finished(self._folder / EPISODES)
 
-    def _missing(self) -> Iterator[tuple[Condition, list[int]]]:
+    def _missing(self) -> Iterator[Job]:
         """Yields batches. Conditions alternate, so that a stopped run has pairs."""
         design = self._design
         for first in range(0, design.episodes, self._batch):
@@ -111,20 +110,45 @@ class Runs:
                 if missing := [i for i in numbers if (condition, i) not in self._rows]:
                     yield condition, missing
 
-    def _run(
-        self, condition: Condition, numbers: list[int], on_step: Callable[[int], None]
-    ) -> None:
-        protocol = self._protocol
-        options = watching(protocol, self._filming.start(condition, numbers))
-        is_logged = condition.suite in self._mixes or condition == protocol.condition("clean")
-        record = record_faults if is_logged else None
-        for episode in protocol.run(condition, numbers, record=record, on_step=on_step, **options):
-            key = condition, numbers[episode.index]
-            self._rows[key] = row = protocol.row(*key, episode)
-            if is_logged and key[1] < MAX_EPISODES:
-                write_steps(self._folder, row, episode)
-            files.append_row(self._folder / EPISODES, row)
-            self._filming.finish(key, episode)
+    def _run(self, jobs: Sequence[Job], workers: int | None, lanes: int) -> None:
+        protocol, conditions = self._protocol, self._design.conditions
+        max_steps = protocol.task.max_steps(protocol.config)
+        steps = max_steps * sum(len(numbers) for _, numbers in jobs)
+        configs = [protocol.env_config(c) for c in conditions if not c.baseline]
+        batch, lanes = min(self._batch, self._design.episodes), min(lanes, len(jobs))
+        with (
+            open_cores(protocol.task, configs, workers, batch, lanes, steps) as cores,
+            progress("Evaluating", steps) as bar,
+        ):
+            batches = cores.overlap(self._play(*job, cores, bar.advance) for job in jobs)
+            for (condition, numbers), episodes in zip(jobs, batches, strict=True):
+                label = condition.suite + (" with the adapter" if condition.adapted else "")
+                bar.advance(0, "a random policy" if condition.baseline else label)
+                self._filming.turn_to(condition, numbers)
+                for episode, recorders in episodes:
+                    self._keep((condition, numbers[episode.index]), episode, recorders)
+                    bar.advance(max_steps - episode.length)
+
+    def _play(
+        self, condition: Condition, numbers: list[int], cores: Cores, on_step: Callable[[int], None]
+    ) -> Iterator[tuple[Episode, Recorders]]:
+        recorders = self._filming.recorders(condition, numbers)
+        options = watching(self._protocol, list(filter(None, recorders)))
+        options |= {"record": record_faults if self._is_logged(condition) else None}
+        for episode in self._protocol.run(
+            condition, numbers, cores=cores, on_step=on_step, **options
+        ):
+            yield episode, recorders
+
+    def _keep(self, key: Key, episode: Episode, recorders: Recorders) -> None:
+        self._rows[key] = row = self._protocol.row(*key, episode)
+        if self._is_logged(key[0]) and key[1] < MAX_EPISODES:
+            write_steps(self._folder, row, episode)
+        files.append_row(self._folder / EPISODES, row)
+        self._filming.finish(key, episode, recorders)
+
+    def _is_logged(self, condition: Condition) -> bool:
+        return condition.suite in self._mixes or condition == self._protocol.condition("clean")
 
 
 def single_faults(name: str) -> list[str]:

@@ -57,6 +57,8 @@ class _Episode:
 class UserPolicy(Policy):
     """Calls a user's code, checks what it returns, and reports its errors in one line."""
 
+    reentrant = False
+
     def __init__(self, target: Any, name: str, options: CallOptions = NO_OPTIONS) -> None:
         self.name = name
         self._target = target

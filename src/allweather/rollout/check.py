@@ -37,6 +37,10 @@ SPARE_SECONDS = 1.0  # for repeats that only add confidence
 RENDER_NOISE = 0.02
 
 Trace = list[dict[str, Any]]
+# Builds a task's environments, each from a seed and a count of resets.
+Opener = Callable[
+    [Task, EnvConfig, list[tuple[int, int]]], contextlib.AbstractContextManager[list[gym.Env]]
+]
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,19 @@ def check_run(task: Task, config: EnvConfig, policy: Policy, batch: int = 1) -> 
     unfixed = policy.check_episodes(lambda: trial.observations(policy), task.unseeded)
     repeats, warnings = not (unfixed or task.unseeded), (*findings.warnings, *unfixed)
     return dataclasses.replace(findings, batch=batch, repeats=repeats, warnings=warnings)
+
+
+def check_elsewhere(task: Task, config: EnvConfig, open_envs: Opener) -> None:
+    """Refuses a user's environment that plays otherwise in a worker, or beside another instance."""
+    if not (task.needs_check or task.code):
+        return
+    if task.unseeded:
+        raise InputError(f"No seed fixes {task.name}, so its instances cannot be compared.")
+    trial = _Trial(task, config)
+    if "independent" not in task.checked:
+        task.checked["independent"] = trial.is_independent()
+    if not (task.checked["independent"] and trial.is_same_in(open_envs)):
+        raise InputError(f"{task.name} plays otherwise in another process, or beside itself.")
 
 
 def fingerprint(
@@ -195,6 +212,11 @@ class _Trial:
             log.info("Its instances are not independent, so episodes run one at a time.")
         return independent
 
+    def is_same_in(self, open_envs: Opener) -> bool:
+        seeds = [episode_seed(0, "check", number) for number in (0, 1)]
+        with open_envs(self._task, self._config, [(seed, 0) for seed in seeds]) as envs:
+            return self._is_first(self._trace(envs, seeds))
+
     def is_unchanged(self) -> bool:
         return self._is_first(self.play([0]))
 
@@ -214,15 +236,24 @@ class _Trial:
         seeds = [episode_seed(0, "check", number) for number in numbers]
         with contextlib.ExitStack() as closing:
             envs = [closing.enter_context(self._open(seed, resets)) for seed in seeds]
-            episodes = run_episodes(
-                envs,
-                seeds,
-                _FixedActions(self._task.action_space),
-                transforms=transforms,
-                record=lambda obs, info: {"obs": copy.deepcopy(obs), "task": instruction_in(info)},
-                max_steps=steps or self._steps,
-            )
-            rows = {episode.index: episode.rows for episode in episodes}[0]
+            return self._trace(envs, seeds, transforms, steps)
+
+    def _trace(
+        self,
+        envs: Sequence[gym.Env],
+        seeds: Sequence[int],
+        transforms: Sequence[Transform] = (),
+        steps: int = 0,
+    ) -> Trace:
+        episodes = run_episodes(
+            envs,
+            seeds,
+            _FixedActions(self._task.action_space),
+            transforms=transforms,
+            record=lambda obs, info: {"obs": copy.deepcopy(obs), "task": instruction_in(info)},
+            max_steps=steps or self._steps,
+        )
+        rows = {episode.index: episode.rows for episode in episodes}[0]
         return [{"obs": row["obs"], "task": row["task"], "reward": row["rewards"]} for row in rows]
 
     def _open(self, seed: int, resets: int) -> gym.Env:

@@ -48,6 +48,7 @@ class Policy(abc.ABC):
         code: Hashes the source that it runs, unless that is allweather's.
         training_seed: The seed that it was trained with, where that is known.
         batched: False if it can follow only one episode at a time.
+        reentrant: Whether batches may take turns on it, since `state` holds all of theirs.
     """
 
     spec = PolicySpec()
@@ -57,6 +58,7 @@ class Policy(abc.ABC):
     code: str | None = None
     training_seed: int | None = None
     batched = True
+    reentrant = True
 
     _state: Any = None
     _rng: np.random.Generator | None = None

@@ -1,5 +1,6 @@
 """Running a batch of episodes in step, so that networks see one batch a step."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -76,6 +77,7 @@ def run_episodes(
     max_steps: int | None = None,
     on_step: Callable[[int], None] | None = None,
     until: Callable[[], bool] | None = None,
+    turn: contextlib.AbstractContextManager[Any] | None = None,
 ) -> Iterator[Episode]:
     """Runs one episode for each seed, and yields each as it ends.
 
@@ -90,6 +92,7 @@ def run_episodes(
         max_steps: Cuts the episodes off after so many agent steps.
         on_step: Is told how many episodes take each step. Workers step while it runs.
         until: Cuts the episodes off once it is true.
+        turn: A lock to hold while the policy acts, if other threads run it too.
     """
     rngs = [derive_rng(seed, "policy") for seed in seeds]
     obs: list[Any] = [None] * len(seeds)
@@ -127,7 +130,8 @@ def run_episodes(
                 state = None
             if preprocess:
                 batch = preprocess(batch, infos)
-            actions, state = policy.step(policy.read(batch, infos), state, rngs)
+            with turn or contextlib.nullcontext():
+                actions, state = policy.step(policy.read(batch, infos), state, rngs)
             results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
             if on_step:
                 on_step(len(running))

@@ -1,14 +1,18 @@
 """Environments in worker processes, which talk through their standard streams."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
 
 import cloudpickle
 import gymnasium as gym
@@ -20,51 +24,81 @@ from allweather.envs.registry import SIMULATORS
 _SECONDS_TO_EXIT = 3
 _SECONDS_TO_OUTLIVE = 1  # in which a worker whose parent was killed may close its environments
 
+MakeEnv = Callable[[], gym.Env]
+
 
 class _Worker:
-    """A process that answers requests in the order in which they were made."""
+    """A process that answers requests in the order in which they were made, by any thread."""
 
     def __init__(self) -> None:
         self._process = start_python(
             serve, {"OMP_NUM_THREADS": "1"}, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE
         )
+        self._asking = threading.Lock()
+        self._waiting: collections.deque[Future[Any]] = collections.deque()
+        self._failure: Exception | None = None
+        # Answers are read as they come, so that a full pipe never holds the worker up.
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
 
     def ask(self, *request: Any) -> Callable[[], Any]:
         """Sends a request, and returns what waits for its answer."""
-        with contextlib.suppress(BrokenPipeError):  # told of when the answer is wanted
-            _send(self._process.stdin, request)
-        return self._answer
+        answer: Future[Any] = Future()
+        message = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        with self._asking:
+            if self._failure:
+                answer.set_exception(self._failure)
+                return answer.result
+            self._waiting.append(answer)
+            with contextlib.suppress(BrokenPipeError, ValueError):  # the reader tells of its end
+                self._process.stdin.write(message)
+                self._process.stdin.flush()
+        return answer.result
 
-    def _answer(self) -> Any:
+    def _read(self) -> None:
         try:
-            answer = pickle.load(self._process.stdout)
+            while True:
+                answer, waiting = pickle.load(self._process.stdout), self._waiting.popleft()
+                if isinstance(answer, Exception):
+                    waiting.set_exception(answer)
+                else:
+                    waiting.set_result(answer)
         except (EOFError, pickle.UnpicklingError):
-            raise AllweatherError(
-                f"An environment's worker process died with status {self._process.wait()}. The "
-                "same command carries on from the last checkpoint; --workers 0 runs the "
-                "environments in the main process."
-            ) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def close(self) -> None:
-        for stream in (self._process.stdin, self._process.stdout):
-            with contextlib.suppress(BrokenPipeError):
-                stream.close()
-        try:
-            self._process.wait(_SECONDS_TO_EXIT)
-        except subprocess.TimeoutExpired:
+            cause = f"died with status {self._process.wait()}"
+        except Exception as error:  # noqa: BLE001  (a user's object may fail to load in any way)
             kill_group(self._process.pid)
-            self._process.wait()
+            cause = f"sent what cannot be read here ({error})"
+        self._process.stdout.close()
+        with self._asking:
+            self._failure = AllweatherError(
+                f"An environment's worker process {cause}. The same command carries on from what "
+                "was saved; --workers 0 runs the environments in the main process."
+            )
+            for waiting in self._waiting:
+                waiting.set_exception(self._failure)
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def join(self) -> None:
+        self._reader.join(_SECONDS_TO_EXIT)
+        if self._reader.is_alive():
+            kill_group(self._process.pid)
+            self._reader.join(_SECONDS_TO_EXIT)
 
 
 class RemoteEnv(gym.Env):
-    """Stands for an environment in a worker."""
+    """Stands for an environment in a worker. It is built while the caller goes on."""
 
-    def __init__(self, worker: _Worker, number: int, spaces: tuple[gym.Space, gym.Space]) -> None:
+    def __init__(self, worker: _Worker, number: int, make_env: MakeEnv) -> None:
         self._ask = functools.partial(worker.ask, number)
-        self.observation_space, self.action_space = spaces
+        self._spaces = self._ask("make", _pickled(make_env))
+
+    def wait(self) -> Self:
+        """Returns it once it is built."""
+        self.observation_space, self.action_space = self._spaces()
+        return self
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self._ask("reset", seed)()
@@ -73,31 +107,59 @@ class RemoteEnv(gym.Env):
         return self.begin_step(action)()
 
     def begin_step(self, action: Any) -> Callable[[], Any]:
-        """Starts a step, and returns what waits for its result. Wait in the order of starting."""
+        """Starts a step, and returns what waits for its result."""
         return self._ask("step", action)
+
+    def close(self) -> None:
+        self._ask("close", None)
+
+
+class Workers:
+    """Processes among which environments are dealt out. With none, those are built here.
+
+    `ids` are the Gymnasium registrations that the processes should know.
+    """
+
+    def __init__(self, count: int, ids: Mapping[str, Any] | None = None) -> None:
+        known = _pickled((SIMULATORS, ids or {})) if count else b""
+        self._pool = [_Worker() for _ in range(count)]
+        self._numbers = itertools.count()
+        self._ready = [worker.ask(None, "learn", known) for worker in self._pool]
+
+    def __len__(self) -> int:
+        return len(self._pool)
+
+    @contextlib.contextmanager
+    def open(self, makers: Sequence[MakeEnv]) -> Iterator[list[gym.Env]]:
+        """Builds an environment with each function."""
+        with contextlib.ExitStack() as closing:
+            if not self._pool:
+                yield [closing.enter_context(make()) for make in makers]
+                return
+            for ready in self._ready:
+                ready()
+            envs = [
+                closing.enter_context(RemoteEnv(self._pool[number % len(self)], number, make))
+                for make, number in zip(makers, self._numbers, strict=False)
+            ]
+            yield [env.wait() for env in envs]
+
+    def close(self) -> None:
+        """Ends the processes. Whatever waits for one of them, or asks it later, gets an error."""
+        for worker in self._pool:
+            worker.dismiss()
+        for worker in self._pool:
+            worker.join()
 
 
 @contextlib.contextmanager
-def open_envs(make_env: Callable[[], gym.Env], count: int, workers: int) -> Iterator[list[gym.Env]]:
+def open_envs(make_env: MakeEnv, count: int, workers: int) -> Iterator[list[gym.Env]]:
     """Builds `count` environments, dealt out among `workers` processes, or here if that is 0."""
-    with contextlib.ExitStack() as closing:
-        if not workers:
-            yield [closing.enter_context(make_env()) for _ in range(count)]
-            return
-        try:
-            recipe = cloudpickle.dumps((SIMULATORS, make_env))
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(
-                f"The environment cannot be sent to a worker process ({error}). Use --workers 0."
-            ) from None
-        pool = [
-            closing.enter_context(contextlib.closing(_Worker())) for _ in range(min(workers, count))
-        ]
-        hosts = [pool[number % len(pool)] for number in range(count)]
-        for answer in [worker.ask(None, "learn", recipe) for worker in pool]:
-            answer()
-        made = [host.ask(number, "make", None) for number, host in enumerate(hosts)]
-        yield [RemoteEnv(hosts[number], number, spaces()) for number, spaces in enumerate(made)]
+    with (
+        contextlib.closing(Workers(min(workers, count))) as pool,
+        pool.open([make_env] * count) as envs,
+    ):
+        yield envs
 
 
 def serve() -> None:
@@ -105,28 +167,46 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not land among the replies
     envs: dict[int, gym.Env] = {}
-    with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as closing:
-        while True:
-            number, verb, argument = pickle.load(sys.stdin.buffer)
-            answer: Any = None
-            try:
-                if verb == "learn":
-                    tasks, make_env = pickle.loads(argument)
-                    SIMULATORS.update(tasks)
-                elif verb == "make":
-                    env = envs[number] = closing.enter_context(make_env())
-                    answer = env.observation_space, env.action_space
-                elif verb == "reset":
-                    answer = envs[number].reset(seed=argument)
-                else:
-                    answer = envs[number].step(argument)
-            except AllweatherError as error:
-                answer = error
-            except Exception:  # noqa: BLE001  (it is raised in the parent)
-                answer = RuntimeError(f"In a worker process:\n{traceback.format_exc()}")
-            _send(replies, answer)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        try:
+            while True:
+                request = pickle.load(sys.stdin.buffer)
+                try:
+                    answer = _pickled(_serve_one(envs, *request))
+                except AllweatherError as error:
+                    answer = pickle.dumps(error)
+                except Exception:  # noqa: BLE001  (it is raised in the parent)
+                    trace = traceback.format_exc()
+                    answer = pickle.dumps(RuntimeError(f"In a worker process:\n{trace}"))
+                replies.write(answer)
+                replies.flush()
+        finally:
+            for env in envs.values():
+                env.close()
 
 
-def _send(stream: IO[bytes], message: Any) -> None:
-    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
-    stream.flush()
+def _serve_one(envs: dict[int, gym.Env], number: int, verb: str, argument: Any) -> Any:
+    match verb:
+        case "learn":
+            simulators, ids = pickle.loads(argument)
+            SIMULATORS.update(simulators)
+            gym.registry.update(ids)
+        case "make":
+            env = envs[number] = pickle.loads(argument)()
+            return env.observation_space, env.action_space
+        case "reset":
+            return envs[number].reset(seed=argument)
+        case "step":
+            return envs[number].step(argument)
+        case "close":
+            envs.pop(number).close()
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The environment, or its info, cannot pass between processes ({error}). "
+            "Use --workers 0."
+        ) from None

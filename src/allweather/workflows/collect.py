@@ -43,6 +43,7 @@ from allweather.policies.load import (
     suit_policy,
 )
 from allweather.rollout.check import Findings, check_run, fingerprint, open_episode
+from allweather.rollout.cores import Cores, WorkerCount, open_cores
 from allweather.rollout.instructions import carrying
 from allweather.rollout.policy import Policy, ScriptPolicy
 from allweather.rollout.runner import Columns, Episode, Info, noisy_episodes
@@ -52,6 +53,7 @@ from allweather.wrappers.cameras import Camera
 log = logging.getLogger(__name__)
 
 BATCH = 4
+LANES = 3  # so that two run while a third is written
 EPISODE_STEPS = 124
 MIN_LONG_EPISODES = 8
 MAX_PARTS = 200
@@ -71,6 +73,7 @@ class Plan:
     max_minutes: float
     tuples: str | None
     overwrite: bool
+    workers: int | None
 
     @property
     def data(self) -> DataSpec:
@@ -91,6 +94,7 @@ def resolve(
     seed: Natural = 0,
     max_minutes: NonNegative | None = None,
     overwrite: bool = False,
+    workers: WorkerCount | None = None,
     tuples: str | None = None,
     backgrounds: StrPath | None = None,
     split: str = "train",
@@ -120,6 +124,8 @@ def resolve(
         seed: Fixes the episodes. They are never those of an evaluation, whatever its seed.
         max_minutes: Stops early, at the end of a batch of episodes, after this long.
         overwrite: Replaces the file if it exists.
+        workers: Processes that step the environments, or 0 for none. The results are the same.
+            The default is one for each core, where that saves time.
         tuples: A suite. Also stores each frame as that suite shows it, which makes the paper's
             fixed dataset, and the episodes that world models learn from offline. Only for
             registered tasks.
@@ -166,26 +172,19 @@ def resolve(
     long_episode = max(frames // len(task.cameras) // MIN_LONG_EPISODES, 1)
     steps = episode_steps or (EPISODE_STEPS if task.has_state else long_episode)
     minutes = math.inf if max_minutes is None else max_minutes
-    return Plan(task, config, policy, Path(out), frames, steps, seed, minutes, tuples, overwrite)
+    options = frames, steps, seed, minutes, tuples, overwrite, workers
+    return Plan(task, config, policy, Path(out), *options)
 
 
 def run(plan: Plan) -> Path:
     with claimed(plan.out, plan.overwrite):
         key, findings = _key(plan), _check(plan)
-        with (
-            open_parts(plan.out, f"{key}-{findings.batch}") as parts,
-            contextlib.ExitStack() as closing,
-        ):
+        with open_parts(plan.out, f"{key}-{findings.batch}") as parts:
             task, counters = plan.task, parts.counters
             if counters.rows:
                 log.info("Carrying on from %d frames.", counters.rows)
-            resets = counters.episodes // findings.batch if findings.counts_resets else 0
-            envs = [
-                closing.enter_context(open_episode(task, plan.config, plan.seed, resets))
-                for _ in range(findings.batch)
-            ]
-            header = _header(plan, envs[0])
-            _gather(plan, envs, parts)
+            header = _header(plan)
+            _gather(plan, findings, parts)
             parts.join(plan.out, header if task.has_state else header | {"groups": counters.groups})
     log.info("Saved %s: %d frames in %d episodes.", plan.out, counters.rows, counters.episodes)
     return plan.out
@@ -208,12 +207,14 @@ def _check(plan: Plan) -> Findings:
     return findings
 
 
-def _header(plan: Plan, env: gym.Env) -> dict[str, Any]:
+def _header(plan: Plan) -> dict[str, Any]:
     task, config = plan.task, plan.config
     header = {"task": task.name, "policy": plan.policy.name, **task.settings}
-    header["provenance"] = provenance(cpu_name(), seed=plan.seed, **describe_rendering(env))
+    header["provenance"] = provenance(cpu_name(), seed=plan.seed)
     if not task.has_state:
         return header | {"layouts": TypeAdapter(list[Camera]).dump_python(list(task.cameras))}
+    with open_episode(task, config, plan.seed) as env:
+        header["provenance"] |= describe_rendering(env)
     return header | {
         "action_repeat": config.action_repeat,
         "render": config.render,
@@ -233,33 +234,64 @@ def _key(plan: Plan) -> str:
     )
 
 
-def _gather(plan: Plan, envs: Sequence[gym.Env], parts: Parts) -> None:
+def _gather(plan: Plan, findings: Findings, parts: Parts) -> None:
     """Adds parts until there are enough frames. Each ends with a batch, where a run can go on."""
     counters = parts.counters
 
     def is_enough() -> bool:
-        late = counters.seconds > 60 * plan.max_minutes and counters.episodes % len(envs) == 0
+        late = counters.seconds > 60 * plan.max_minutes and counters.episodes % findings.batch == 0
         return counters.episodes >= 2 and (counters.rows >= plan.frames or late)
 
-    def batch() -> Iterator[Views]:
-        with open_spool(parts.folder) as spool:
-            episodes = _episodes(plan, envs, counters.episodes, spool)
-            for episode in itertools.islice(episodes, len(envs)):
-                yield _views(episode.columns(), spool)
-                if is_enough():
-                    break
-
-    with progress("Collecting frames", plan.frames, counters.rows) as bar:
+    with (
+        _open_batches(plan, findings, parts) as batches,
+        progress("Collecting frames", plan.frames, counters.rows) as bar,
+    ):
         while not is_enough():
             full = counters.rows + plan.frames / MAX_PARTS
             with parts.adding() as add:
                 while counters.rows < full and not is_enough():
-                    for views in batch():
+                    for views in next(batches):
                         add(views)
                         bar.update(counters.rows)
+                        if is_enough():
+                            break
 
 
-def _episodes(plan: Plan, envs: Sequence[gym.Env], start: int, spool: Spool) -> Iterator[Episode]:
+@contextlib.contextmanager
+def _open_batches(
+    plan: Plan, findings: Findings, parts: Parts
+) -> Iterator[Iterator[Iterator[Views]]]:
+    """Yields batches of episodes without end, from where the parts have got to."""
+    task, size, done = plan.task, findings.batch, parts.counters
+    starts = [(plan.seed, done.episodes // size if findings.counts_resets else 0)] * size
+    # Lanes take turns with the batches, which suits only a task whose seed leaves no past behind.
+    lanes = LANES if task.lightweight and plan.policy.reentrant else 1
+    steps = max(plan.frames - done.rows, 0)
+    with contextlib.ExitStack() as closing:
+        spools = closing.enter_context(contextlib.ExitStack())  # they outlive the lanes
+        cores = closing.enter_context(
+            open_cores(task, [plan.config], plan.workers, size, lanes, steps)
+        )
+        stations = [
+            (
+                closing.enter_context(cores.open(task, plan.config, starts)),
+                spools.enter_context(open_spool(parts.folder)),
+            )
+            for _ in range(cores.lanes)
+        ]
+
+        def batch(first: int, envs: Sequence[gym.Env], spool: Spool) -> Iterator[Views]:
+            spool.clear()
+            for episode in itertools.islice(_episodes(plan, envs, first, spool, cores), size):
+                yield _views(episode.columns(), spool)
+
+        turns = zip(itertools.count(done.episodes, size), itertools.cycle(stations))
+        yield cores.overlap(batch(first, *station) for first, station in turns)
+
+
+def _episodes(
+    plan: Plan, envs: Sequence[gym.Env], start: int, spool: Spool, cores: Cores
+) -> Iterator[Episode]:
     """Where the task knows its frames without the suite, the policy acts on those."""
     task, policy = plan.task, plan.policy
     key = "foreground" if policy.spec.scene == "foreground" else "clean"
@@ -277,6 +309,7 @@ def _episodes(plan: Plan, envs: Sequence[gym.Env], start: int, spool: Spool) -> 
         preprocess=truth if task.has_state else None,
         record=functools.partial(_record_truth if task.has_state else _record_cameras, plan, spool),
         max_steps=plan.episode_steps,
+        turn=cores.turn,
     )
 
 

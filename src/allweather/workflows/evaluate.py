@@ -35,6 +35,7 @@ from allweather.evaluation.results import FILES, Design, Runs
 from allweather.evaluation.statistics import Metric
 from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.reporting.evaluation_page import write_evaluation_page
+from allweather.rollout.cores import WorkerCount
 from allweather.workflows.command import command
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Plan:
     config: dict[str, Any]
     out: Path
     device: torch.device
+    workers: int | None
 
 
 @checked
@@ -75,6 +77,7 @@ def resolve(
     backgrounds: StrPath | None = None,
     split: str = "test",
     batch: BatchSize = 10,
+    workers: WorkerCount | None = None,
     video: bool = True,
     time_steps: bool = False,
     device: str = "auto",
@@ -118,7 +121,9 @@ def resolve(
         backgrounds: A folder of videos or of frame folders, for the video suites and RoboDesk's
             TV. The default is generated scenes.
         split: The clips to use: test, or all for a folder that nothing was trained on.
-        batch: How many episodes run at once, up to 256.
+        batch: How many episodes the networks are given at once, up to 256.
+        workers: Processes that step the environments, or 0 for none. The results are the same.
+            The default is one for each core, where that saves time.
         video: Whether the report has clips, which need PyAV, or still pictures.
         time_steps: Also times a step of the policy, of the adapter and of both, for `report`.
         device: auto, cpu, cuda or cuda:N.
@@ -201,7 +206,7 @@ def resolve(
     if out is None:
         identity = config | ({"backgrounds": clips.hash} if clips and backgrounds else {})
         out = f"runs/{folder_name(task.name)}-{files.short_hash(files.to_json(identity), 8)}"
-    return Plan(protocol, design, suites, config, Path(out), pick_device(device))
+    return Plan(protocol, design, suites, config, Path(out), pick_device(device), workers)
 
 
 def run(plan: Plan) -> Evaluation:
@@ -219,7 +224,8 @@ def run(plan: Plan) -> Evaluation:
     with open_run(
         plan.out, "evaluate", plan.config, facts, OUTPUTS, resumable=not protocol.task.unseeded
     ):
-        Runs(plan.out, protocol, design).complete(about | facts)
+        runs = Runs(plan.out, protocol, design)
+        runs.complete(about | facts, plan.workers, on_cpu=plan.device.type == "cpu")
         write_evaluation_page(plan.out)
         return Evaluation.read(plan.out)
 

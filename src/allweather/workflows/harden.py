@@ -34,6 +34,7 @@ from allweather.fitting.recipe import choose_preset, describe_recipe
 from allweather.fitting.trainer import check_memory
 from allweather.policies.load import TIMEOUT, PolicySource, Seconds, load_policy
 from allweather.rollout.check import fingerprint, open_episode
+from allweather.rollout.cores import WorkerCount
 from allweather.workflows import collect, evaluate, fit
 from allweather.workflows.command import command
 
@@ -81,6 +82,7 @@ def resolve(
     video: bool = True,
     device: str = "auto",
     batch: evaluate.BatchSize = 10,
+    workers: WorkerCount | None = None,
     metric: Metric = "return",
     vecnormalize: StrPath | None = None,
     preprocess: Preprocess | None = None,
@@ -112,7 +114,9 @@ def resolve(
         policy_loss: Whether a Mender is fitted for the policy, and not on pixels alone.
         video: Whether the report has clips, which need PyAV, or still pictures.
         device: auto, cpu, cuda or cuda:N.
-        batch: How many episodes of the evaluation run at once, up to 256.
+        batch: How many episodes of the evaluation the networks are given at once, up to 256.
+        workers: Processes that step the environments, or 0 for none. The results are the same.
+            The default is one for each core, where that saves time.
         metric: return; or success at an episode's end, or success_once at any step, from
             `is_success` or `success` in an environment's info.
         vecnormalize: The VecNormalize file of an SB3 zip.
@@ -153,6 +157,7 @@ def resolve(
         render=render,
         backgrounds=backgrounds,
         batch=batch,
+        workers=workers,
         metric=metric,
         video=video,
         device=device,
@@ -172,6 +177,7 @@ def resolve(
         seed=seed,
         max_minutes=MAX_COLLECTING_SHARE * minutes,
         overwrite=True,
+        workers=workers,
         backgrounds=backgrounds if task.plays_clips else None,
     )
     if "foreground" not in task.scenes:

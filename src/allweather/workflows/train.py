@@ -4,10 +4,9 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from annotated_types import Interval
 
 from allweather.adapter.backends.base import Output
 from allweather.adapter.runtime import Adapter, open_adapter, output_for
@@ -32,6 +31,7 @@ from allweather.envs.simulated import describe_rendering
 from allweather.envs.simulator import Scene
 from allweather.envs.task import EnvConfig, task_clips
 from allweather.media.frames import check_size
+from allweather.rollout.cores import WorkerCount
 from allweather.rollout.policy import PolicySpec, RandomPolicy
 from allweather.rollout.runner import run_episodes
 from allweather.training.budget import extend_budget
@@ -70,7 +70,7 @@ def resolve(
     fixed_pixels: bool = False,
     eval_suites: Sequence[str] = (),
     eval_adapter: StrPath | Adapter | None = None,
-    workers: Annotated[int, Interval(ge=0, le=64)] | None = None,
+    workers: WorkerCount | None = None,
     eager: bool = False,
     precision: Precision | None = None,
     tensorboard: bool = False,

@@ -38,6 +38,9 @@ from allweather.fitting.trainer import Trainer
 from allweather.media.frames import to_tensor
 from allweather.workflows.bench.agents import AGENTS, agent_calls, memory_growth
 from allweather.workflows.bench.camera import camera_calls
+from allweather.workflows.bench.cores import command_timings
+from allweather.workflows.bench.peers import peer_timings
+from allweather.workflows.bench.timing import Timer, Timing
 
 TASK = "walker-walk"
 POSES = 16
@@ -46,21 +49,14 @@ STEPS = 50
 GPU_BATCH = 4096
 CAMERA_SIZES = (84, 84), (480, 640)
 
-Timer = Callable[[Callable[[], object]], float]
-
-
-class Timing(NamedTuple):
-    """The milliseconds that a frame takes, and those of the baseline where there is one."""
-
-    name: str
-    ms: float
-    baseline: str = ""
-    baseline_ms: float | None = None
-    note: str = ""
-
 
 def bench(
-    seconds: float = 1.0, device: str = "auto", agents: bool = False, sims: bool = False
+    seconds: float = 1.0,
+    device: str = "auto",
+    agents: bool = False,
+    sims: bool = False,
+    operators: bool = False,
+    workers: bool = False,
 ) -> tuple[list[Timing], list[str]]:
     """Measures speed and memory on walker at 84 px, with GL and PyTorch on one thread each.
 
@@ -69,16 +65,20 @@ def bench(
         device: Where the adapter runs and trains: auto, cpu, cuda or cuda:N.
         agents: Measures the agents instead: an update, an action, and the memory of training.
         sims: Measures the manipulation tasks instead, beside stock robosuite and RoboDesk.
+        operators: Measures the operators instead, beside albumentations, which must be installed.
+        workers: Measures `evaluate` and `collect` instead, on every core, beside one process. That
+            takes ten minutes.
 
     Returns:
         The timings, and lines that describe the machine and the memory used.
     """
     check_range("seconds", seconds, 0.001, 600)
-    if agents and sims:
-        raise InputError("Measure the agents and the simulators one at a time.")
+    if agents + sims + operators + workers > 1:
+        raise InputError("Measure the agents, simulators, operators and workers one at a time.")
     where = pick_device(device)
     os.environ["LP_NUM_THREADS"] = "0"
-    torch.set_num_threads(1)
+    if not workers:
+        torch.set_num_threads(1)
     keep_freed_memory()
 
     def ms(function: Callable[[], object]) -> float:
@@ -97,6 +97,10 @@ def bench(
     elif sims:
         parts = [_simulator(ms, task, build) for task, build in STOCK.items()]
         notes.append(f"Renderer: {describe_gl()}")
+    elif operators:
+        parts = peer_timings(ms)
+    elif workers:
+        parts = command_timings(device)
     else:
         frames = _poses()
         parts = [_rendering(ms), _stepping(ms)]

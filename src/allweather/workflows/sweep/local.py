@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from allweather.core.files import is_full_disk
-from allweather.core.machine import cpu_cores, kill_group, start_python
+from allweather.core.machine import CORES, cpu_cores, kill_group, start_python
 from allweather.workflows.sweep.attempt import attempt
 from allweather.workflows.sweep.jobs import LOG, Job
 
@@ -63,8 +63,8 @@ class Processes:
             return {}
         import torch
 
-        threads = max(cpu_cores() // self.slots, 1)
-        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+        share = str(max(cpu_cores() // self.slots, 1))
+        variables = {CORES: share, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", share)}
         gpus = torch.cuda.device_count()
         if gpus > 1 and job.options.get("device", "auto") in ("auto", "cuda"):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
