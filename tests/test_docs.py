@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from string import Template
 from urllib.parse import unquote
@@ -14,7 +16,7 @@ from allweather.cli import COMMANDS
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What the docs leave for the reader to fill in, where a word would not parse.
-PLACEHOLDERS = {"N": ["1"], "TEACHER_FLAGS": [], "STUDENT_FLAGS": []}
+PLACEHOLDERS = {"N": ["1"]}
 
 
 def blocks(page, language):
@@ -97,6 +99,20 @@ def test_links_resolve(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_deployed_adapter(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    (tmp_path / "robot.py").write_text(blocks(page, "python")[0])
+
+    def python(*words):
+        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True)
+
+    for words in commands_in("".join(blocks(page, "sh"))):
+        printed = python("-m", "allweather", *words)
+    assert printed.startswith("Deploy")
+    assert float(python("-c", blocks(page, "py")[0]).split()[0]) >= 50
 
 
 def test_the_reference_is_current():

@@ -247,6 +247,10 @@ def record(part):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    if find_spec("allweather.corruptions.quick"):
+        from allweather.corruptions.quick import QUICK
+
+        QUICK.clear()  # they round otherwise, and test_quick.py holds them to the formulas
     out, recorded = Path(sys.argv[1]).absolute(), {}
     for name in sys.argv[2:] or PARTS:
         with tempfile.TemporaryDirectory() as folder:

@@ -31,10 +31,8 @@ def test_an_evaluation_has_the_same_rows_and_films_with_workers(tmp_path, tiny_a
     assert "run in 2 worker processes" in caplog.text
     assert rows(tmp_path / "0") == rows(tmp_path / "2")
     assert len({row["return"] for row in rows(tmp_path / "2")}) == 3
-    for name in ("films", "steps"):
-        assert sorted(os.listdir(tmp_path / "0" / name)) == sorted(
-            os.listdir(tmp_path / "2" / name)
-        )
+    plain, spread = ({path.name for path in tmp_path.glob(f"{n}/*/*")} for n in (0, 2))
+    assert plain == spread != set()
     assert torch.get_num_threads() == threads
 
 

@@ -30,13 +30,18 @@ class Draws:
 
     def uniform(self, *shape: int) -> Tensor:
         """Draws (B, *shape) float32 from U[0, 1)."""
-        size = self._frames_each, *shape
-        return _cat([torch.rand(size, generator=g, device=g.device) for g in self._generators])
+        return self._fill(Tensor.uniform_, shape)
 
     def normal(self, *shape: int) -> Tensor:
         """Draws (B, *shape) float32 from N(0, 1)."""
-        size = self._frames_each, *shape
-        return _cat([torch.randn(size, generator=g, device=g.device) for g in self._generators])
+        return self._fill(Tensor.normal_, shape)
+
+    def _fill(self, sample: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
+        size = len(self._generators), self._frames_each, *shape
+        values = torch.empty(size, device=self._generators[0].device)
+        for part, generator in zip(values, self._generators, strict=True):
+            sample(part, generator=generator)
+        return values.flatten(0, 1)
 
     def poisson(self, rates: Tensor) -> Tensor:
         """Draws a count for each of (B, ...) rates."""

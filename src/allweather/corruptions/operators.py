@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,9 @@ from allweather.core.files import short_hash
 from allweather.core.fingerprint import partial_hash
 from allweather.core.imports import import_object, wrap_user_errors
 from allweather.core.seeds import derive_seed
-from allweather.corruptions import vdcs
 from allweather.corruptions.imaging import Draws, StreamDraws
-from allweather.media.frames import check_frames, to_frames, to_tensor
+from allweather.corruptions.quick import QUICK, plainly
+from allweather.media.frames import check_frames, to_frames
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Operator:
     ) -> Tensor:
         """Corrupts (B, 3, H, W) float frames, 0 to 255, at (B,) severities, and rounds them."""
         s = severity.view(-1, 1, 1, 1)
-        x = self.formula(o, s, draw, self._scale(o, fixed_pixels))
+        x = self.formula(o, s, draw, self._scale(o.shape[-2:], fixed_pixels))
         # Blur and JPEG would change a frame even at 0.
         return torch.lerp(o, x, s.sign()).round_().clamp_(0, 255)
 
@@ -70,13 +70,12 @@ class Operator:
             return frames.copy()
         with torch.inference_mode():
             s = torch.full((len(frames), 1, 1, 1), severity)
-            if self.formula is vdcs.jpeg:
-                return vdcs.libjpeg(frames, vdcs.jpeg_quality(s))
-            o = to_tensor(frames)
-            return to_frames(self.formula(o, s, draw, self._scale(o, fixed_pixels)), reuse=True)
+            arguments = frames, s, draw, self._scale(frames.shape[1:3], fixed_pixels)
+            quick = not isinstance(self.formula, UserFormula) and QUICK.get(self.formula)
+            return quick(*arguments) if quick else plainly(self.formula, *arguments)
 
-    def _scale(self, o: Tensor, fixed_pixels: bool) -> float | None:
-        return None if fixed_pixels or self.fixed_pixels else min(o.shape[-2:]) / 84
+    def _scale(self, size: Sequence[int], fixed_pixels: bool) -> float | None:
+        return None if fixed_pixels or self.fixed_pixels else min(size) / 84
 
 
 @dataclass(frozen=True)
@@ -235,8 +234,11 @@ def corrupt(
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed
     flat = frames.reshape(-1, height, width, 3)
     seeds = [derive_seed(seed, "frame", index) for index in range(len(flat))]
-    result = np.empty(flat.shape, np.uint8)
     batch = max(_PIXELS_PER_BATCH // (height * width), 1)
+    if 0 < len(flat) <= batch:  # it needs no copy
+        result = operator.on_frames(flat, severity, StreamDraws(seeds), fixed_pixels)
+        return result.reshape(frames.shape)
+    result = np.empty(flat.shape, np.uint8)
     for start in range(0, len(flat), batch):
         part = slice(start, start + batch)
         draw = StreamDraws(seeds[part])

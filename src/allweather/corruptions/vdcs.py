@@ -21,20 +21,33 @@ from torch.nn import functional as F
 from allweather.corruptions.imaging import Draws, canvas_size, convolve, reflect
 from allweather.media.frames import Size, resize, to_frames, to_tensor
 
+RAIN_OPACITY, SNOW_OPACITY = 0.3, 0.5
+
 
 def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
-    """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal."""
+    """White streaks."""
+    m = streaks(o, s, draw, scale)
+    return _blend(o, 255, RAIN_OPACITY * resize(m, (o.shape[-2], o.shape[-1])))
+
+
+def streaks(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
+    """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal, on the canvas."""
     y, x, length, angle = _shapes(o, draw, scale, count=500)
     angle = torch.deg2rad(70 + 20 * angle)
     along = torch.arange(10.0, device=o.device)[:, None]
     y, x = y + along * angle.sin(), x + along * angle.cos()
     covered = ((8 * length).floor() + 3 - along).clamp_(0, 1).mul_(_numbers(s, length) > 0)
-    m = _soften(_topmost(canvas_size(o, scale), y, x, covered))
-    return _blend(o, 255, 0.3 * resize(m, (o.shape[-2], o.shape[-1])))
+    return _soften(_topmost(canvas_size(o, scale), y, x, covered))
 
 
 def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
-    """⌊1000s⌋ discs of radius 1 to `largest` px, later over earlier.
+    """White flakes."""
+    m = flakes(o, s, draw, scale, largest)
+    return _blend(o, 255, SNOW_OPACITY * resize(m, (o.shape[-2], o.shape[-1])))
+
+
+def flakes(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 2) -> Tensor:
+    """⌊1000s⌋ discs of radius 1 to `largest` px, later over earlier, on the canvas.
 
     A disc of radius 1 is its centre grown once, and one of radius 2 is that grown again.
     """
@@ -43,8 +56,7 @@ def snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int = 
     large = _topmost(size, y, x, numbers * (largest * radius).floor())
     topmost = _grow(torch.maximum(_topmost(size, y, x, numbers), _grow(large)))
     values = F.pad((200 + 55 * value[:, 0]) / 255, (1, 0))
-    m = _soften(values.gather(1, topmost.flatten(1).long()).view_as(topmost))
-    return _blend(o, 255, 0.5 * resize(m, (o.shape[-2], o.shape[-1])))
+    return _soften(values.gather(1, topmost.flatten(1).long()).view_as(topmost))
 
 
 def fine_snow(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -60,27 +72,34 @@ def haze(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
 
 
 def motion_blur(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
-    """An anti-aliased line of length 5 + 20s px at a random angle, with a reflected border."""
-    scale = scale or 1.0
-    radius = math.ceil(12.5 * scale + 0.5)
-    length = (5 + 20 * s) * scale
+    """Smeared along a line, with a reflected border."""
+    return convolve(o, motion_kernel(s, draw, scale, math.ceil(12.5 * (scale or 1) + 0.5)))
+
+
+def motion_length(s: Tensor, scale: float | None) -> Tensor:
+    return (5 + 20 * s) * (scale or 1.0)
+
+
+def motion_kernel(s: Tensor, draw: Draws, scale: float | None, radius: int) -> Tensor:
+    """An anti-aliased line of that length at a random angle, (B, 1, K, K)."""
+    length = motion_length(s, scale)
     angle = 2 * math.pi * draw.uniform(1, 1, 1)
-    x = torch.arange(-radius, radius + 1, device=o.device)
+    x = torch.arange(-radius, radius + 1, device=s.device)
     y = x[:, None]
     cos, sin = angle.cos(), angle.sin()
     along, across = x * cos + y * sin, y * cos - x * sin
     line = (length / 2 + 0.5 - along.abs()).clamp(0, 1) * (1 - across.abs()).clamp(min=0)
-    return convolve(o, line / line.sum((-2, -1), keepdim=True))
+    return line / line.sum((-2, -1), keepdim=True)
 
 
 def gaussian_noise(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """Noise of deviation 25s on each pixel and channel."""
-    return o + 25 * s * draw.normal(*o.shape[1:])
+    return draw.normal(*o.shape[1:]).mul_(25 * s).add_(o)
 
 
 def low_light(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """Dimmed by 0.8s, with noise of deviation 15s."""
-    return (1 - 0.8 * s) * o + 15 * s * draw.normal(*o.shape[1:])
+    return draw.normal(*o.shape[1:]).mul_(15 * s).add_((1 - 0.8 * s) * o)
 
 
 def jpeg(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
@@ -151,9 +170,13 @@ def jpeg_quality(s: Tensor) -> Tensor:
 def libjpeg(frames: np.ndarray, quality: Tensor) -> np.ndarray:
     """Encodes and decodes each of (B, H, W, 3) uint8 frames at its quality."""
     result, size = np.empty(frames.shape, np.uint8), frames.shape[2:0:-1]
-    for frame, out, level in zip(frames, result, quality.flatten().tolist(), strict=True):
+    image = Image.new("RGB", size, None)
+    levels = quality.flatten().tolist()
+    for frame, out, level in zip(np.ascontiguousarray(frames), result, levels, strict=True):
+        image.frombytes(frame.data)
         # Going straight to the decoder saves parsing the header in Python.
-        out[:] = Image.frombytes("RGB", size, _encode(frame, int(level)), "jpeg", "RGB", "")
+        image.frombytes(_encode(image, int(level)), "jpeg", "RGB", "")
+        out[:] = np.frombuffer(image.tobytes(), np.uint8).reshape(out.shape)
     return result
 
 
@@ -184,9 +207,9 @@ def _quantise(planes: Tensor, steps: Tensor, dct: Tensor) -> Tensor:
     return blocks.transpose(3, 4).reshape(planes.shape).round().clamp(-128, 127)
 
 
-def _encode(frame: np.ndarray, quality: int) -> bytes:
+def _encode(image: Image.Image, quality: int) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(frame).save(buffer, "JPEG", quality=quality, subsampling="4:2:0")
+    image.save(buffer, "JPEG", quality=quality, subsampling="4:2:0")
     return buffer.getvalue()
 
 
@@ -199,7 +222,7 @@ def _jpeg_constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tenso
     dct = torch.cos(math.pi * k[:, None] * (k + 0.5) / 8) / 2
     dct[0] /= math.sqrt(2)
     # At quality 50 libjpeg writes the standard tables unscaled.
-    file = io.BytesIO(_encode(np.zeros((8, 8, 3), np.uint8), 50))
+    file = io.BytesIO(_encode(Image.new("RGB", (8, 8)), 50))
     written = Image.open(file).quantization  # type: ignore[attr-defined]
     tables = torch.tensor([written[0], written[1]], dtype=torch.float32).view(1, 2, 8, 8)
     return to_ycbcr.to(device), to_ycbcr.inverse().to(device), dct.to(device), tables.to(device)

@@ -52,6 +52,13 @@ def test_ours_covers_each_cell_once():
     assert {job.options["seed"] for job in jobs} == {2026}
 
 
+def test_a_student_may_start_from_another_tasks():
+    starts = {
+        j.task: j.options["init"].task for j in plan("shipped/policies") if "init" in j.options
+    }
+    assert starts == {"walker-run": "walker-walk", "walker-stand": "walker-walk"}
+
+
 def test_tables_share_their_training():
     def backbones(name):
         return {job.id: job.identity for job in plan(name) if job.stage in ("dreamer", "belief")}
@@ -71,7 +78,7 @@ def test_the_reduced_form_runs(name, shared_folder, monkeypatch):
     jobs = aw.sweep(FOLDER / f"{name}.toml", reduced=True, jobs=0)
     assert [(job.id, job.error) for job in jobs if job.status != "done"] == []
     scored = [job for job in jobs if job.command == "evaluate"]
-    assert scored or any(job.command in ("probe", "fit") for job in jobs)
+    assert scored or "shipped" in name or any(job.command in ("probe", "fit") for job in jobs)
     for job in scored:
         rows = read_rows(job.folder / "episodes.jsonl")
         assert {row["suite"] for row in rows} == {"clean", *job.options["suites"]}

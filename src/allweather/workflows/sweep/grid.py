@@ -116,6 +116,11 @@ class _Grid:
             if isinstance(value, list):
                 found = [(o | {key: list(self._gather(value, d))}, d) for o, d in found]
                 continue
+            if key == "init" and task and len(self._made[value]) == 1:  # even of another task
+                (job,) = self._made[value]
+                if job.task != task:
+                    found = [(chosen | {key: job}, lineage) for chosen, lineage in found]
+                    continue
             found = [
                 (chosen | {key: job}, lineage | self._made[value][job])
                 for chosen, lineage in found
