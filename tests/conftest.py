@@ -52,6 +52,8 @@ def _frozen_heap():
 @pytest.fixture(autouse=True)
 def _fresh_cache_and_registries(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ALLWEATHER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Whether workers start by default depends on the machine's speed.
+    monkeypatch.setattr("allweather.rollout.cores.MAX_WORKERS", 0)
     with contextlib.ExitStack() as stack:
         for registry in (OPERATORS, SUITES, SIMULATORS, AGENTS):
             stack.enter_context(mock.patch.dict(registry))

@@ -74,6 +74,7 @@ def test_a_copy_carries_on_alike(task):
     assert ours[1] == theirs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.sims
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_interleaved_simulators_give_the_frames_that_they_give_alone(python):
@@ -208,6 +209,7 @@ def test_doctor_reports_on_each(monkeypatch):
     assert "make sims" in found["RoboDesk"]
 
 
+@pytest.mark.slow
 @pytest.mark.sims
 def test_a_gallery_shows_other_tasks_too(tmp_path):
     page = aw.preview("toy-dot", "all", tmp_path / "g.md", also=["robodesk-tv"])

@@ -259,7 +259,7 @@ def test_a_policy_that_reads_nothing_or_fails_on_odd_frames_still_gets_its_fit(d
 def test_what_cannot_be_fitted_for_is_refused(data, tmp_path):
     with pytest.raises(aw.InputError, match=r"KeyError.*own environment"):
         aw.fit(data, tmp_path, policy=lambda obs: obs["side"], steps=2, **TINY)
-    with pytest.raises(aw.InputError, match="ACO-MoE learns from pixels alone"):
+    with pytest.raises(aw.InputError, match="moe learns from pixels alone"):
         aw.fit(data, tmp_path, policy=find_red, preset="moe")
     with pytest.raises(aw.InputError, match="are for --policy"):
         aw.fit(data, tmp_path, trust=True)
@@ -277,7 +277,7 @@ def stacked_crops(env):
 def test_harden_fits_through_preprocess_unless_told_not_to(tmp_path):
     policy = Recurrent(lambda obs: np.concatenate(obs) / 255, channels=6)
     options = TINY | {"minutes": 0.01, "episodes": 1, "video": False, "masks": "none"}
-    options |= {"preprocess": stacked_crops, "cameras": ["top"]}
+    options |= {"preprocess": stacked_crops, "cameras": ["top"], "max_steps": 12}
     aw.harden(squares, policy, out=tmp_path / "on", **options)
     assert "features" in losses_of(tmp_path / "on")
     aw.harden(squares, policy, out=tmp_path / "off", policy_loss=False, **options)

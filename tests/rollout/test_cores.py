@@ -126,6 +126,7 @@ def test_by_default_workers_start_where_they_pay(
 ):
     counts = []
     monkeypatch.setenv("ALLWEATHER_CORES", share)
+    monkeypatch.setattr(cores, "MAX_WORKERS", 16)
     monkeypatch.setattr(cores, "memory_limit", lambda: 2**40)
     monkeypatch.setattr(cores, "_step_seconds", lambda *_: step_seconds)
     monkeypatch.setattr(cores, "_start", lambda _, __, count, ___: counts.append(count) or Cores())

@@ -135,7 +135,7 @@ def test_a_run_that_is_told_to_save_and_stop_loses_no_round(runs, tmp_path):
 @pytest.mark.parametrize(
     ("agent", "signals"),
     [
-        ("dreamerv3", [signal.SIGKILL]),
+        ("drqv2", [signal.SIGKILL]),
         *(
             pytest.param(agent, [signal.SIGKILL, signal.SIGTERM] * 2, marks=pytest.mark.slow)
             for agent in AGENTS

@@ -19,7 +19,7 @@ SHARED_FLAGS = {
     *("task", "policy", "backgrounds", "episodes", "seed", "size", "render", "video", "device"),
     *("batch", "metric", "vecnormalize", "env-kwargs", "max-steps", "masks", "cameras", "layout"),
     *("value-range", "preprocess", "stochastic", "trust", "shared-weather", "unseeded"),
-    *("chunk", "instruction", "policy-timeout"),
+    *("chunk", "instruction", "policy-timeout", "workers"),
 }
 _ARROW = " →\N{NO-BREAK SPACE}"
 

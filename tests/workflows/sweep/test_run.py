@@ -68,8 +68,8 @@ def test_a_second_run_does_only_what_is_new(write):
     }
     assert stamps(train.folder / "policy") == trained
 
-    changed = write(CHAIN.replace("80", "120"))
-    with pytest.raises(aw.InputError, match="env_steps was 80, now 120"):
+    changed = write(CHAIN.replace("80", "60"))
+    with pytest.raises(aw.InputError, match="env_steps was 80, now 60"):
         aw.sweep(changed, jobs=0)
     shutil.rmtree(train.folder)
     with pytest.raises(aw.InputError, match=r"e/toy-dot.*policy was"):  # it scored the old one

@@ -68,7 +68,8 @@ def cluster(write, monkeypatch):
 @pytest.mark.parametrize("signal", ["SIGUSR2", pytest.param("SIGTERM", marks=pytest.mark.slow)])
 def test_a_preempted_job_is_requeued_and_names_stay_text(cluster, write, signal):
     write(PREEMPTED.replace("SIGNAL", signal), "sweep_preempted.py")
-    text = SCORE.replace("random", "sweep_preempted:act") + 'variants."$(touch hacked)" = {}'
+    text = SCORE.replace("random", "sweep_preempted:act") + 'device = "cpu"\n'
+    text += 'variants."$(touch hacked)" = {}'
     (job,) = aw.sweep(write(text), slurm=True, out="a 'b' $(touch hacked)")
     assert job.status == "done"
     assert Path("controlled").read_text() == "requeue 7\n"
