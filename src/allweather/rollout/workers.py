@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import pickle
@@ -167,12 +168,13 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not land among the replies
     envs: dict[int, gym.Env] = {}
+    gc.set_threshold(50_000)  # which takes a sixth off its imports
     with contextlib.suppress(EOFError, BrokenPipeError):
         try:
             while True:
                 request = pickle.load(sys.stdin.buffer)
                 try:
-                    answer = _pickled(_serve_one(envs, *request))
+                    answer = _pickled(_serve_one(envs, *request), pickle.dumps)
                 except AllweatherError as error:
                     answer = pickle.dumps(error)
                 except Exception:  # noqa: BLE001  (it is raised in the parent)
@@ -183,6 +185,7 @@ def serve() -> None:
         finally:
             for env in envs.values():
                 env.close()
+            gc.freeze()  # or its exit takes most of a second
 
 
 def _serve_one(envs: dict[int, gym.Env], number: int, verb: str, argument: Any) -> Any:
@@ -202,10 +205,10 @@ def _serve_one(envs: dict[int, gym.Env], number: int, verb: str, argument: Any) 
             envs.pop(number).close()
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: Any, dumps: Callable[..., bytes] = cloudpickle.dumps) -> bytes:
     try:
-        return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError, ValueError) as error:
+        return dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"The environment, or its info, cannot pass between processes ({error}). "
             "Use --workers 0."

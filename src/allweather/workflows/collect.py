@@ -285,8 +285,14 @@ def _open_batches(
             for episode in itertools.islice(_episodes(plan, envs, first, spool, cores), size):
                 yield _views(episode.columns(), spool)
 
-        turns = zip(itertools.count(done.episodes, size), itertools.cycle(stations))
-        yield cores.overlap(batch(first, *station) for first, station in turns)
+        def batches() -> Iterator[Iterator[Views]]:
+            turns = zip(itertools.count(done.episodes, size), itertools.cycle(stations))
+            while True:  # only those that are sure to be needed run ahead
+                needed = math.ceil((plan.frames - done.rows) / (size * (plan.episode_steps + 1)))
+                some = itertools.islice(turns, max(needed, 1))
+                yield from cores.overlap(batch(first, *station) for first, station in some)
+
+        yield batches()
 
 
 def _episodes(

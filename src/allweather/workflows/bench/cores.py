@@ -5,14 +5,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
+from allweather.core.machine import cpu_cores
+from allweather.envs.make import make
+from allweather.rollout.workers import RemoteEnv, open_envs
 from allweather.workflows.bench.timing import Timing
 from allweather.workflows.collect import collect
 from allweather.workflows.evaluate import evaluate
 
 TASK = "walker-walk"
 STEPS = 500  # in an episode
-FRAMES = 10_000
+FRAMES = 5000
 
 
 def command_timings(device: str) -> list[Iterator[Timing]]:
@@ -23,7 +27,23 @@ def command_timings(device: str) -> list[Iterator[Timing]]:
         "evaluate, with dmc": (functools.partial(scoring, "dmc", episodes=10), 4 * 10 * STEPS),
         "collect": (functools.partial(collect, TASK, "reference", frames=FRAMES), FRAMES),
     }
-    return [_both_ways(name, *command) for name, command in commands.items()]
+    return [_ceiling(), *(_both_ways(name, *command) for name, command in commands.items())]
+
+
+def _ceiling() -> Iterator[Timing]:
+    """Virtual cores may share a real one, and then nothing gains their full count."""
+
+    def ms(workers: int) -> float:
+        with open_envs(functools.partial(make, TASK), 4 * workers, workers) as envs:
+            for env in envs:
+                env.reset(seed=0)
+            action, start = envs[0].action_space.sample(), time.perf_counter()
+            asked = [cast(RemoteEnv, env).begin_step(action) for env in envs * (STEPS // 2)]
+            for answer in asked:
+                answer()
+            return 1e3 * (time.perf_counter() - start) / len(asked)
+
+    yield Timing("environments alone", ms(cpu_cores()), "one worker", ms(1), "the machine's limit")
 
 
 def _both_ways(name: str, command: Callable[..., object], frames: int) -> Iterator[Timing]:
