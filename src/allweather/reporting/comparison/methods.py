@@ -1,6 +1,7 @@
 """Methods side by side: the booktabs tables of a paper, and the probability of improvement."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
@@ -63,13 +64,13 @@ def _paper_table(family: str, suite: str, columns: dict[str, Line]) -> str:
         f"{'training seeds' if over_seeds else 'episodes'}. Seeds: {span(seeds)}; "
         f"episodes of each: {span(episodes)}. The best of a row is bold."
     )
-    stacked = (_text(name).replace(" + ", r"\\+ ").replace(" (", r"\\(") for name in columns)
+    stacked = (re.sub(r" (?=[+(])|(?<=,) (?=\w)", r"\\\\", _text(name)) for name in columns)
     heads = [rf"\shortstack{{{name}}}" for name in stacked]
     return "\n".join(
         [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{_text(caption)}}}",
+            rf"\caption{{{_text(caption)}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'c' * len(lines)}}}",
             r"\toprule",
