@@ -162,6 +162,7 @@ def control():
         "collect": episode_file(aw.collect(task, "reference", "cartpole.h5", **options)),
     }
     options = {"minutes": 0.02, "episodes": 1, "video": False, "batch_size": 2, "widths": (4, 4)}
+    options["experts"] = 1  # which chooses the network that the release had
     for name, task, policy in (("toy", "toy-dot", "random"), ("own", room, seeing)):
         aw.harden(task, policy, out=name, **options)
         found[f"harden {name}"] = config(f"{name}/harden.json")
