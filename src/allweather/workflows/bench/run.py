@@ -67,7 +67,7 @@ def bench(
         sims: Measures the manipulation tasks instead, beside stock robosuite and RoboDesk.
         operators: Measures the operators instead, beside albumentations, which must be installed.
         workers: Measures `evaluate` and `collect` instead, on every core, beside one process. That
-            takes ten minutes.
+            takes about seven minutes.
 
     Returns:
         The timings, and lines that describe the machine and the memory used.
