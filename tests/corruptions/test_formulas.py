@@ -270,7 +270,9 @@ def test_a_batch_of_mixed_severities_equals_its_frames_one_by_one(walker_frames,
     assert torch.equal(batch, torch.cat(singly))
     for i in range(4):
         frames = OPERATORS[name].on_frames(walker_frames[[i]], s[i].item(), StreamDraws([i]))
-        assert np.abs(frames - to_frames(singly[i]).astype(int)).max() <= (name == "motion_blur")
+        assert np.abs(frames - to_frames(singly[i]).astype(int)).max() <= (
+            name in ("rain", "snow", "motion_blur")
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "jpeg"])

@@ -1,7 +1,7 @@
 """Quicker ways to the frames of VDCS on a CPU, from uint8 to uint8.
 
-Each gives what its formula in `vdcs` does, up to the rounding of floats: about one value in 30,000
-differs, by one grey level. Frames are (B, H, W, 3), and the other arguments are the formula's.
+Each gives what its formula in `vdcs` does, up to the rounding of floats: under 1% of the values
+differ, by one grey level. Frames are (B, H, W, 3), and the other arguments are the formula's.
 """
 
 import functools
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from allweather.corruptions import vdcs
-from allweather.corruptions.imaging import Draws, convolve, reflect
-from allweather.media.frames import to_frames, to_tensor
+from allweather.corruptions.imaging import Draws, convolve
+from allweather.media.frames import resize, to_frames, to_tensor
 
 Quick = Callable[[np.ndarray, Tensor, Draws, float | None], np.ndarray]
 
@@ -31,7 +31,6 @@ def plainly(
 
 
 def _whitened(
-    formula: Callable[..., Tensor],
     shapes: Callable[..., Tensor],
     opacity: float,
     frames: np.ndarray,
@@ -40,16 +39,19 @@ def _whitened(
     scale: float | None,
 ) -> np.ndarray:
     """Stretches the opacity to the frames' own layout, so that they need not be transposed."""
-    if not scale or scale <= 1:
-        return plainly(formula, frames, s, draw, scale)
     height, width = frames.shape[1:3]
     like = s.expand(-1, 3, height, width)  # only its size is read
     canvases = opacity * shapes(like, s, draw, scale)
-    result = frames.astype(np.float32, order="C")
-    for o, (a,) in zip(torch.from_numpy(result), canvases, strict=True):
-        a = _stretch(_stretch(a.T.contiguous(), width, repeat=3).T.contiguous(), height)
-        o.view(height, -1).lerp_(a.new_full((), 255), a).round_()
-    return result.astype(np.uint8)
+    result = torch.from_numpy(frames.astype(np.float32, order="C"))
+    white = result.new_full((), 255)
+    if scale and scale > 1:
+        for o, (a,) in zip(result, canvases, strict=True):
+            a = _stretch(_stretch(a.T.contiguous(), width, repeat=3).T.contiguous(), height)
+            o.view(height, -1).lerp_(white, a)
+    else:
+        planes = [resize(canvases, (height, width))[:, 0].numpy()] * 3
+        result.lerp_(white, torch.from_numpy(np.stack(planes, axis=-1)))
+    return result.round_().numpy().astype(np.uint8)
 
 
 def _stretch(rows: Tensor, count: int, repeat: int = 1) -> Tensor:
@@ -69,29 +71,32 @@ def _neighbours(given: int, count: int, repeat: int) -> tuple[Tensor, Tensor]:
 def _motion_blur(frames: np.ndarray, s: Tensor, draw: Draws, scale: float | None) -> np.ndarray:
     """The kernel has room for the longest line, and a line fills little of it."""
     length = float(vdcs.motion_length(s[0], scale))
-    kernels = vdcs.motion_kernel(s, draw, scale, radius=int(length / 2 + 1))
-    blur = convolve if length > _LONG_LINE else _sum_of_shifts
-    return to_frames(blur(to_tensor(frames), kernels), reuse=True)
+    radius = int(length / 2 + 1)
+    kernels = vdcs.motion_kernel(s, draw, scale, radius)
+    if length > _LONG_LINE or radius >= min(frames.shape[1:3]):  # it is then reflected twice
+        return to_frames(convolve(to_tensor(frames), kernels), reuse=True)
+    return _sum_of_shifts(frames, kernels[:, 0].numpy())
 
 
-def _sum_of_shifts(o: Tensor, kernels: Tensor) -> Tensor:
-    """`convolve` for symmetric kernels. With a plane's rows end to end, a shift is an offset."""
+def _sum_of_shifts(frames: np.ndarray, kernels: np.ndarray) -> np.ndarray:
+    """`convolve` for symmetric kernels. With a frame's rows end to end, a shift is an offset."""
     from scipy.linalg.blas import saxpy
 
-    height, width = o.shape[2:]
-    padded = reflect(o, kernels.shape[-1] // 2)
-    stride = padded.shape[-1]
-    sums = o.new_zeros(len(o), 3, height * stride)
-    length = (height - 1) * stride + width
+    height, width = frames.shape[1:3]
+    border = [kernels.shape[-1] // 2] * 2
+    padded = np.pad(frames, [[0, 0], border, border, [0, 0]], mode="reflect")
+    stride = 3 * padded.shape[2]
+    length = (height - 1) * stride + 3 * width
     runs = [(start, min(_RUN, length - start)) for start in range(0, length, _RUN)]
-    each = padded.flatten(2).numpy(), sums.numpy(), kernels[:, 0].numpy()
-    for planes, totals, kernel in zip(*each, strict=True):
+    result = np.empty(frames.shape, np.uint8)
+    for frame, kernel, out in zip(padded, kernels, result, strict=True):
+        values, total = frame.ravel().astype(np.float32), np.zeros(height * stride, np.float32)
         y, x = kernel.nonzero()
-        taps = list(zip((y * stride + x).tolist(), kernel[y, x].tolist(), strict=True))
-        for plane, total in zip(planes, totals, strict=True):
-            for (start, count), (offset, weight) in itertools.product(runs, taps):
-                saxpy(plane, total, count, weight, start + offset, 1, start)
-    return sums.unflatten(2, (height, stride))[..., :width]
+        taps = list(zip((y * stride + 3 * x).tolist(), kernel[y, x].tolist(), strict=True))
+        for (start, count), (offset, weight) in itertools.product(runs, taps):
+            saxpy(values, total, count, weight, start + offset, 1, start)
+        out[:] = total.round(out=total).reshape(height, -1, 3)[:, :width]
+    return result
 
 
 def _jpeg(frames: np.ndarray, s: Tensor, draw: Draws, scale: float | None) -> np.ndarray:
@@ -99,8 +104,8 @@ def _jpeg(frames: np.ndarray, s: Tensor, draw: Draws, scale: float | None) -> np
 
 
 QUICK: dict[Callable[..., Tensor], Quick] = {
-    vdcs.rain: functools.partial(_whitened, vdcs.rain, vdcs.streaks, vdcs.RAIN_OPACITY),
-    vdcs.snow: functools.partial(_whitened, vdcs.snow, vdcs.flakes, vdcs.SNOW_OPACITY),
+    vdcs.rain: functools.partial(_whitened, vdcs.streaks, vdcs.RAIN_OPACITY),
+    vdcs.snow: functools.partial(_whitened, vdcs.flakes, vdcs.SNOW_OPACITY),
     vdcs.motion_blur: _motion_blur,
     vdcs.jpeg: _jpeg,
 }

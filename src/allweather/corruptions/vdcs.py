@@ -9,7 +9,6 @@ Each takes the same arguments:
 
 import functools
 import io
-import itertools
 import math
 
 import numpy as np
@@ -32,11 +31,11 @@ def rain(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
 
 def streaks(o: Tensor, s: Tensor, draw: Draws, scale: float | None) -> Tensor:
     """⌊500s⌋ streaks, 3 to 10 px long, at 70° to 90° from the horizontal, on the canvas."""
-    y, x, length, angle = _shapes(o, draw, scale, count=500)
+    numbers, y, x, length, angle = _shapes(o, s, draw, scale, count=500)
     angle = torch.deg2rad(70 + 20 * angle)
     along = torch.arange(10.0, device=o.device)[:, None]
     y, x = y + along * angle.sin(), x + along * angle.cos()
-    covered = ((8 * length).floor() + 3 - along).clamp_(0, 1).mul_(_numbers(s, length) > 0)
+    covered = ((8 * length).floor() + 3 - along).clamp_(0, 1).mul_(numbers > 0)
     return _soften(_topmost(canvas_size(o, scale), y, x, covered))
 
 
@@ -51,9 +50,10 @@ def flakes(o: Tensor, s: Tensor, draw: Draws, scale: float | None, largest: int 
 
     A disc of radius 1 is its centre grown once, and one of radius 2 is that grown again.
     """
-    y, x, radius, value = _shapes(o, draw, scale, count=1000)
-    size, numbers = canvas_size(o, scale), _numbers(s, radius)
-    large = _topmost(size, y, x, numbers * (largest * radius).floor())
+    numbers, y, x, radius, value = _shapes(o, s, draw, scale, count=1000)
+    size = canvas_size(o, scale)
+    numbers = numbers.to(torch.int16 if numbers.shape[-1] < 2**15 else torch.int32)
+    large = _topmost(size, y, x, numbers * (largest * radius >= 1))
     topmost = _grow(torch.maximum(_topmost(size, y, x, numbers), _grow(large)))
     values = F.pad((200 + 55 * value[:, 0]) / 255, (1, 0))
     return _soften(values.gather(1, topmost.flatten(1).long()).view_as(topmost))
@@ -117,20 +117,20 @@ def _blend(o: Tensor, grey: float, a: Tensor) -> Tensor:
     return torch.addcmul(grey * a, o, 1 - a)
 
 
-def _shapes(o: Tensor, draw: Draws, scale: float | None, count: int) -> tuple[Tensor, ...]:
-    """Draws the rows, columns and two U[0, 1) traits, each (B, 1, N), of `count` to 84² px."""
+def _shapes(
+    o: Tensor, s: Tensor, draw: Draws, scale: float | None, count: int
+) -> tuple[Tensor, ...]:
+    """Draws `count` shapes to 84² px: numbers, rows, columns and two U[0, 1) traits, (B, 1, N).
+
+    The first ⌊count·s⌋ are numbered from 1. The rest are numbered 0, and are not painted.
+    """
     height, width = canvas_size(o, scale)
     count = round(count * height * width / 84**2) if scale else count
-    y, x, *traits = draw.uniform(4, 1, count).unbind(1)
-    return y * height, x * width, *traits
-
-
-def _numbers(s: Tensor, shapes: Tensor) -> Tensor:
-    """Numbers the first ⌊N·s⌋ of (B, 1, N) shapes from 1, and the rest 0: those are not painted."""
-    count = shapes.shape[-1]
-    number = torch.arange(1, count + 1, device=s.device, dtype=torch.float32)
-    # The margin keeps float32 from turning 500 × 0.7 into 349.
-    return number * (number <= count * s[:, 0] + 1e-3)
+    painted = count * s[:, 0] + 1e-3  # the margin keeps float32 from turning 500 × 0.7 into 349
+    kept = min(int(painted.max()) + 1, count) if s.is_cpu else count  # a GPU would have to wait
+    y, x, *traits = draw.uniform(4, 1, count)[..., :kept].unbind(1)
+    number = torch.arange(1, kept + 1, device=s.device, dtype=torch.float32)
+    return number * (number <= painted), y * height, x * width, *traits
 
 
 def _topmost(size: Size, y: Tensor, x: Tensor, values: Tensor) -> Tensor:
@@ -149,9 +149,9 @@ def _topmost(size: Size, y: Tensor, x: Tensor, values: Tensor) -> Tensor:
 
 def _grow(m: Tensor) -> Tensor:
     """Gives each pixel the largest value of it and its four neighbours, around the edges too."""
-    grown = m.clone()
-    for shift, axis in itertools.product((1, -1), (2, 3)):
-        torch.maximum(grown, m.roll(shift, axis), out=grown)
+    grown = m.roll(1, 2)
+    for shifted in (m, m.roll(-1, 2), m.roll(1, 3), m.roll(-1, 3)):
+        torch.maximum(grown, shifted, out=grown)
     return grown
 
 
@@ -174,8 +174,8 @@ def libjpeg(frames: np.ndarray, quality: Tensor) -> np.ndarray:
     levels = quality.flatten().tolist()
     for frame, out, level in zip(np.ascontiguousarray(frames), result, levels, strict=True):
         image.frombytes(frame.data)
-        # Going straight to the decoder saves parsing the header in Python.
-        image.frombytes(_encode(image, int(level)), "jpeg", "RGB", "")
+        # Going straight to the codec saves handling the options and the header in Python.
+        image.frombytes(image.tobytes("jpeg", "RGB", int(level)), "jpeg", "RGB", "")
         out[:] = np.frombuffer(image.tobytes(), np.uint8).reshape(out.shape)
     return result
 
@@ -207,12 +207,6 @@ def _quantise(planes: Tensor, steps: Tensor, dct: Tensor) -> Tensor:
     return blocks.transpose(3, 4).reshape(planes.shape).round().clamp(-128, 127)
 
 
-def _encode(image: Image.Image, quality: int) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=quality, subsampling="4:2:0")
-    return buffer.getvalue()
-
-
 @functools.cache
 def _jpeg_constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The colour transform and its inverse, the DCT, and the (1, 2, 8, 8) standard tables."""
@@ -222,7 +216,7 @@ def _jpeg_constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tenso
     dct = torch.cos(math.pi * k[:, None] * (k + 0.5) / 8) / 2
     dct[0] /= math.sqrt(2)
     # At quality 50 libjpeg writes the standard tables unscaled.
-    file = io.BytesIO(_encode(Image.new("RGB", (8, 8)), 50))
+    file = io.BytesIO(Image.new("RGB", (8, 8)).tobytes("jpeg", "RGB", 50))
     written = Image.open(file).quantization  # type: ignore[attr-defined]
     tables = torch.tensor([written[0], written[1]], dtype=torch.float32).view(1, 2, 8, 8)
     return to_ycbcr.to(device), to_ycbcr.inverse().to(device), dct.to(device), tables.to(device)
