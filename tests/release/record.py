@@ -252,6 +252,7 @@ if __name__ == "__main__":
         from allweather.corruptions.quick import QUICK
 
         QUICK.clear()  # they round otherwise, and test_quick.py holds them to the formulas
+        os.environ["ALLWEATHER_CORES"] = "1"  # a worker would have them again
     out, recorded = Path(sys.argv[1]).absolute(), {}
     for name in sys.argv[2:] or PARTS:
         with tempfile.TemporaryDirectory() as folder:
