@@ -124,6 +124,8 @@ def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
     assert moved.any(1).tolist() == [False, True, False, True, True, True]
     with pytest.raises(aw.InputError, match="teacher_blind"):
         aw.train("distill", "toy-dot", tmp_path / "b", teacher_blind=[6], **options)
+    with pytest.raises(aw.InputError, match="teacher_mirror"):
+        aw.train("distill", "toy-dot", tmp_path / "b", teacher_mirror=[6], **options)
 
 
 def test_sight_fades_over_the_second_half_of_its_share():
@@ -131,6 +133,16 @@ def test_sight_fades_over_the_second_half_of_its_share():
     for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:
         teacher.explorer(progress, 1)
         assert teacher.actor.visible.tolist() == pytest.approx([1, sight])
+
+
+def test_every_second_sequence_is_mirrored_as_a_whole(monkeypatch):
+    teacher, seen = Teacher(Settings(teacher_mirror=(0, 2)), SETUP, 3), []
+    monkeypatch.setattr(teacher, "_update_critic", lambda batch: seen.append(batch) or {})
+    plain, mirrored = [[1.0, 2, 3], [4, 5, -6]], [[-1.0, 2, -3], [-4, 5, 6]]
+    states = torch.tensor([plain] * 3)
+    teacher.update({"states": states}, progress=0)
+    assert seen[0]["states"].tolist() == [mirrored, plain, mirrored]
+    assert states.tolist() == [plain] * 3
 
 
 def test_the_bonus_adds_to_the_reward_and_fades(monkeypatch):

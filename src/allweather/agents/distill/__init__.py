@@ -30,8 +30,9 @@ def stages(settings: Settings, setup: Setup) -> Iterator[Stage]:
     make_state_env = setup.env_factory(pixels=False, clips=None)
     with make_state_env() as env:
         state, _ = env.reset(seed=0)
-    for part in settings.teacher_blind:
-        check_int(f"Each of teacher_blind, on {setup.task.name},", part, 0, len(state) - 1)
+    for name in ("teacher_blind", "teacher_mirror"):
+        for part in getattr(settings, name):
+            check_int(f"Each of {name}, on {setup.task.name},", part, 0, len(state) - 1)
     weights = len(settings.teacher_bonus)
     check_int(f"The length of teacher_bonus, on {setup.task.name},", weights, 0, len(state))
     if settings.teacher:

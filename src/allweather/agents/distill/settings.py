@@ -34,6 +34,8 @@ class Settings(AgentSettings):
             no frame shows, such as the height of a body that the camera follows.
         teacher_sees_until: The share of its budget at which those parts have faded from the
             actor's sight, which is whole for half as long. It finds a gait sooner with them.
+        teacher_mirror: Parts of the state that change sign together between two poses that look and
+            behave alike, such as the ends of a spinner. The teacher learns to act alike in both.
         teacher_bonus: Weights on the first parts of the state. Their sum is added to the teacher's
             reward, and fades to nothing over its budget. It leads the way where rewards are rare.
         teacher_batch: Transitions in an update.
@@ -73,6 +75,7 @@ class Settings(AgentSettings):
     teacher_blind: tuple[Natural, ...] = ()
     teacher_sees_until: Share = 0.0
     teacher_bonus: tuple[Annotated[float, Interval(ge=-100, le=100)], ...] = ()
+    teacher_mirror: tuple[Natural, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

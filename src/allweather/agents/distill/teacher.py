@@ -39,6 +39,13 @@ def mlp(inputs: int, width: int, outputs: int, last: type[nn.Linear] = nn.Linear
     )
 
 
+def mirror(states: Tensor, parts: Sequence[int]) -> Tensor:
+    """Negates the numbered parts in every second of (B, T, D) sequences of states."""
+    mirrored = states.clone()
+    mirrored[::2, :, list(parts)] *= -1
+    return mirrored
+
+
 class Standardise(nn.Module):
     """Scales states by the running mean and deviation of those that `update` was given."""
 
@@ -176,6 +183,8 @@ class Teacher(Learner):
         lr = self.settings.teacher_rate * min(1, 2.1 - 2 * progress)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = lr
+        if parts := self.settings.teacher_mirror:
+            batch = {**batch, "states": mirror(batch["states"], parts)}
         if isinstance(self.actor.scale, Standardise):
             tau = max(1 / (1 + self.updates), 0.001)
             self.actor.scale.update(batch["states"][:, 0], tau)
