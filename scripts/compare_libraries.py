@@ -16,8 +16,7 @@ import torch
 from kornia import augmentation as K
 
 import allweather as aw
-from allweather.compute.devices import keep_freed_memory
-from allweather.core.machine import seconds_per_call
+from allweather.core.machine import keep_freed_memory, seconds_per_call
 from allweather.corruptions.generator import GeneratedClips
 
 

@@ -21,9 +21,10 @@ from torch.nn import functional as F
 from allweather.adapter.models.aco_moe import Repair, from_unit
 from allweather.adapter.models.mender import Memory, Mended, Mender, MenderShape
 from allweather.adapter.runtime import FILE_NAME, load_weights
-from allweather.compute.devices import autocast, describe_device, keep_freed_memory
+from allweather.compute.devices import autocast, describe_device
 from allweather.compute.optim import warmup_decay
 from allweather.compute.weights import Weights
+from allweather.core.machine import keep_freed_memory
 from allweather.core.provenance import COMMAND, provenance
 from allweather.core.runs import open_run
 from allweather.core.seeds import derive_rng

@@ -1,11 +1,9 @@
 """Choosing a device and a precision, and keeping PyTorch quick on a CPU."""
 
 import contextlib
-import ctypes
 import functools
 import logging
 import os
-import platform
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -95,15 +93,6 @@ def channels_last(net: Net, device: torch.device) -> Net:
 
 
 @functools.cache
-def keep_freed_memory() -> None:
-    """Has glibc reuse freed blocks, so that each update does not page its activations in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 512 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
-
-
 @functools.cache
 def make_fork_safe() -> None:
     """Gives forked workers one PyTorch thread. With more they hang on their parent's pool."""

@@ -1,6 +1,7 @@
 """The machine that the work runs on: its processor, its memory, its speed and its processes."""
 
 import contextlib
+import ctypes
 import gc
 import math
 import os
@@ -13,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from allweather.core.errors import InputError
 
@@ -114,6 +115,24 @@ def seconds_per_call(function: Callable[[], object], budget: float) -> float:
         function()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed blocks, so that each step does not page its arrays in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def widen_pipe(pipe: IO[bytes]) -> None:
+    """Lets a pipe hold a batch of frames, so that its writer need not wait for its reader."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(PermissionError):  # the user's share of such memory is spent
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def start_python(

@@ -11,9 +11,9 @@ from PIL import Image
 from scipy import ndimage
 
 from allweather.adapter.runtime import Adapter
-from allweather.compute.devices import keep_freed_memory
 from allweather.core.errors import InputError
 from allweather.core.files import replacing, write_json, write_rows
+from allweather.core.machine import keep_freed_memory
 from allweather.core.progress import progress
 from allweather.core.seeds import derive_seed
 from allweather.corruptions.stream import Stream

@@ -1,7 +1,6 @@
 """Running a batch of episodes in step, so that networks see one batch a step."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import numpy as np
 from allweather.core.seeds import derive_rng, episode_seed
 from allweather.rollout.policy import NoisyPolicy, Policy
 from allweather.rollout.success import Success
-from allweather.rollout.workers import RemoteEnv
+from allweather.rollout.workers import begin_steps
 from allweather.wrappers.transform import Info, Sample, Transform, stack
 
 Columns = dict[str, np.ndarray]
@@ -132,14 +131,15 @@ def run_episodes(
                 batch = preprocess(batch, infos)
             with turn or contextlib.nullcontext():
                 actions, state = policy.step(policy.read(batch, infos), state, rngs)
-            results = {e.index: _begin_step(envs[e.index], actions[e.index]) for e in running}
+            members = [episode.index for episode in running]
+            results = begin_steps([envs[i] for i in members], [actions[i] for i in members])
             if on_step:
                 on_step(len(running))
             stop = until is not None and until()
             samples = []
             ended = set()
-            for i, result in results.items():
-                next_obs, reward, terminated, truncated, info = result()
+            for i, result in zip(members, results(), strict=True):
+                next_obs, reward, terminated, truncated, info = result
                 samples.append(Sample(i, next_obs, info))
                 row = {"actions": actions[i], "rewards": float(reward), "terminated": terminated}
                 episodes[i].rows.append(row)
@@ -150,12 +150,6 @@ def run_episodes(
             running = [episode for episode in running if episode.index not in ended]
     finally:
         policy.finish()
-
-
-def _begin_step(env: gym.Env, action: np.ndarray) -> Callable[[], Any]:
-    if isinstance(env, RemoteEnv):
-        return env.begin_step(action)
-    return functools.partial(env.step, action)
 
 
 def noisy_episodes(

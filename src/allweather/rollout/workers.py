@@ -19,7 +19,7 @@ import cloudpickle
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
-from allweather.core.machine import kill_group, start_python
+from allweather.core.machine import keep_freed_memory, kill_group, start_python, widen_pipe
 from allweather.envs.registry import SIMULATORS
 
 _SECONDS_TO_EXIT = 3
@@ -35,6 +35,7 @@ class _Worker:
         self._process = start_python(
             serve, {"OMP_NUM_THREADS": "1"}, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE
         )
+        widen_pipe(self._process.stdout)
         self._asking = threading.Lock()
         self._waiting: collections.deque[Future[Any]] = collections.deque()
         self._failure: Exception | None = None
@@ -93,6 +94,7 @@ class RemoteEnv(gym.Env):
     """Stands for an environment in a worker. It is built while the caller goes on."""
 
     def __init__(self, worker: _Worker, number: int, make_env: MakeEnv) -> None:
+        self.worker, self.number = worker, number
         self._ask = functools.partial(worker.ask, number)
         self._spaces = self._ask("make", _pickled(make_env))
 
@@ -105,14 +107,25 @@ class RemoteEnv(gym.Env):
         return self._ask("reset", seed)()
 
     def step(self, action: Any) -> Any:
-        return self.begin_step(action)()
-
-    def begin_step(self, action: Any) -> Callable[[], Any]:
-        """Starts a step, and returns what waits for its result."""
-        return self._ask("step", action)
+        return begin_steps([self], [action])()[0]
 
     def close(self) -> None:
         self._ask("close", None)
+
+
+def begin_steps(envs: Sequence[gym.Env], actions: Sequence[Any]) -> Callable[[], list[Any]]:
+    """Starts a step in each environment, and returns what waits for the results.
+
+    A worker gets one request for all of its environments. Those that are here step in the wait.
+    """
+    remote = [env for env in envs if isinstance(env, RemoteEnv)]
+    if not remote:
+        return lambda: [env.step(action) for env, action in zip(envs, actions, strict=True)]
+    asked = collections.defaultdict[_Worker, dict[int, Any]](dict)
+    for env, action in zip(remote, actions, strict=True):
+        asked[env.worker][env.number] = action
+    answers = {worker: worker.ask(None, "step", steps) for worker, steps in asked.items()}
+    return lambda: [answers[env.worker]()[env.number] for env in remote]
 
 
 class Workers:
@@ -168,6 +181,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not land among the replies
     envs: dict[int, gym.Env] = {}
+    keep_freed_memory()
     gc.set_threshold(50_000)  # which takes a sixth off its imports
     with contextlib.suppress(EOFError, BrokenPipeError):
         try:
@@ -200,7 +214,7 @@ def _serve_one(envs: dict[int, gym.Env], number: int, verb: str, argument: Any) 
         case "reset":
             return envs[number].reset(seed=argument)
         case "step":
-            return envs[number].step(argument)
+            return {number: envs[number].step(action) for number, action in argument.items()}
         case "close":
             envs.pop(number).close()
 

@@ -14,12 +14,13 @@ from annotated_types import Interval
 from allweather.adapter.backends.base import Output
 from allweather.adapter.fallback import Fallback, FallbackMode
 from allweather.adapter.runtime import Adapter, open_adapter
-from allweather.compute.devices import describe_device, keep_freed_memory, pick_device
+from allweather.compute.devices import describe_device, pick_device
 from allweather.core import files
 from allweather.core.bounds import Count, Natural, Share, checked
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.imports import require
+from allweather.core.machine import keep_freed_memory
 from allweather.core.provenance import provenance
 from allweather.core.runs import REPORT, open_run
 from allweather.corruptions.generator import GeneratedClips

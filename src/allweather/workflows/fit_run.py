@@ -13,10 +13,11 @@ import torch
 from allweather.adapter.backends.base import Output
 from allweather.adapter.models.generic import GENERIC_MODELS
 from allweather.adapter.runtime import FILE_NAME, Adapter, find_file, load_weights
-from allweather.compute.devices import describe_device, keep_freed_memory, tuned
+from allweather.compute.devices import describe_device, tuned
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.core.files import file_hash
+from allweather.core.machine import keep_freed_memory
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import Clips

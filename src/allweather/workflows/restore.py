@@ -8,9 +8,9 @@ import numpy as np
 
 from allweather.adapter.runtime import Adapter
 from allweather.adapter.scaling import TILE
-from allweather.compute.devices import keep_freed_memory
 from allweather.core.bounds import checked
 from allweather.core.files import StrPath, short_hash
+from allweather.core.machine import keep_freed_memory
 from allweather.workflows.command import command
 from allweather.workflows.corrupt_files import run
 from allweather.workflows.file_plan import FilePlan, Fps, White

@@ -15,11 +15,12 @@ from allweather.agents.registry import get_agent
 from allweather.agents.schedule import Schedule
 from allweather.agents.setup import Setup
 from allweather.compute.acceleration import Acceleration, Precision
-from allweather.compute.devices import describe_device, keep_freed_memory, pick_device, tuned
+from allweather.compute.devices import describe_device, pick_device, tuned
 from allweather.core.bounds import Count, Minutes, Natural, checked, log_departures, resolve_preset
 from allweather.core.errors import InputError
 from allweather.core.files import StrPath, locked_folder
 from allweather.core.imports import require
+from allweather.core.machine import keep_freed_memory
 from allweather.core.provenance import provenance
 from allweather.core.runs import open_run
 from allweather.corruptions.backgrounds import for_seed

@@ -24,12 +24,12 @@ from allweather.compute.acceleration import Graphed
 from allweather.compute.devices import (
     autocast,
     channels_last,
-    keep_freed_memory,
     make_fork_safe,
     pick_device,
 )
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
+from allweather.core.machine import keep_freed_memory
 
 
 def build_net(config: Mapping[str, Any]) -> AcoMoe | Mender | Generic:

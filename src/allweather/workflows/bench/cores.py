@@ -5,11 +5,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import cast
 
 from allweather.core.machine import cpu_cores
 from allweather.envs.make import make
-from allweather.rollout.workers import RemoteEnv, open_envs
+from allweather.rollout.workers import begin_steps, open_envs
 from allweather.workflows.bench.timing import Timing
 from allweather.workflows.collect import collect
 from allweather.workflows.evaluate import evaluate
@@ -37,11 +36,11 @@ def _ceiling() -> Iterator[Timing]:
         with open_envs(functools.partial(make, TASK), 4 * workers, workers) as envs:
             for env in envs:
                 env.reset(seed=0)
-            action, start = envs[0].action_space.sample(), time.perf_counter()
-            asked = [cast(RemoteEnv, env).begin_step(action) for env in envs * (STEPS // 2)]
+            actions, start = [envs[0].action_space.sample()] * len(envs), time.perf_counter()
+            asked = [begin_steps(envs, actions) for _ in range(STEPS // 2)]
             for answer in asked:
                 answer()
-            return 1e3 * (time.perf_counter() - start) / len(asked)
+            return 1e3 * (time.perf_counter() - start) / len(asked) / len(envs)
 
     yield Timing("environments alone", ms(cpu_cores()), "one worker", ms(1), "the machine's limit")
 

@@ -17,12 +17,11 @@ from allweather.compute.acceleration import Acceleration, Graphed
 from allweather.compute.devices import (
     autocast,
     describe_device,
-    keep_freed_memory,
     pick_device,
     tuned,
 )
 from allweather.core.errors import InputError, check_range
-from allweather.core.machine import peak_memory, seconds_per_call
+from allweather.core.machine import keep_freed_memory, peak_memory, seconds_per_call
 from allweather.core.progress import progress
 from allweather.corruptions.imaging import Draws
 from allweather.corruptions.operators import OPERATORS, VDCS
