@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import timeit
+from pathlib import Path
 
 import pytest
 
@@ -100,7 +101,7 @@ def test_doctor_and_bench(capsys, monkeypatch):
     monkeypatch.setattr("allweather.workflows.bench.run.CAMERA_SIZES", [(24, 32)])
     assert main(["doctor"]) == main(["bench", "--seconds", "0.001"]) == 0
     printed = capsys.readouterr().out
-    for part in ("Renderer", "Device", "Frames/s", "render, fast", "4,890,379", "mean error 0.00"):
+    for part in ("Renderer", "Device", "frames/s", "render, fast", "4,890,379", "mean error 0.00"):
         assert part in printed
     assert "stream, 24×32" in printed
 
@@ -152,3 +153,14 @@ def test_an_interrupt_inside_compiled_code_is_still_an_interrupt(monkeypatch, ca
     assert capsys.readouterr().err == "Interrupted.\n"
     with pytest.raises(SystemError):
         fail(ValueError())
+
+
+def test_evaluate_prints_its_suites_from_worst_to_best(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tutorial = Path(__file__).parents[2] / "docs" / "tutorial.md"
+    Path("ranked_ball.py").write_text(tutorial.read_text().split("```python")[1].split("```")[0])
+    names = "--task ranked_ball:make --policy ranked_ball:policy"
+    assert (
+        main(f"evaluate {names} --episodes 2 --no-video --suites jpeg@0.1 low_light".split()) == 0
+    )
+    assert "by mean alone: low_light, jpeg@0.1." in capsys.readouterr().out

@@ -27,6 +27,6 @@ def test_what_needs_dm_control_names_its_command(simulator, monkeypatch):
 def test_doctor_needs_no_simulator(monkeypatch):
     monkeypatch.setattr(requirements, "installed", {}.get)
     found = dict(doctor())
-    assert "pip install" in found["Frames/s"]
+    assert "pip install" in found["dm_control"]
     assert "make sims" in found["robosuite"]
     assert "no PyAV" in found["Video"]

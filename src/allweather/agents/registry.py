@@ -77,6 +77,9 @@ def get_agent(name: str) -> Agent:
                 offered.load()
     if name not in AGENTS:
         error = unknown("agent", name, agent_names())
-        raise InputError(f"{error} For one of your own, import the module that registers it.")
+        raise InputError(
+            f"{error} For one of your own, import the module that registers it. For the command "
+            f'line and sweeps, install it with an entry point in "{ENTRY_POINTS}".'
+        )
     agent = AGENTS[name]
     return pkgutil.resolve_name(agent) if isinstance(agent, str) else agent

@@ -32,7 +32,7 @@ _DECISION_STYLES = {
 def show_evaluation(result: Evaluation) -> int:
     """Prints the decision, the findings and the tables. Returns 1 if a check failed."""
     from allweather.evaluation.latency import Latency
-    from allweather.reporting.evaluation_faults import rank_sweeps, rank_within_suites
+    from allweather.reporting.evaluation_faults import rank_suites, rank_sweeps, rank_within_suites
     from allweather.reporting.evaluation_page import describe_latency, folded, scores_table
 
     headline, *findings = result.verdict
@@ -43,6 +43,8 @@ def show_evaluation(result: Evaluation) -> int:
     if _console().width < table.width:
         table = folded(table)
     print_table(table, notes=True)
+    if (suites := rank_suites(result)) and suites.finding:
+        print(f"From worst to best, by mean alone: {', '.join(suites.order)}.")
     if result.sweeps:
         print_table(rank_sweeps(result.sweeps))
     for ranking in rank_within_suites(result):

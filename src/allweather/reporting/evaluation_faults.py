@@ -32,11 +32,13 @@ class Ranking:
         finding: What the table shows, or why there is none.
         table: Its title says what its numbers are, and its caption how to read them.
         command: What runs each fault alone, if they were not.
+        order: Their names, if they were run as suites.
     """
 
     finding: str
     table: Table | None = None
     command: str = ""
+    order: Sequence[str] = ()
 
 
 def rank_suites(result: Evaluation) -> Ranking | None:
@@ -57,7 +59,8 @@ def rank_suites(result: Evaluation) -> Ranking | None:
         finding = f"Of the suites that were run, the policy did worst under {faults[0].suite}."
     caption = "Where intervals overlap, the order may be chance." if len(faults) > 1 else ""
     heads = ["Suite", *_heads(result)]
-    return Ranking(finding, Table.of(heads, rows, title=_kept_title(clean), caption=caption))
+    table = Table.of(heads, rows, title=_kept_title(clean), caption=caption)
+    return Ranking(finding, table, order=[fault.suite for fault in faults])
 
 
 def rank_sweeps(sweeps: Sequence[SeveritySweep]) -> Table:

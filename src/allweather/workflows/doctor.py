@@ -25,8 +25,8 @@ def doctor() -> Iterator[tuple[str, str]]:
     av = requirements.installed("av")
     yield "Video", f"PyAV {av}" if av else "no PyAV: pip install av, or use --no-video"
     yield "Renderer", describe_gl()
-    modes = {"fast": {}, "foreground": {"scene": "foreground"}, "exact": {"render": "exact"}}
-    yield "Frames/s", _frame_rates("dm_control", "walker-walk", modes)
+    modes = {"frames/s": {}, "foreground": {"scene": "foreground"}, "exact": {"render": "exact"}}
+    yield "dm_control", _frame_rates("dm_control", "walker-walk", modes)
     yield "robosuite", _frame_rates("robosuite", "robosuite-lift", {"frames/s": {}})
     yield "RoboDesk", _frame_rates("robodesk", "robodesk-tv", {"frames/s": {}})
 

@@ -12,7 +12,7 @@ from allweather.core.errors import InputError
 from allweather.core.files import StrPath
 from allweather.core.runs import REPORT
 from allweather.reporting.comparison import formats
-from allweather.reporting.comparison.episodes import find_episodes, one_line
+from allweather.reporting.comparison.episodes import find_episodes, find_files, one_line
 from allweather.reporting.comparison.lines import gather
 from allweather.reporting.comparison.methods import improvement_sections, paper_tables
 from allweather.reporting.comparison.names import split_environments
@@ -23,6 +23,7 @@ from allweather.reporting.pages import write_page
 from allweather.reporting.probes import find_probes, probe_sections
 from allweather.reporting.step_times import step_time_sections
 from allweather.workflows.command import command
+from allweather.workflows.sweep.jobs import UNFINISHED
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ def run(plan: Plan) -> Path:
     sources, folder = plan.sources, plan.out
     folders = [source for source in sources if source.is_dir()]
     with _notices() as notices:
+        _note_unfinished_sweeps(folders)
         episodes = find_episodes(sources)
         lines = gather(episodes)
         groups, probes = group_curves(find_curves(folders)), find_probes(folders)
@@ -113,6 +115,13 @@ def run(plan: Plan) -> Path:
 report = command(resolve, run)
 
 
+def _note_unfinished_sweeps(folders: Sequence[Path]) -> None:
+    for mark in (mark for folder in folders for mark in find_files(folder, UNFINISHED)):
+        log.warning(
+            "The sweep in %s is unfinished, so methods or seeds may be missing.", mark.parent
+        )
+
+
 def _is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
@@ -139,7 +148,7 @@ def _notices() -> Iterator[list[str]]:
             seen.append(message)
         return fresh
 
-    readers = (files.read_rows, find_episodes, split_environments, gather, find_curves)
+    readers = (run, files.read_rows, find_episodes, split_environments, gather, find_curves)
     with contextlib.ExitStack() as stack:
         for logger in (logging.getLogger(reader.__module__) for reader in readers):
             logger.addFilter(note)

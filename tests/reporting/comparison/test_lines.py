@@ -207,7 +207,12 @@ def test_missing_tasks_success_and_harm_are_shown(rows, save, lines):
         ["dmc", "1 of 2", "1", "1", "50*", "0%*", "50.0%*"],
     ]
     assert [cell.text for cell in by_task.groups[0][0][3:]] == ["300", "0%", "100", "100%"]
-    assert section.notes[0].startswith("Clean input is worse behind dmc")
+    assert section.notes[0].startswith("Clean input may be worse behind dmc")
+
+
+def test_harm_on_clean_input_is_asserted_only_where_its_interval_shows_it(save, rows, lines):
+    save("a", rows([900, 910] * 20), rows([100, 110] * 20, adapter="dmc"))
+    assert our_sections(lines())[0].notes[0].startswith("Clean input is worse behind dmc")
 
 
 def test_rows_of_the_first_release_are_read():

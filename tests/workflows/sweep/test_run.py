@@ -124,6 +124,15 @@ def test_a_process_that_dies_fails_alone(write):
     assert "Saved" in alive.log.read_text()
 
 
+def test_a_report_says_so_until_its_sweep_is_finished(write):
+    text = '[evaluate.e]\ntask = "toy-dot"\nepisodes = 1\nvideo = false\nsuites = ["clean"]\n'
+    write(POLICIES, "sweep_dies.py")
+    aw.sweep(write(text + 'grid.policy = ["random", "sweep_dies:picky"]'), jobs=0)
+    assert "is unfinished" in aw.report("runs").read_text()
+    aw.sweep(write(text + 'grid.policy = ["random"]'), jobs=0)
+    assert "is unfinished" not in aw.report("runs").read_text()
+
+
 def test_a_second_sweep_on_one_output_is_refused(write):
     file = write('[collect.c]\ntask = "toy-dot"\npolicy = "random"\nframes = 20')
     with ThreadPoolExecutor() as pool, locked_folder(Path("runs/grid")):

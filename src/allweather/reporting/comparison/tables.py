@@ -118,7 +118,9 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
             shares = {task: line.estimate("recovery", [task]) for task in line.runs}
             if hurt := [(t, s) for t, s in shares.items() if s and s.value < 1 - MARGIN]:
                 kept = ", ".join(f"{format_estimate(share)} on {task}" for task, share in hurt)
-                yield f"Clean input is worse behind {line.adapter}: {line.method} keeps {kept}."
+                is_shown = any(share.interval and share.interval[1] < 1 for _, share in hurt)
+                worse = "is worse" if is_shown else "may be worse"
+                yield f"Clean input {worse} behind {line.adapter}: {line.method} keeps {kept}."
     if lines[0].family not in NORMALISED_FAMILIES and _has(lines, "recovery"):
         if any(run.floored for run in _runs(lines)):
             yield "Recovery counts from a random policy's return on the same episodes."

@@ -24,6 +24,7 @@ LABELS_FORMAT = 1
 RECORD = "job.json"
 INPUTS = "job-inputs.json"
 LOG = "job.log"
+UNFINISHED = "sweep.unfinished"  # in a sweep's folder, from its start until all its jobs are done
 # An unchecked job was done, and has been started again to see whether its inputs have changed.
 _ENDED_WELL = ("done", "unchecked")
 

@@ -16,7 +16,7 @@ from allweather.workflows.sweep.checks import Checker, shows_video
 from allweather.workflows.sweep.code import announce, code_of
 from allweather.workflows.sweep.file import SweepFile, located, read_sweep
 from allweather.workflows.sweep.grid import MAX_JOBS, expand
-from allweather.workflows.sweep.jobs import Job
+from allweather.workflows.sweep.jobs import UNFINISHED, Job
 from allweather.workflows.sweep.local import InProcess, Processes
 from allweather.workflows.sweep.reuse import Reader, set_dependants_aside
 from allweather.workflows.sweep.slurm import Slurm
@@ -124,7 +124,12 @@ def run(plan: Plan) -> list[Job]:
     lock = locked_folder(folder) if has_work else contextlib.nullcontext()
     try:
         with lock, contextlib.closing(plan.launcher) as launcher:
+            mark = folder / UNFINISHED
+            if has_work:
+                mark.touch()
             _run_jobs(plan, launcher)
+            if mark.exists() and all(job.status == "done" for job in plan.jobs):
+                mark.unlink()
     except KeyboardInterrupt as interrupt:
         interrupt.__notes__ = [f"Finished work is in {folder}; the same command carries on."]
         raise
