@@ -128,6 +128,14 @@ def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
         aw.train("distill", "toy-dot", tmp_path / "b", teacher_mirror=[6], **options)
 
 
+@pytest.mark.parametrize("count", [1, 7])
+def test_acting_singly_gives_each_episode_the_action_that_it_has_alone(count):
+    net = aw.load_policy("reference", task="walker-walk").net
+    frames = torch.randint(256, (count, 3, 84, 84, 3), dtype=torch.uint8)
+    alone = torch.cat([net(row)[0] for row in frames.split(1)])
+    assert torch.equal(net.act_singly([frame.numpy() for frame in frames.unbind(1)]), alone)
+
+
 def test_sight_fades_over_the_second_half_of_its_share():
     teacher = Teacher(Settings(teacher_blind=(1,), teacher_sees_until=0.4), SETUP, 2)
     for progress, sight in [(0, 1), (0.2, 1), (0.35, 0.25), (0.4, 0), (0.9, 0)]:

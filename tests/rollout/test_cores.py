@@ -1,6 +1,8 @@
 import json
 import logging
 import os
+import subprocess
+import sys
 import threading
 
 import gymnasium as gym
@@ -45,6 +47,24 @@ def test_a_collection_has_the_same_episodes_with_workers(tmp_path):
     plain, spread = (list(EpisodeFile(path).read()) for path in paths)
     assert len(plain) == 18
     np.testing.assert_equal(spread, plain)
+
+
+FORKING = """
+import os, allweather as aw
+from allweather.envs.mujoco.gl import draws_after_fork
+forks = []
+os.register_at_fork(before=lambda: forks.append(1))
+for workers in (0, 2):
+    options = {"frames": 160, "episode_steps": 9, "tuples": "video-easy+vdcs", "workers": workers}
+    aw.collect("cartpole-swingup", "reference", f"{workers}.h5", **options)
+assert len(forks) == 2 * draws_after_fork()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_copies_of_the_process_give_the_same_episodes(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, check=True, timeout=200)
+    np.testing.assert_equal(*(list(EpisodeFile(tmp_path / f"{n}.h5").read()) for n in (0, 2)))
 
 
 def test_the_shipped_networks_give_the_same_on_any_number_of_threads(walker_frames):

@@ -21,8 +21,11 @@ import numpy as np
 import torch
 from annotated_types import Interval
 
+from allweather.compute.devices import make_fork_safe
 from allweather.core.errors import AllweatherError
+from allweather.core.forks import can_fork
 from allweather.core.machine import cpu_cores, memory_limit
+from allweather.envs.mujoco.gl import draws_after_fork
 from allweather.envs.task import EnvConfig, Task
 from allweather.rollout.check import check_elsewhere, open_episode
 from allweather.rollout.policy import RandomPolicy
@@ -36,7 +39,7 @@ WorkerCount = Annotated[int, Interval(ge=0, le=64)]
 
 MAX_WORKERS = 16  # by default
 WORKER_BYTES = 2**30
-# A worker takes seconds to start, and a tenth of a millisecond to pass a step on.
+# A fresh worker takes seconds to start, and a tenth of a millisecond to pass a step on.
 MIN_SECONDS, MIN_STEP_SECONDS = 6.0, 0.0004
 _END = object()
 
@@ -122,7 +125,7 @@ def open_cores(
     cores = Cores()
     try:
         if count := min(workers, batch * lanes) if steps else 0:
-            cores = _start(task, configs[0], count, lanes)
+            cores = _start(task, configs, count, lanes)
         yield cores
     finally:
         cores.close()
@@ -149,15 +152,23 @@ def _step_seconds(task: Task, config: EnvConfig) -> float:
     return statistics.median(np.diff(times).tolist() or [0])
 
 
-def _start(task: Task, config: EnvConfig, count: int, lanes: int) -> Cores:
+def _suits_forks(task: Task, configs: Sequence[EnvConfig]) -> bool:
+    """Only our own simulators in software GL are known to bear one."""
+    is_ours = not (task.needs_check or task.code or any(config.suite.code for config in configs))
+    return is_ours and draws_after_fork() and not torch.cuda.is_initialized() and can_fork()
+
+
+def _start(task: Task, configs: Sequence[EnvConfig], count: int, lanes: int) -> Cores:
     if task.policy_cameras is not None:
         log.info("No workers are used, since the adapter runs inside `preprocess`.")
         return Cores()
     ids = {task.name: gym.registry[task.name]} if task.name in gym.registry else {}
     try:
         with contextlib.ExitStack() as closing:
-            cores = closing.enter_context(contextlib.closing(Cores(Workers(count, ids), lanes)))
-            check_elsewhere(task, config, cores.open)
+            make_fork_safe()
+            workers = Workers(count, ids, fork=_suits_forks(task, configs))
+            cores = closing.enter_context(contextlib.closing(Cores(workers, lanes)))
+            check_elsewhere(task, configs[0], cores.open)
             closing.pop_all()
     except (AllweatherError, RuntimeError) as error:
         log.info("No workers are used. %s", str(error).strip().splitlines()[-1])

@@ -8,7 +8,6 @@ import itertools
 import os
 import pickle
 import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ import cloudpickle
 import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
+from allweather.core.forks import Fork
 from allweather.core.machine import keep_freed_memory, kill_group, start_python, widen_pipe
 from allweather.envs.registry import SIMULATORS
 
@@ -31,10 +31,8 @@ MakeEnv = Callable[[], gym.Env]
 class _Worker:
     """A process that answers requests in the order in which they were made, by any thread."""
 
-    def __init__(self) -> None:
-        self._process = start_python(
-            serve, {"OMP_NUM_THREADS": "1"}, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE
-        )
+    def __init__(self, process: Any) -> None:
+        self._process = process
         widen_pipe(self._process.stdout)
         self._asking = threading.Lock()
         self._waiting: collections.deque[Future[Any]] = collections.deque()
@@ -131,12 +129,16 @@ def begin_steps(envs: Sequence[gym.Env], actions: Sequence[Any]) -> Callable[[],
 class Workers:
     """Processes among which environments are dealt out. With none, those are built here.
 
-    `ids` are the Gymnasium registrations that the processes should know.
+    `ids` are the Gymnasium registrations that the processes should know. With `fork` they are
+    copies of this process, and else fresh interpreters.
     """
 
-    def __init__(self, count: int, ids: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, count: int, ids: Mapping[str, Any] | None = None, fork: bool = False
+    ) -> None:
         known = _pickled((SIMULATORS, ids or {})) if count else b""
-        self._pool = [_Worker() for _ in range(count)]
+        processes = [Fork(serve) if fork else _spawn() for _ in range(count)]  # before any thread
+        self._pool = [_Worker(process) for process in processes]
         self._numbers = itertools.count()
         self._ready = [worker.ask(None, "learn", known) for worker in self._pool]
 
@@ -176,9 +178,14 @@ def open_envs(make_env: MakeEnv, count: int, workers: int) -> Iterator[list[gym.
         yield envs
 
 
+def _spawn() -> Any:
+    variables = {"OMP_NUM_THREADS": "1"}
+    return start_python(serve, variables, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE)
+
+
 def serve() -> None:
     """A worker's life. It ends when its parent closes the stream, or dies."""
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb", closefd=False), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not land among the replies
     envs: dict[int, gym.Env] = {}
     keep_freed_memory()
@@ -186,7 +193,7 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         try:
             while True:
-                request = pickle.load(sys.stdin.buffer)
+                request = pickle.load(requests)
                 try:
                     answer = _pickled(_serve_one(envs, *request), pickle.dumps)
                 except AllweatherError as error:

@@ -60,6 +60,18 @@ class StudentNet(nn.Module):
         features = self.trunk(self.encoder(x).flatten(1))
         return self.action(features).float().tanh(), self.state(features).float()
 
+    def act_singly(self, frames: Sequence[np.ndarray]) -> Tensor:
+        """Maps T of (B, H, W, 3) frames to the actions that `forward` gives each row on its own.
+
+        The rows go through one layer at a time, while its weights are in the cache.
+        """
+        planes = [frame[..., colour] for frame in frames for colour in range(3)]
+        x = channels_first(torch.from_numpy(np.stack(planes, axis=-1))).div_(255)
+        for layer in (*self.encoder, nn.Flatten(), *self.trunk, self.action, torch.tanh):
+            is_exact = isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | nn.ReLU | nn.Flatten)
+            x = layer(x) if is_exact else torch.cat([layer(row) for row in x.split(1)])
+        return x
+
 
 def jitter(frames: Tensor, strength: float) -> Tensor:
     """Softens, tints, speckles and trims each of (B, T, H, W, 3) uint8 frames a little.
@@ -103,8 +115,9 @@ class StudentPolicy(Policy):
         check_frame_size(obs, self.spec)
         frame = torch.from_numpy(obs.copy()).to(self.net.action.weight.device)
         stack = [*state[1:], frame] if state else [frame] * self.spec.stack
-        parts = torch.stack(stack, dim=1).split(1 if self.singly else len(obs))
-        return torch.cat([self.net(part)[0] for part in parts]).cpu().numpy(), stack
+        if self.singly:
+            return self.net.act_singly([frame.numpy() for frame in stack]).numpy(), stack
+        return self.net(torch.stack(stack, dim=1))[0].cpu().numpy(), stack
 
     @classmethod
     def load(cls, weights: Weights, device: torch.device) -> "StudentPolicy":

@@ -91,7 +91,7 @@ class Context:
         module: Any = importlib.import_module(f"mujoco.{self._backend}")
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._survives_fork = True
+        self.survives_fork = True
         # It lives as long as the process. Freeing it at exit would race other libraries that
         # shut the display down, and print a traceback.
         lasting = type("GLContext", (module.GLContext,), {"free": lambda self: None})
@@ -103,11 +103,11 @@ class Context:
         except Exception as error:  # noqa: BLE001 (each backend has error types of its own)
             raise _failed(self._backend, error) from None
         self.software = any(word in self.renderer for word in ("llvmpipe", "softpipe", "Software"))
-        self._survives_fork = self.software and os.environ["LP_NUM_THREADS"] == "0"
+        self.survives_fork = self.software and os.environ["LP_NUM_THREADS"] == "0"
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Runs `function(*args)` with this context current."""
-        if os.getpid() != self._pid and not self._survives_fork:
+        if os.getpid() != self._pid and not self.survives_fork:
             raise AllweatherError(
                 "This worker was forked after its parent had rendered, and this OpenGL driver "
                 "would hang in it. Start workers by spawning: AsyncVectorEnv(..., context='spawn')."
@@ -122,6 +122,11 @@ class Context:
 def context() -> Context:
     """Returns the process's context, which is made on first use."""
     return Context()
+
+
+def draws_after_fork() -> bool:
+    """Whether this process has drawn, in a context that a copy of it could go on with."""
+    return bool(context.cache_info().currsize) and context().survives_fork
 
 
 def describe_gl() -> str:

@@ -99,7 +99,8 @@ def bench(
     elif operators:
         parts = peer_timings(ms)
     elif workers:
-        parts = command_timings(device)
+        # They show their own progress. Beside a bar's thread, their workers could not be forked.
+        parts = [iter(list(part)) for part in command_timings(device)]
     else:
         frames = _poses()
         parts = [_rendering(ms), _stepping(ms)]
