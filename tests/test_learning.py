@@ -71,11 +71,11 @@ def test_a_guided_belief_learns_among_distractors_and_leaves_them_to_the_noise(s
     ("task", "least"),
     [
         ("cartpole-swingup", 830),
-        ("finger-spin", 620),
+        ("finger-spin", 890),
         ("finger-turn-hard", 790),
         ("hopper-stand", 880),
         ("hopper-hop", 140),
-        ("cheetah-run", 610),
+        ("cheetah-run", 660),
         ("walker-walk", 880),
         ("walker-run", 660),
         ("walker-stand", 890),
