@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -18,7 +19,8 @@ QUICK = {"small/table-2", "belief/table-3"}
 
 @functools.cache
 def plan(name):
-    return aw.sweep(FOLDER / f"{name}.toml", dry_run=True, out="nowhere")
+    with mock.patch("allweather.agents.ftr.require"):  # only `make test-slow` installs SAM 2
+        return aw.sweep(FOLDER / f"{name}.toml", dry_run=True, out="nowhere")
 
 
 def marks(name):
