@@ -93,7 +93,6 @@ def channels_last(net: Net, device: torch.device) -> Net:
 
 
 @functools.cache
-@functools.cache
 def make_fork_safe() -> None:
     """Gives forked workers one PyTorch thread. With more they hang on their parent's pool."""
     if hasattr(os, "register_at_fork"):

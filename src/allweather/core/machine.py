@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import math
 import os
@@ -117,6 +118,7 @@ def seconds_per_call(function: Callable[[], object], budget: float) -> float:
     return statistics.median(times)
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Has glibc reuse freed blocks, so that each step does not page its arrays in anew."""
     if platform.libc_ver()[0] == "glibc":

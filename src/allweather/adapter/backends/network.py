@@ -21,12 +21,7 @@ from allweather.adapter.models.generic import GENERIC_MODELS, Generic, GenericSh
 from allweather.adapter.models.mender import Memory, Mender, MenderShape
 from allweather.adapter.models.monitor import Monitor
 from allweather.compute.acceleration import Graphed
-from allweather.compute.devices import (
-    autocast,
-    channels_last,
-    make_fork_safe,
-    pick_device,
-)
+from allweather.compute.devices import autocast, channels_last, make_fork_safe, pick_device
 from allweather.compute.weights import Weights
 from allweather.core.errors import InputError
 from allweather.core.machine import keep_freed_memory

@@ -14,12 +14,7 @@ from allweather.adapter.models.aco_moe import AcoMoe
 from allweather.adapter.models.frozen import Frozen
 from allweather.adapter.runtime import Adapter
 from allweather.compute.acceleration import Acceleration, Graphed
-from allweather.compute.devices import (
-    autocast,
-    describe_device,
-    pick_device,
-    tuned,
-)
+from allweather.compute.devices import autocast, describe_device, pick_device, tuned
 from allweather.core.errors import InputError, check_range
 from allweather.core.machine import keep_freed_memory, peak_memory, seconds_per_call
 from allweather.core.progress import progress
