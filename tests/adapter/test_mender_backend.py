@@ -9,7 +9,7 @@ import torch
 import allweather as aw
 from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import from_unit, to_unit
-from allweather.adapter.models.frozen_mender import sparse_resample
+from allweather.adapter.models.frozen_mender import paired_unshuffle, sparse_resample
 from allweather.adapter.models.mender import resample
 from allweather.compute.weights import Weights
 from allweather.media.frames import to_frames, to_tensor
@@ -59,6 +59,14 @@ def test_results_do_not_depend_on_the_batch(size, mender_file):
 def test_sparse_resampling_is_the_plain_one(size):
     x = to_unit(to_tensor(noise(2, 12, 20)))
     torch.testing.assert_close(sparse_resample(x, size), resample(x, size))
+
+
+@pytest.mark.parametrize("shape", [(1, 15, 2, 2), (3, 15, 6, 10), (2, 1, 8, 2)])
+def test_unshuffling_in_pairs_is_the_plain_one(shape):
+    x = torch.arange(float(np.prod(shape))).view(shape)
+    ours = paired_unshuffle(x)
+    assert torch.equal(ours, torch.nn.functional.pixel_unshuffle(x, 2))
+    assert ours.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_it_is_scaled_only_when_asked_and_never_tiled(mender_file, caplog):

@@ -150,7 +150,7 @@ class Lives(gym.Wrapper):
         return obs, reward, is_over or self.is_lost, truncated, info
 
 
-def test_a_lost_life_starts_a_scored_stream_anew_as_it_does_a_deployed_one(adapter, monkeypatch):
+def test_a_lost_life_starts_a_scored_stream_anew_as_it_does_a_deployed_one(adapter, monkeypatch, tmp_path):
     def factory():
         return Lives(Monitor(Slides(CLIP)))
 
@@ -158,7 +158,7 @@ def test_a_lost_life_starts_a_scored_stream_anew_as_it_does_a_deployed_one(adapt
     deployed = play(env, 2)[:-1] + play(env, 2)[:-1]
     assert_array_equal(deployed, looped(adapter, CLIP[:2], CLIP[3:5]))
     seen = []
-    options = {"suites": [], "episodes": 1, "video": False}
+    options = {"suites": [], "episodes": 1, "video": False, "out": tmp_path / "out"}
     aw.evaluate(factory, lambda obs: seen.append(obs) or 0, adapter, **options)
     assert np.array(deployed).tobytes() in np.array(seen).tobytes()
 

@@ -18,7 +18,7 @@ def freeze_for_cpu(net: Mender) -> Mender:
     net = copy.deepcopy(net).eval()
     fold_batch_norms(net)
     channels_last(net, torch.device("cpu")).requires_grad_(False)
-    net.resample = sparse_resample
+    net.resample, net.unshuffle = sparse_resample, paired_unshuffle
     net.add_module("head", nn.Sequential(net.head))
     if net.detail:
         net.add_module("detail", _FrozenDetail(net.detail))
@@ -28,6 +28,15 @@ def freeze_for_cpu(net: Mender) -> Mender:
             if isinstance(child, nn.Linear):
                 module.add_module(name, _RowwiseLinear(child))
     return net
+
+
+def paired_unshuffle(x: Tensor) -> Tensor:
+    """`unshuffle` in one pass, which moves two neighbouring float32 values as one word."""
+    pairs = x.float().contiguous().view(torch.int64)
+    blocks = torch.empty(len(x), x.shape[2] // 2, x.shape[3] // 2, x.shape[1], 2, dtype=torch.int64)
+    for row in range(2):
+        blocks[..., row] = pairs[:, :, row::2].permute(0, 2, 3, 1)
+    return blocks.flatten(3).view(torch.float32).permute(0, 3, 1, 2)
 
 
 def sparse_resample(x: Tensor, size: tuple[int, ...]) -> Tensor:

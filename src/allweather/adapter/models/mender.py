@@ -101,7 +101,9 @@ class Mender(nn.Module):
         super().__init__()
         self.shape = shape
         self.monitor: nn.Module | None = None
-        self.resample: Callable[..., Tensor] = resample  # a frozen copy has a quicker one
+        # A frozen copy has quicker ones.
+        self.resample: Callable[..., Tensor] = resample
+        self.unshuffle: Callable[..., Tensor] = unshuffle
         widths = shape.widths
         pairs = itertools.pairwise((4 * _INPUTS, *widths))
         self.encoder = nn.ModuleList(block(a, b) for a, b in pairs)
@@ -190,7 +192,7 @@ class Mender(nn.Module):
 
     def _unet(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the first level's features, a code of the whole frame, and the bottleneck."""
-        h = F.pixel_unshuffle(inputs, 2).contiguous(memory_format=torch.channels_last)
+        h = self.unshuffle(inputs)
         levels: list[Tensor] = []
         for stage in self.encoder:
             h = stage(F.max_pool2d(h, 2, ceil_mode=True) if levels else h)
@@ -243,6 +245,11 @@ def _repair(restored: Tensor, mask_logit: Tensor) -> Repair:
 def _sigmoid(x: Tensor) -> Tensor:
     """PyTorch's own rounds a tensor's last values otherwise, so they would depend on the batch."""
     return (x / 2).tanh() / 2 + 0.5
+
+
+def unshuffle(x: Tensor) -> Tensor:
+    """Turns blocks of 2×2 pixels into channels, which lie last in memory."""
+    return F.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
 
 
 def resample(x: Tensor, size: tuple[int, ...]) -> Tensor:
