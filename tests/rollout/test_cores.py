@@ -67,6 +67,26 @@ def test_copies_of_the_process_give_the_same_episodes(tmp_path):
     np.testing.assert_equal(*(list(EpisodeFile(tmp_path / f"{n}.h5").read()) for n in (0, 2)))
 
 
+YIELDING = """
+import os, gymnasium as gym
+from allweather.rollout.workers import Workers
+class Teller(gym.Env):
+    observation_space = action_space = None
+    def reset(self, seed):
+        return os.getsid(0), os.getpgid(0) == os.getpid(), os.nice(0)
+for fork in (True, False):
+    workers = Workers(1, fork=fork)
+    with workers.open([Teller]) as (env,):
+        assert env.reset() == (os.getsid(0), True, min(os.nice(0) + 5, 19))
+    workers.close()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_workers_give_way_within_our_session_and_out_of_reach_of_ctrl_c():
+    subprocess.run([sys.executable, "-c", YIELDING], check=True, timeout=100)
+
+
 def test_the_shipped_networks_give_the_same_on_any_number_of_threads(walker_frames):
     adapter, policy = aw.Adapter.load("dmc"), aw.load_policy("reference", task="walker-walk")
     threads, results = torch.get_num_threads(), []
@@ -132,21 +152,23 @@ def test_batches_run_ahead_and_come_in_order():
 
 
 @pytest.mark.parametrize(
-    ("task", "step_seconds", "steps", "share", "expected"),
+    ("task", "step_seconds", "steps", "share", "forks", "expected"),
     [
-        ("toy-dot", 0.002, 10_000, "4", 4),
-        ("toy-dot", 0.002, 2000, "4", 0),  # over before they would have started
-        ("toy-dot", 0.0001, 10**6, "4", 0),  # quicker done than passed on
-        ("toy-dot", 0.002, 10_000, "1", 0),  # one of a sweep's jobs
-        (lamp(lambda: 1), 0.002, 10_000, "4", 0),
+        ("toy-dot", 0.002, 10_000, "4", False, 4),
+        ("toy-dot", 0.002, 2000, "4", False, 0),  # over before they would have started
+        ("toy-dot", 0.002, 2000, "4", True, 4),
+        ("toy-dot", 0.0001, 10**6, "4", True, 0),  # quicker done than passed on
+        ("toy-dot", 0.002, 10_000, "1", True, 0),  # one of a sweep's jobs
+        (lamp(lambda: 1), 0.002, 10_000, "4", False, 0),
     ],
 )
 def test_by_default_workers_start_where_they_pay(
-    task, step_seconds, steps, share, expected, monkeypatch
+    task, step_seconds, steps, share, forks, expected, monkeypatch
 ):
     counts = []
     monkeypatch.setenv("ALLWEATHER_CORES", share)
     monkeypatch.setattr(cores, "MAX_WORKERS", 16)
+    monkeypatch.setattr(cores, "_suits_forks", lambda *_: forks)
     monkeypatch.setattr(cores, "memory_limit", lambda: 2**40)
     monkeypatch.setattr(cores, "_step_seconds", lambda *_: step_seconds)
     monkeypatch.setattr(cores, "_start", lambda _, __, count, ___: counts.append(count) or Cores())

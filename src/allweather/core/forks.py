@@ -45,7 +45,7 @@ def _live(main: Callable[[], None], stdin: int, stdout: int) -> NoReturn:
     """Never returns into the parent's code, nor cleans up what is the parent's."""
     try:
         gc.freeze()
-        os.setsid()  # Ctrl-C is for the parent, which then ends its children
+        os.setpgid(0, 0)  # Ctrl-C is for the parent, which then ends its children
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for number in filter(lambda n: callable(signal.getsignal(n)), signal.valid_signals()):
             signal.signal(number, signal.SIG_DFL)

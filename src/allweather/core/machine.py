@@ -20,6 +20,7 @@ from typing import IO, Any
 from allweather.core.errors import InputError
 
 CORES = "ALLWEATHER_CORES"
+NICENESS = 5  # any more, and workers starve on a busy machine
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 # A process of its own waits for the parent's end, since a child that hangs in C runs no thread.
@@ -137,8 +138,24 @@ def widen_pipe(pipe: IO[bytes]) -> None:
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
+def give_way() -> None:
+    """Lets the parent of this child, which is in the same session, have a core first.
+
+    Linux shares cores out among sessions before it looks at priorities.
+    """
+    if sys.platform != "win32":
+        os.nice(NICENESS)
+        # The terminal is not this process group's, and to touch it must not stop the process.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+
+
 def start_python(
-    main: Callable[[], None], variables: Mapping[str, str], grace: float = 0, **streams: Any
+    main: Callable[[], None],
+    variables: Mapping[str, str],
+    grace: float = 0,
+    same_session: bool = False,
+    **streams: Any,
 ) -> Any:
     """Runs a module's function in a fresh interpreter, which reads a pipe. Returns its `Popen`.
 
@@ -150,7 +167,9 @@ def start_python(
         [sys.executable, "-u", "-c", f"{code}; {main.__name__}()", *map(str, sys.path), ""],
         stdin=subprocess.PIPE,
         env={**os.environ, **variables},
-        start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
+        # Ctrl-C is for the parent, which then ends its children.
+        start_new_session=not same_session,
+        process_group=0 if same_session else None,
         **streams,
     )
     guard = subprocess.Popen(

@@ -61,7 +61,8 @@ def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Joins rows of pictures into one, whose sides are even, as video codecs need."""
     tops = np.cumsum([0, *(max(p.shape[0] for p in row) + _GAP for row in rows)])
     width = _GAP + max(sum(p.shape[1] + _GAP for p in row) for row in rows)
-    sheet = np.full((tops[-1] + tops[-1] % 2, width + width % 2, 3), _PAPER, np.uint8)
+    line = np.full((1, width + width % 2, 3), _PAPER, np.uint8)
+    sheet = line.repeat(tops[-1] + tops[-1] % 2, 0)  # filling an axis of three is slow
     for top, row in zip(tops, rows, strict=False):
         left = _GAP
         for picture in row:

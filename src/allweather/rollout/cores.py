@@ -39,8 +39,8 @@ WorkerCount = Annotated[int, Interval(ge=0, le=64)]
 
 MAX_WORKERS = 16  # by default
 WORKER_BYTES = 2**30
-# A fresh worker takes seconds to start, and a tenth of a millisecond to pass a step on.
-MIN_SECONDS, MIN_STEP_SECONDS = 6.0, 0.0004
+# A worker passes a step on in 0.1 ms, and takes seconds to start unless it is forked.
+MIN_STEP_SECONDS, MIN_SECONDS, MIN_SECONDS_IF_FORKED = 0.0004, 6.0, 1.5
 _END = object()
 
 
@@ -138,7 +138,8 @@ def _worth_starting(task: Task, configs: Sequence[EnvConfig], envs: int, steps: 
     if count < 2 or has_own_code or task.unseeded or steps < 1000:
         return 0
     seconds = _step_seconds(task, configs[-1])
-    return int(count) if seconds > max(MIN_STEP_SECONDS, MIN_SECONDS / steps) else 0
+    least = MIN_SECONDS_IF_FORKED if _suits_forks(task, configs) else MIN_SECONDS
+    return int(count) if seconds > max(MIN_STEP_SECONDS, least / steps) else 0
 
 
 def _step_seconds(task: Task, config: EnvConfig) -> float:

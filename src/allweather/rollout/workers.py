@@ -19,7 +19,13 @@ import gymnasium as gym
 
 from allweather.core.errors import AllweatherError, InputError
 from allweather.core.forks import Fork
-from allweather.core.machine import keep_freed_memory, kill_group, start_python, widen_pipe
+from allweather.core.machine import (
+    give_way,
+    keep_freed_memory,
+    kill_group,
+    start_python,
+    widen_pipe,
+)
 from allweather.envs.registry import SIMULATORS
 
 _SECONDS_TO_EXIT = 3
@@ -180,7 +186,9 @@ def open_envs(make_env: MakeEnv, count: int, workers: int) -> Iterator[list[gym.
 
 def _spawn() -> Any:
     variables = {"OMP_NUM_THREADS": "1"}
-    return start_python(serve, variables, _SECONDS_TO_OUTLIVE, stdout=subprocess.PIPE)
+    return start_python(
+        serve, variables, _SECONDS_TO_OUTLIVE, same_session=True, stdout=subprocess.PIPE
+    )
 
 
 def serve() -> None:
@@ -188,6 +196,7 @@ def serve() -> None:
     requests, replies = os.fdopen(0, "rb", closefd=False), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not land among the replies
     envs: dict[int, gym.Env] = {}
+    give_way()  # every worker waits for the networks
     keep_freed_memory()
     gc.set_threshold(50_000)  # which takes a sixth off its imports
     with contextlib.suppress(EOFError, BrokenPipeError):

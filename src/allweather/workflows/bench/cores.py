@@ -18,14 +18,21 @@ STEPS = 500  # in an episode
 FRAMES = 5000
 
 
-def command_timings(device: str) -> list[Iterator[Timing]]:
-    """Each includes the start of the workers, the checks and the report."""
+def timed_commands(device: str) -> dict[str, tuple[Callable[..., object], int]]:
+    """By name, each command and its frames. It first loads what only a first run would wait for."""
     scoring = functools.partial(evaluate, TASK, "reference", video=False, device=device)
-    commands: dict[str, tuple[Callable[..., object], int]] = {
+    with tempfile.TemporaryDirectory() as folder:
+        scoring(suites=["clean"], episodes=1, workers=0, out=Path(folder, "out"))
+    return {
         "evaluate": (functools.partial(scoring, episodes=20), 2 * 20 * STEPS),
         "evaluate, with dmc": (functools.partial(scoring, "dmc", episodes=10), 4 * 10 * STEPS),
         "collect": (functools.partial(collect, TASK, "reference", frames=FRAMES), FRAMES),
     }
+
+
+def command_timings(device: str) -> list[Iterator[Timing]]:
+    """Each includes the start of the workers, the checks and the report."""
+    commands = timed_commands(device)
     return [_ceiling(), *(_both_ways(name, *command) for name, command in commands.items())]
 
 
