@@ -150,7 +150,9 @@ class Lives(gym.Wrapper):
         return obs, reward, is_over or self.is_lost, truncated, info
 
 
-def test_a_lost_life_starts_a_scored_stream_anew_as_it_does_a_deployed_one(adapter, monkeypatch, tmp_path):
+def test_a_lost_life_starts_a_scored_stream_anew_as_it_does_a_deployed_one(
+    adapter, monkeypatch, tmp_path
+):
     def factory():
         return Lives(Monitor(Slides(CLIP)))
 
