@@ -1,4 +1,4 @@
-"""Fits the adapter `dmc`, going on from the weights of 0.1.0's, which is ACO-MoE.
+"""Fits the adapter `dmc`, going on from an ACO-MoE such as 0.1.0's, or from an earlier such fit.
 
     python scripts/fit_dmc.py tests/release/dmc.safetensors data runs/dmc --others others.h5
 
@@ -12,12 +12,14 @@ import logging
 import shlex
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import Repair, from_unit
 from allweather.adapter.models.mender import Memory, Mended, Mender, MenderShape
 from allweather.adapter.runtime import FILE_NAME, load_weights
@@ -34,15 +36,14 @@ from allweather.fitting.batches import CLEAN, build_mix, split_stills
 from allweather.fitting.data import Frames, load_split, open_files, task_names
 from allweather.fitting.loop import train
 from allweather.fitting.mending import MenderFit
-from allweather.fitting.recipe import describe_recipe, resolve_recipe
+from allweather.fitting.recipe import Recipe, describe_recipe, resolve_recipe
 from allweather.fitting.streams import Step, Streams
 from allweather.policies.load import load_policy
 
-CPU, SEED, SIDE = torch.device("cpu"), 0, 84
+CPU, SIDE = torch.device("cpu"), 84
 SHAPE = MenderShape((32, 48, 64, 96), SIDE, detail=0, masks=True)
 SETTINGS = {"widths": SHAPE.widths, "side": SIDE, "detail": 0, "batch_size": 16, "rate": 0.008}
 SETTINGS |= {"foreground_weight": 3, "severity_spread": 0.4, "from_zero_share": 0.1}
-RECIPE = resolve_recipe("compact", SETTINGS)
 # Each suite's share of its own frames. The rest are clean.
 SHARES = {"vdcs": 0.2, "vdcs+vdcs": 0.05, "motion_blur@0.38": 0.2, "jpeg": 0.04, "color-hard": 0.04}
 SHARES |= {"video-easy": 0.03, "video-hard": 0.04, "video-hard+vdcs": 0.06, "storm": 0.3}
@@ -51,9 +52,17 @@ POLICY_WEIGHT, RED_WEIGHT, FOREIGN_WEIGHT = 12.0, 1500.0, 4.0
 SIZE_CLUES = slice(11, 14)  # among a Mender's inputs
 
 
-def transplant(source: str) -> Mender:
+def starting_net(weights: Weights) -> Mender:
+    net = load_net(weights)
+    if not isinstance(net, Mender):
+        return transplant(weights.tensors)
+    net.monitor = None
+    return net
+
+
+def transplant(old: Mapping[str, Tensor]) -> Mender:
     """Returns a Mender that gives the frames of an ACO-MoE of the same widths."""
-    old, net = load_weights(source).tensors, Mender(SHAPE)
+    net = Mender(SHAPE)
     new, decoder = net.state_dict(), "experts.0.decoders.0."
     for name, tensor in old.items():
         name = name.replace(f"{decoder}blocks", "decoder")
@@ -143,12 +152,14 @@ class DmcFit(MenderFit):
 
     checks = (0.3, 1.0)
 
-    def __init__(self, net: Mender, files: list[EpisodeFile], others: Frames) -> None:
-        frames, held_out = load_split(files, SEED)
+    def __init__(
+        self, net: Mender, recipe: Recipe, seed: int, files: list[EpisodeFile], others: Frames
+    ) -> None:
+        frames, held_out = load_split(files, seed)
         stills = load_backgrounds(others)
         mix = build_mix(list(SHARES))
         super().__init__(
-            net, RECIPE, mix, [frames], [held_out], SEED, CPU, "foreground", (stills, stills)
+            net, recipe, mix, [frames], [held_out], seed, CPU, "foreground", (stills, stills)
         )
         ignore_size_clues(self.net)
         shares = list(SHARES.values())
@@ -159,11 +170,11 @@ class DmcFit(MenderFit):
         self._policy_loss = PolicyLoss(frames, task_names(files))
         settings = {"augment": True, "foreground_share": 0, "severity_spread": 0.4}
         self._other_mix = build_mix(["vdcs"])
-        recipe = resolve_recipe("compact", settings)
-        self.others = Streams(others, self._other_mix, recipe, SHAPE, OTHERS_PER_BATCH, CPU)
+        varied = resolve_recipe("compact", settings)
+        self.others = Streams(others, self._other_mix, varied, SHAPE, OTHERS_PER_BATCH, CPU)
 
     def update(self, step: int, progress: float) -> Tensor:
-        rng, (streams,) = derive_rng(SEED, "batch", step), self._streams
+        rng, (streams,) = derive_rng(self.seed, "batch", step), self._streams
         own = streams.step(self._shares, rng, self._stills)
         other = self.others.step([4 if one == CLEAN else 1 for one in self._other_mix], rng)
         memory = Memory(*map(torch.cat, zip(own.memory, other.memory, strict=True)))
@@ -216,21 +227,24 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--others", type=Path, required=True)
-    parser.add_argument("--minutes", type=float, default=58)
+    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     COMMAND.set(shlex.join(["python", *sys.argv]))
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     started, files = time.monotonic(), open_files(sorted(args.data.glob("*.h5")))
     facts = provenance(
-        describe_device(CPU), seed=SEED, data=[f.header["provenance"] for f in files]
+        describe_device(CPU), seed=args.seed, data=[f.header["provenance"] for f in files]
     )
-    facts["init"] = load_weights(args.old).provenance
-    torch.manual_seed(SEED)
+    old = load_weights(args.old)
+    facts["init"] = old.provenance
+    recipe = resolve_recipe("compact", SETTINGS | {"steps": args.steps})
+    torch.manual_seed(args.seed)
     keep_freed_memory()
     others = load_others(args.others)
-    fit = DmcFit(transplant(args.old), files, others)
-    with open_run(args.out, "fit", describe_recipe(RECIPE), facts, (FILE_NAME,)) as folder:
-        counters = train(fit, folder, args.minutes, started)
+    fit = DmcFit(starting_net(old), recipe, args.seed, files, others)
+    with open_run(args.out, "fit", describe_recipe(recipe), facts, (FILE_NAME,)) as folder:
+        counters = train(fit, folder, None, started)
         fit.net.monitor = fit.train_monitor(counters.updates)
         config = fit.describe() | {"size": (SIDE, SIDE), "output": "foreground", "masks": True}
         config |= {"tasks": task_names(files), "scenes": ["full", "foreground"]}
