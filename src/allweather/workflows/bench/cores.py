@@ -19,7 +19,7 @@ FRAMES = 5000
 
 
 def timed_commands(device: str) -> dict[str, tuple[Callable[..., object], int]]:
-    """By name, each command and its frames. It first loads what only a first run would wait for."""
+    """Returns each command and its frames by name, after a short run that loads what they need."""
     scoring = functools.partial(evaluate, TASK, "reference", video=False, device=device)
     with tempfile.TemporaryDirectory() as folder:
         scoring(suites=["clean"], episodes=1, workers=0, out=Path(folder, "out"))
