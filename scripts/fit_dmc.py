@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from allweather.adapter.backends.network import load_net
 from allweather.adapter.models.aco_moe import Repair, from_unit
 from allweather.adapter.models.mender import Memory, Mended, Mender, MenderShape
 from allweather.adapter.runtime import FILE_NAME, load_weights
@@ -36,7 +35,7 @@ from allweather.fitting.batches import CLEAN, build_mix, split_stills
 from allweather.fitting.data import Frames, load_split, open_files, task_names
 from allweather.fitting.loop import train
 from allweather.fitting.mending import MenderFit
-from allweather.fitting.recipe import Recipe, describe_recipe, resolve_recipe
+from allweather.fitting.recipe import Recipe, describe_recipe, load_plain, resolve_recipe
 from allweather.fitting.streams import Step, Streams
 from allweather.policies.load import load_policy
 
@@ -50,14 +49,6 @@ SHARES |= {"video-easy": 0.03, "video-hard": 0.04, "video-hard+vdcs": 0.06, "sto
 OTHERS_PER_BATCH = 3
 POLICY_WEIGHT, RED_WEIGHT, FOREIGN_WEIGHT = 12.0, 1500.0, 4.0
 SIZE_CLUES = slice(11, 14)  # among a Mender's inputs
-
-
-def starting_net(weights: Weights) -> Mender:
-    net = load_net(weights)
-    if not isinstance(net, Mender):
-        return transplant(weights.tensors)
-    net.monitor = None
-    return net
 
 
 def transplant(old: Mapping[str, Tensor]) -> Mender:
@@ -236,13 +227,14 @@ def main() -> None:
     facts = provenance(
         describe_device(CPU), seed=args.seed, data=[f.header["provenance"] for f in files]
     )
-    old = load_weights(args.old)
-    facts["init"] = old.provenance
+    facts["init"] = load_weights(args.old).provenance
     recipe = resolve_recipe("compact", SETTINGS | {"steps": args.steps})
     torch.manual_seed(args.seed)
     keep_freed_memory()
     others = load_others(args.others)
-    fit = DmcFit(starting_net(old), recipe, args.seed, files, others)
+    old = load_plain(args.old)
+    net = old if isinstance(old, Mender) else transplant(old.state_dict())
+    fit = DmcFit(net, recipe, args.seed, files, others)
     with open_run(args.out, "fit", describe_recipe(recipe), facts, (FILE_NAME,)) as folder:
         counters = train(fit, folder, None, started)
         fit.net.monitor = fit.train_monitor(counters.updates)

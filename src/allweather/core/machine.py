@@ -20,7 +20,7 @@ from typing import IO, Any
 from allweather.core.errors import InputError
 
 CORES = "ALLWEATHER_CORES"
-NICENESS = 5  # any more, and workers starve on a busy machine
+NICENESS = 5  # more would gain little, and leave workers less of a busy machine
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 # A process of its own waits for the parent's end, since a child that hangs in C runs no thread.

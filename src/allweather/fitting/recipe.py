@@ -240,7 +240,7 @@ def resolve_recipe(preset: str, settings: Mapping[str, Any]) -> Recipe:
     """Returns a preset with `settings` changed, and with the shape of its `init` if it has one."""
     recipe = resolve_preset(PRESETS, choose_preset(preset, settings), settings)
     if recipe.specialist:
-        specialist = _load_plain(recipe.specialist)
+        specialist = load_plain(recipe.specialist)
         if not isinstance(specialist, AcoMoe) or len(specialist.experts) > 1:
             raise InputError(
                 f"The specialist {recipe.specialist} must be ACO-MoE with one expert. Fit it with "
@@ -283,7 +283,7 @@ def _foreign_settings(recipe: Recipe) -> tuple[str, ...]:
 
 
 def _shape_of(source: str) -> dict[str, Any]:
-    shape = dict(vars(_load_plain(source).shape))
+    shape = dict(vars(load_plain(source).shape))
     shape.pop("masks", None)
     return shape | {"model": load_weights(source).config.get("model", "moe")}
 
@@ -293,7 +293,7 @@ def build_generic(recipe: Recipe, seed: int) -> Generic:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         if recipe.init:
-            return _load_plain(recipe.init)
+            return load_plain(recipe.init)
         return Generic(recipe.model, GenericShape(recipe.width, recipe.blocks))
 
 
@@ -304,7 +304,7 @@ def build_mender(recipe: Recipe, seed: int, size: Sequence[int], masks: bool) ->
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         net = Mender(MenderShape(recipe.widths, side, recipe.detail, masks))
     if recipe.init:
-        net.load_state_dict(_load_plain(recipe.init).state_dict())
+        net.load_state_dict(load_plain(recipe.init).state_dict())
         net.forget_foreign()
     return net
 
@@ -314,12 +314,12 @@ def build_net(recipe: Recipe, seed: int, num_tasks: int) -> AcoMoe:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         if recipe.init:
-            return _load_plain(recipe.init)
-        specialist = _load_plain(recipe.specialist) if recipe.specialist else None
+            return load_plain(recipe.init)
+        specialist = load_plain(recipe.specialist) if recipe.specialist else None
         return AcoMoe(recipe.architecture, num_tasks if recipe.task_heads else 1, specialist)
 
 
-def _load_plain(source: str) -> Any:
+def load_plain(source: str) -> Any:
     """Loads a trained network to build on. Its monitor would not suit the result."""
     net = load_net(load_weights(source))
     if isinstance(net, AcoMoe) and (net.mask_heads > 1 or net.specialist):
