@@ -128,7 +128,7 @@ def test_a_blind_teacher_ignores_those_parts_of_the_state(tmp_path):
         aw.train("distill", "toy-dot", tmp_path / "b", teacher_mirror=[6], **options)
 
 
-@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("count", [1, 7, 20])
 def test_acting_singly_gives_each_episode_the_action_that_it_has_alone(count):
     net = aw.load_policy("reference", task="walker-walk").net
     frames = torch.randint(256, (count, 3, 84, 84, 3), dtype=torch.uint8)

@@ -22,7 +22,8 @@ from allweather.evaluation import clips, latency
 from allweather.evaluation.film import Film, shoot, side_by_side
 from allweather.evaluation.protocol import plan_protocol
 from allweather.reporting import evaluation_faults as faults
-from allweather.reporting.evaluation_page import describe_latency, playback
+from allweather.reporting.evaluation_clips import playback
+from allweather.reporting.evaluation_page import describe_latency
 
 
 class Lamp(gym.Env):

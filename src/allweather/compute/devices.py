@@ -80,6 +80,12 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def has_onednn() -> bool:
+    """Whether this CPU convolves with oneDNN's x86 kernels, which round alike in any batch."""
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
 def autocast(device: torch.device) -> torch.autocast:
     """Runs a block in bfloat16 where that is faster. CUDA graphs need the cast cache off."""
     return torch.autocast(

@@ -94,10 +94,13 @@ class Filming:
             self._held[key] = whole.film(episode)
         if key[0] in self._deployed:
             self._worst = min(self._worst or key, key, key=self._rank)
-        if key == self._worst:
-            for condition in compared(self._protocol, key[0].suite).values():
-                if film := self._held.get((condition, key[1])):
-                    film.save(self._path((condition, key[1]), None), still=not self._video)
+
+    def save_worst(self, condition: Condition, numbers: Sequence[int]) -> None:
+        """Saves the films of the worst episode so far, if it is of this batch, which has ended."""
+        if self._worst and self._worst[0] == condition and (number := self._worst[1]) in numbers:
+            for beside in compared(self._protocol, condition.suite).values():
+                if film := self._held.get((beside, number)):
+                    film.save(self._path((beside, number), None), still=not self._video)
 
     def clips(self) -> list[Clip]:
         """Lists the clips, the worst episode last. Shoots missing films, and removes spare ones."""

@@ -128,6 +128,7 @@ class Runs:
                 for episode, recorders in episodes:
                     self._keep((condition, numbers[episode.index]), episode, recorders)
                     bar.advance(max_steps - episode.length)
+                self._filming.save_worst(condition, numbers)
 
     def _play(
         self, condition: Condition, numbers: list[int], cores: Cores, on_step: Callable[[int], None]

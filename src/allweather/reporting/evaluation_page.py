@@ -1,28 +1,21 @@
 """An evaluation's stored files as `report.html`."""
 
-import math
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from allweather.core.progress import progress
-from allweather.evaluation.film import WIDTH, Film, side_by_side
 from allweather.evaluation.intervals import Estimate
 from allweather.evaluation.latency import Latency
 from allweather.evaluation.outcome import Evaluation
-from allweather.evaluation.results import FILMS
 from allweather.evaluation.statistics import Score
 from allweather.evaluation.verdict import format_interval, measure, number_style
-from allweather.media.panels import write_clip, write_picture
-from allweather.reporting.evaluation_charts import confidence_chart, returns_chart, sweep_chart
+from allweather.reporting.evaluation_charts import returns_chart, sweep_chart
+from allweather.reporting.evaluation_clips import drawing
 from allweather.reporting.evaluation_faults import rank_suites, rank_sweeps, rank_within_suites
-from allweather.reporting.pages import embed, write_page
+from allweather.reporting.pages import write_page
 from allweather.reporting.tables import Entry, Table
 
 _INTERVAL = "95% interval"
-_MAX_FPS = 60  # what a screen shows
-_SLIDES_FPS = 4  # for a film that has lost so many steps that it would be slower
 
 
 def write_evaluation_page(folder: Path) -> Path:
@@ -30,9 +23,13 @@ def write_evaluation_page(folder: Path) -> Path:
     results = Evaluation.read(folder)
     scores, sweeps, design, about = results.scores, results.sweeps, results.design, results.about
     clips = []
-    with progress("Making the report", len(about["clips"])) as bar:
-        for clip in about["clips"]:
-            clips.append(clip | _clip(folder, clip, design.video))
+    with (
+        progress("Making the report", len(about["clips"])) as bar,
+        drawing(folder, about["clips"], design.video) as drawn,
+    ):
+        charts = {"chart": returns_chart(scores), "sweep_chart": sweeps and sweep_chart(sweeps)}
+        for clip in drawn:
+            clips.append(clip)
             bar.advance()
     latency = about["latency"] and Latency(**about["latency"])
     tabled = results.rows[: design.tabled * design.episodes]
@@ -50,12 +47,11 @@ def write_evaluation_page(folder: Path) -> Path:
         latency=latency,
         latency_finding=latency and describe_latency(latency),
         table=folded(scores_table(scores)),
-        chart=returns_chart(scores),
         worst=clips.pop(),
         clips=clips,
         number_style=number_style(scores),
         sweep_table=sweeps and rank_sweeps(sweeps),
-        sweep_chart=sweeps and sweep_chart(sweeps),
+        **charts,
     )
 
 
@@ -117,64 +113,3 @@ def folded(table: Table) -> Table:
 
 def _ms(value: float) -> str:
     return f"{value:.0f} ms" if value >= 10 else f"{value:.2g} ms"
-
-
-class Playback(NamedTuple):
-    """A clip's pictures a second, and how that compares with the environment's time."""
-
-    fps: float
-    text: str
-
-
-def playback(steps_per_second: float | None, stride: int) -> Playback:
-    """Plays one step in every `stride` in real time, unless that cannot be followed.
-
-    >>> playback(500, 1)
-    Playback(fps=50.0, text='10 times slower than real time (500 steps a second)')
-    """
-    if steps_per_second is None:
-        return Playback(20, f"at {20 * stride} steps a second, as the environment gives no rate")
-    fps, rate = steps_per_second / stride, f"real time ({steps_per_second:.4g} steps a second)"
-    if fps > _MAX_FPS:
-        factor = math.ceil(fps / 50)
-        return Playback(fps / factor, f"{factor} times slower than {rate}")
-    if fps < _SLIDES_FPS and stride > 1:
-        factor = math.ceil(_SLIDES_FPS / fps)
-        return Playback(fps * factor, f"{factor} times faster than {rate}")
-    return Playback(fps, f"in {rate}")
-
-
-def _clip(folder: Path, clip: Mapping[str, Any], video: bool) -> dict[str, Any]:
-    """A comparison's pictures stream into the video, and the last is its poster."""
-    films = {title: Film.load(folder / FILMS / name) for title, name in clip["films"].items()}
-    *_, last = films.values()
-    is_worst = "worst" in clip
-    timeline = last if is_worst and video else max(films.values(), key=lambda f: f.steps[-1])
-    steps = timeline.steps.tolist()
-    stride = steps[1] - steps[0]
-    speed = playback(last.fps, stride)
-    views = last.cameras
-    shown = {
-        "steps": steps[-1],
-        "stride": stride,
-        "speed": speed.text,
-        "video": None,
-        "width": WIDTH,
-        "fallbacks": {mode for view in views.values() for mode in view.get("fallback", ()) if mode},
-        "is_preprocessed": bool(last.inputs),
-        "confidence": {
-            camera: confidence_chart(view["confidence"], list(view["corruptions"]))
-            for camera, view in views.items()
-            if "confidence" in view and not is_worst
-        },
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        still, movie = (
-            Path(scratch, "poster.webp" if video else "still.png"),
-            Path(scratch, "a.mp4"),
-        )
-        if video:
-            write_clip(movie, side_by_side(films, steps), speed.fps)
-            shown["video"] = embed(movie)
-        write_picture(still, next(side_by_side(films, steps[-1:])))
-        return shown | {"still": embed(still)}

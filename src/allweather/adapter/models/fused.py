@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from allweather.compute.devices import has_onednn
+
 _MAX_LAYOUTS = 32
 
 
@@ -22,8 +24,7 @@ def fold_batch_norms(net: nn.Module) -> None:
 def fuse_convs(net: nn.Module) -> None:
     """Fuses each run of convolutions and SiLUs in a frozen network, if this processor can."""
     names = "_reorder_convolution_weight", "_convolution_pointwise"
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (on_x86 and all(hasattr(torch.ops.mkldnn, name) for name in names)):
+    if not (has_onednn() and all(hasattr(torch.ops.mkldnn, name) for name in names)):
         return
     for module in list(net.modules()):
         if isinstance(module, nn.Sequential) and isinstance(module[0], nn.Conv2d):

@@ -15,13 +15,15 @@ from allweather.agents.controller import check_frame_size
 from allweather.agents.distill.settings import Settings
 from allweather.agents.distill.teacher import Actor, TeacherPolicy
 from allweather.agents.setup import Setup
-from allweather.compute.devices import autocast, channels_last
+from allweather.compute.devices import autocast, channels_last, has_onednn
 from allweather.compute.optim import ConvOptimizer, warmup_decay
 from allweather.compute.weights import Weights
 from allweather.envs.simulator import Script
 from allweather.media.frames import channels_first
 from allweather.rollout.policy import NoisyPolicy, Policy, PolicySpec, Rngs, ScriptPolicy
 from allweather.rollout.runner import Info
+
+_ONEDNN_ROW = 20_480  # PyTorch convolves a lone row with oneDNN, as a batch, if it has more values
 
 
 class StudentNet(nn.Module):
@@ -68,9 +70,16 @@ class StudentNet(nn.Module):
         planes = [frame[..., colour] for frame in frames for colour in range(3)]
         x = channels_first(torch.from_numpy(np.stack(planes, axis=-1))).div_(255)
         for layer in (*self.encoder, nn.Flatten(), *self.trunk, self.action, torch.tanh):
-            is_exact = isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | nn.ReLU | nn.Flatten)
+            is_exact = _rounds_as_alone(layer, x[0])
             x = layer(x) if is_exact else torch.cat([layer(row) for row in x.split(1)])
         return x
+
+
+def _rounds_as_alone(layer: object, row: Tensor) -> bool:
+    """Whether a layer gives a row in a batch the very values that it gives that row alone."""
+    if isinstance(layer, nn.Conv2d):
+        return has_onednn() and row.numel() > _ONEDNN_ROW
+    return isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | nn.ReLU | nn.Flatten)
 
 
 def jitter(frames: Tensor, strength: float) -> Tensor:
