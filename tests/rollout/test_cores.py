@@ -50,20 +50,22 @@ def test_a_collection_has_the_same_episodes_with_workers(tmp_path):
 
 
 FORKING = """
-import os, allweather as aw
+import os, sys
+from allweather.cli import main
 from allweather.envs.mujoco.gl import draws_after_fork
 forks = []
 os.register_at_fork(before=lambda: forks.append(1))
-for workers in (0, 2):
-    options = {"frames": 160, "episode_steps": 9, "tuples": "video-easy+vdcs", "workers": workers}
-    aw.collect("cartpole-swingup", "reference", f"{workers}.h5", **options)
+for workers in "02":
+    assert main([*sys.argv[1:], "--workers", workers, "--out", f"{workers}.h5"]) == 0
 assert len(forks) == 2 * draws_after_fork()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-def test_copies_of_the_process_give_the_same_episodes(tmp_path):
-    subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, check=True, timeout=200)
+def test_the_command_line_forks_its_workers_which_give_the_same_episodes(tmp_path):
+    command = "collect --task cartpole-swingup --policy reference --frames 160 --episode-steps 9"
+    words = [*command.split(), "--tuples", "video-easy+vdcs"]
+    subprocess.run([sys.executable, "-c", FORKING, *words], cwd=tmp_path, check=True, timeout=200)
     np.testing.assert_equal(*(list(EpisodeFile(tmp_path / f"{n}.h5").read()) for n in (0, 2)))
 
 

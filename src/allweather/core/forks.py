@@ -11,12 +11,15 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
+from allweather.core.interrupts import WATCHER
+
 _PR_SET_PDEATHSIG = 1
 
 
 def can_fork() -> bool:
     """Whether a copy would be sound. A lock that another thread holds would stay held in it."""
-    return sys.platform == "linux" and threading.active_count() == 1
+    threads = [thread for thread in threading.enumerate() if thread.name != WATCHER]
+    return sys.platform == "linux" and len(threads) == 1
 
 
 class Fork:

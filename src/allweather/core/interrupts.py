@@ -18,6 +18,7 @@ from typing import Any
 STATUS = 130
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SECONDS_TO_STOP = 10.0
+WATCHER = "allweather-signals"  # a thread that waits on a socket, and holds no lock
 # Those whose handlers commonly raise. Job schedulers send the user signals.
 _RAISING = [
     n for n in signal.Signals if n.name[3:] in ["INT", "TERM", "HUP", "ALRM", "USR1", "USR2"]
@@ -100,7 +101,7 @@ def _watched() -> Iterator[None]:
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
     ended = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(receiver, ended), daemon=True)
+    watcher = threading.Thread(target=_watch, name=WATCHER, args=(receiver, ended), daemon=True)
     watcher.start()
     previous = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
     try:
