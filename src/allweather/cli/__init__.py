@@ -1,6 +1,7 @@
 """The `allweather` command."""
 
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ from allweather.cli.streams import lenient_streams, say_last
 from allweather.core import interrupts
 from allweather.core.errors import AllweatherError, check_choice
 from allweather.core.files import is_full_disk
+from allweather.core.machine import gc_paused
 from allweather.core.provenance import COMMAND, __version__
 
 USAGE = "\n".join(
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with lenient_streams():
         try:
             with interrupts.stoppable():
-                status = _run(args)
+                status = _run(args, owns_process=argv is None)
                 print(end="", flush=True)
             return status
         except (Exception, KeyboardInterrupt) as error:
@@ -59,14 +61,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2
 
 
-def _run(args: list[str]) -> int:
+def _run(args: list[str], owns_process: bool) -> int:
     if not args or args[0] in ("-h", "--help", "--version"):
         print(f"allweather {__version__}" if args[:1] == ["--version"] else USAGE)
         return 0
     check_choice("command", args[0], COMMANDS)
     command = COMMANDS[args[0]]
     with _recorded(args):
-        call = command.parse(args)
+        # What is imported here lives to the end. Searching it for garbage would cost seconds.
+        with gc_paused():
+            call = command.parse(args)
+            if owns_process:
+                gc.freeze()
         with _no_early_exit():
             return command.show(call()) or 0
 

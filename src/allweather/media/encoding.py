@@ -38,7 +38,7 @@ _H264 = _Codec(
     "libx264",
     {"preset": "veryfast", "bf": "0"},
     {"qp": "10", "tune": "grain", "psy": "0"},
-    {"crf": "24"},
+    {"crf": "24", "thread_type": "frame"},  # which encodes while the next frames are made
 )
 _VP9 = _Codec(
     "libvpx-vp9",
