@@ -1,36 +1,40 @@
-"""Times the commands of `allweather bench --workers` on a Linux host whose speed drifts.
+"""Times commands with their workers and with none, on a Linux host whose speed drifts.
 
     python scripts/measure_workers.py
 
-A command runs twice at once, with its workers and with none. The two take turns of a fraction of a
-second, in which the other is stopped, so that both meet the same host.
+First come those of `allweather bench --workers`, and then command lines, from Python's start to its
+exit. Each runs twice at once. The two take turns of a fraction of a second, in which the other is
+stopped, so that both meet the same host.
 """
 
 import contextlib
-import multiprocessing
 import os
+import select
 import signal
+import subprocess
+import sys
 import tempfile
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-from allweather.core.machine import keep_freed_memory
+BENCHED = ("evaluate", "evaluate, with dmc", "collect")
+COMMAND_LINES = (
+    "evaluate --episodes 50",
+    "evaluate --episodes 10",
+    "evaluate --episodes 10 --adapter dmc",
+    "collect --frames 10000",
+)
+# By flag, the seconds of a turn. They differ so that both runs end at about the same time.
+TURNS = {"": 0.4, "--workers 0": 0.6}
+BENCH = """
+import os, signal, sys
 from allweather.workflows.bench.cores import timed_commands
-
-# By `workers`, the seconds of a turn. They differ so that both runs end at about the same time.
-TURNS = {None: 0.4, 0: 0.6}
-
-
-def run(name: str, workers: int | None, parent: Connection) -> None:
-    os.setsid()  # by which its workers are found
-    keep_freed_memory()
-    command, frames = timed_commands("cpu")[name]
-    parent.send(frames)
-    parent.recv()
-    with tempfile.TemporaryDirectory() as folder:
-        command(out=Path(folder, "out"), workers=workers)
-    parent.send("done")
+name, out, flag = sys.argv[1:]
+command, _ = timed_commands("cpu")[name]
+signal.raise_signal(signal.SIGSTOP)
+command(out=out, workers=0 if flag else None)
+os._exit(0)
+"""
 
 
 def signal_session(leader: int, number: signal.Signals) -> None:
@@ -40,37 +44,48 @@ def signal_session(leader: int, number: signal.Signals) -> None:
                 os.kill(pid, number)
 
 
-def ms_a_frame(name: str) -> dict[int | None, float]:
-    context, running = multiprocessing.get_context("spawn"), {}
+def start_stopped(command: str, flag: str, closing: contextlib.ExitStack) -> subprocess.Popen:
+    out = Path(closing.enter_context(tempfile.TemporaryDirectory()), "out.h5")
+    line = f"-m allweather {command} --task walker-walk --policy reference {flag} --out"
+    words = ["-c", BENCH, command, out, flag] if command in BENCHED else [*line.split(), out]
+    process = subprocess.Popen(
+        [sys.executable, *words],
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # by which its workers are found
+    )
+    closing.callback(signal_session, process.pid, signal.SIGKILL)
+    if command not in BENCHED:
+        process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    return process
+
+
+def take_turn(process: subprocess.Popen, seconds: float) -> float:
+    """Returns how long it ran."""
+    ended, start = os.pidfd_open(process.pid), time.perf_counter()
+    signal_session(process.pid, signal.SIGCONT)
+    select.select([ended], [], [], seconds)
+    signal_session(process.pid, signal.SIGSTOP)
+    os.close(ended)
+    if status := process.poll():
+        raise subprocess.CalledProcessError(status, process.args)
+    return time.perf_counter() - start
+
+
+def time_both(command: str) -> list[float]:
     seconds = dict.fromkeys(TURNS, 0.0)
     with contextlib.ExitStack() as closing:
-        for workers in TURNS:
-            ours, its = context.Pipe()
-            process = context.Process(target=run, args=(name, workers, its))
-            process.start()
-            its.close()
-            closing.callback(signal_session, process.pid, signal.SIGKILL)
-            frames = ours.recv()
-            signal_session(process.pid, signal.SIGSTOP)
-            ours.send("go")
-            running[workers] = process.pid, ours
-        while running:
-            for workers, (pid, pipe) in list(running.items()):
-                start = time.perf_counter()
-                signal_session(pid, signal.SIGCONT)
-                if pipe.poll(TURNS[workers]):
-                    pipe.recv()
-                    del running[workers]
-                else:
-                    signal_session(pid, signal.SIGSTOP)
-                seconds[workers] += time.perf_counter() - start
-    return {workers: 1e3 * spent / frames for workers, spent in seconds.items()}
+        runs = {flag: start_stopped(command, flag, closing) for flag in TURNS}
+        while running := [flag for flag, process in runs.items() if process.returncode is None]:
+            for flag in running:
+                seconds[flag] += take_turn(runs[flag], TURNS[flag])
+    return list(seconds.values())
 
 
 def main() -> None:
-    for name in timed_commands("cpu"):
-        ms = ms_a_frame(name)
-        print(f"{name}: {ms[None]:.2f} ms against {ms[0]:.2f}: {ms[0] / ms[None]:.2f} times")
+    for command in (*BENCHED, *COMMAND_LINES):
+        spread, alone = time_both(command)
+        print(f"{command}: {spread:.1f} s against {alone:.1f}: {alone / spread:.2f} times")
 
 
 if __name__ == "__main__":
