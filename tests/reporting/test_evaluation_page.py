@@ -1,10 +1,12 @@
 import base64
+import contextlib
 import io
 import os
 import re
 import shutil
 import subprocess
 import sys
+import threading
 
 import av
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import allweather as aw
 from allweather.envs.make import find_task
 from allweather.envs.toy import ToyDot
+from allweather.reporting import evaluation_clips
 from allweather.reporting.evaluation_page import write_evaluation_page
 
 pytestmark = pytest.mark.usefixtures("module_short_episodes")
@@ -135,3 +138,20 @@ def test_a_damaged_film_is_named_and_a_users_file_among_them_is_kept(tmp_path):
 def same_but_for_charts(*pages):
     """Matplotlib gives the parts of a drawing random names."""
     return len({re.sub('data:image/svg[^"]*', "", page) for page in pages}) == 1
+
+
+def test_an_interrupt_ends_the_clips_that_are_being_drawn(tmp_path, monkeypatch):
+    clips = aw.evaluate("toy-dot", "random", episodes=1, out=tmp_path).about["clips"]
+    started, ends = threading.Event(), []
+
+    def long_film(films, steps):
+        for _ in range(20_000):
+            started.set()
+            yield np.zeros((16, 16, 3), np.uint8)
+        ends.append(steps)
+
+    monkeypatch.setattr(evaluation_clips, "side_by_side", long_film)
+    with contextlib.suppress(KeyboardInterrupt), evaluation_clips.drawing(tmp_path, clips, True):
+        assert started.wait(60)
+        raise KeyboardInterrupt
+    assert not ends

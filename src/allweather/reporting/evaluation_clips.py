@@ -1,8 +1,10 @@
 """An evaluation's stored films as the clips of its page."""
 
 import contextlib
+import itertools
 import math
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -49,12 +51,13 @@ def playback(steps_per_second: float | None, stride: int) -> Playback:
 @contextlib.contextmanager
 def drawing(folder: Path, clips: Sequence[Clip], video: bool) -> Iterator[Iterator[Clip]]:
     """Draws the clips in the background, and yields what waits for each of them in turn."""
-    threads = ThreadPoolExecutor(min(cpu_cores(), _MAX_THREADS))
+    threads, stop = ThreadPoolExecutor(min(cpu_cores(), _MAX_THREADS)), threading.Event()
     try:
         # The last one, the worst episode, takes longest.
-        drawn = [threads.submit(_draw, folder, clip, video) for clip in reversed(clips)]
+        drawn = [threads.submit(_draw, folder, clip, video, stop) for clip in reversed(clips)]
         yield (_with_charts(clip.result()) for clip in reversed(drawn))
     finally:
+        stop.set()
         threads.shutdown(cancel_futures=True)
 
 
@@ -64,7 +67,7 @@ def _with_charts(clip: Clip) -> Clip:
     return clip | {"confidence": charts}
 
 
-def _draw(folder: Path, clip: Clip, video: bool) -> Clip:
+def _draw(folder: Path, clip: Clip, video: bool, stop: threading.Event) -> Clip:
     """A comparison's pictures stream into the video, and the last is its poster."""
     films = {title: Film.load(folder / FILMS / name) for title, name in clip["films"].items()}
     *_, last = films.values()
@@ -94,7 +97,8 @@ def _draw(folder: Path, clip: Clip, video: bool) -> Clip:
             Path(scratch, "a.mp4"),
         )
         if video:
-            write_clip(movie, side_by_side(films, steps), speed.fps)
+            pictures = itertools.takewhile(lambda _: not stop.is_set(), side_by_side(films, steps))
+            write_clip(movie, pictures, speed.fps)
             shown["video"] = embed(movie)
         write_picture(still, next(side_by_side(films, steps[-1:])))
         return shown | {"still": embed(still)}
