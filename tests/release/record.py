@@ -23,8 +23,14 @@ DMC = str(Path(__file__).absolute().with_name("dmc.safetensors"))  # as 0.1.0 sh
 SEEDS = (0, 1, 2026)
 SUITES = ["clean", "vdcs", "vdcs-release", "rain@0.9", "unseen", "camera", "color-hard", "storm"]
 SUITES += ["video-easy", "video-diverse", "video-hard+vdcs"]
-# video-uniform and the other three world models have changed since, as CHANGELOG.md says.
-AGENTS = ["drqv2", "svea", "tdmpc2", "dreamerv3", "ifactor"]
+# video-uniform has changed since. So have three agents, which CHANGELOG.md says how to repeat.
+AGENTS = ["drqv2", "svea", "tdmpc2", "dreamerv3", "ifactor", "denoised-mdp", "tia"]
+IS_LATER = find_spec("allweather.corruptions.quick") is not None
+AS_RELEASED = {
+    "belief": {"glorot": True},
+    "denoised-mdp": {"glorot": True, "beta": 0.25, "posterior_width": 16},
+    "tia": {"seed_relu": True},
+}
 
 
 class Room(gym.Env):
@@ -224,7 +230,8 @@ def training():
     runs["discrete"] = "dreamerv3", room, {"env_kwargs": {"discrete": True}, "size": 32}
     found = {}
     for name, (agent, task, options) in runs.items():
-        run = aw.train(agent, task, name, preset="debug", **options)
+        former = AS_RELEASED.get(agent, {}) if IS_LATER else {}
+        run = aw.train(agent, task, name, preset="debug", **options, **former)
         found[name] = {"weights": weights(run / "policy.safetensors")}
         found[name]["hash"] = aw.load_policy(run).hash
         found[name]["config"] = config(run / "config.json")
@@ -248,7 +255,7 @@ def record(part):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if find_spec("allweather.corruptions.quick"):
+    if IS_LATER:
         from allweather.corruptions.quick import QUICK
 
         QUICK.clear()  # they round otherwise, and test_quick.py holds them to the formulas

@@ -20,7 +20,8 @@ RECORDER = runpy.run_path(str(HERE / "record.py"), run_name="record")
 
 # What has been added since, and the verdict's wording.
 NEW = re.compile(
-    r"/(success_once|glorot|eval_suites|eval_adapter|model|from_zero_share|verdict|layouts|observations|groups)(/|$)"
+    r"/(success_once|glorot|seed_relu|posterior_width|eval_suites|eval_adapter|model"
+    r"|from_zero_share|verdict|layouts|observations|groups)(/|$)"
 )
 
 
