@@ -16,7 +16,7 @@ from allweather.core.seeds import episode_seed
 from allweather.data.episodes import EpisodeFile
 from allweather.envs.make import find_task
 from allweather.envs.task import EnvConfig
-from allweather.reporting import evaluation_page as report
+from allweather.reporting import evaluation_clips
 
 SOURCE = '''
 import gymnasium as gym
@@ -201,8 +201,10 @@ def test_mujoco_masks_line_up_or_are_not_used():
 
 def test_harden_without_masks(mine, monkeypatch):
     plotted = []
-    chart = report.confidence_chart
-    monkeypatch.setattr(report, "confidence_chart", lambda *a: plotted.append(a) or chart(*a))
+    chart = evaluation_clips.confidence_chart
+    monkeypatch.setattr(
+        evaluation_clips, "confidence_chart", lambda *a: plotted.append(a) or chart(*a)
+    )
     options = {"env_kwargs": {"noisy": True, "robot": True}, "suites": ["rain"], "video": False}
     result = aw.harden(mine.Chase, mine.look, minutes=0.03, episodes=2, widths=(8, 8), **options)
     adapter = aw.Adapter.load("runs/harden-mine-Chase")
