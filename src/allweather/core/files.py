@@ -60,6 +60,13 @@ def locked_folder(folder: Path, wait: bool = False) -> Iterator[None]:
         yield
 
 
+def clear_abandoned(folder: Path) -> None:
+    """Clears what a killed writer left in a folder, unless it is in use or cannot be written."""
+    if (folder / LOCK).exists():
+        with contextlib.suppress(InputError, OSError), locked_folder(folder):
+            pass
+
+
 def _clear_scratch(folder: Path) -> None:
     for root, subfolders, names in os.walk(folder):
         # A folder with a lock of its own is its own writer's to clear.

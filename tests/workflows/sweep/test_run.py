@@ -13,6 +13,7 @@ import torch
 import allweather as aw
 from allweather.cli import main
 from allweather.core.files import locked_folder, read_json, read_rows
+from allweather.core.locks import LOCK
 from allweather.workflows.sweep.jobs import Job
 from allweather.workflows.sweep.local import Processes
 
@@ -188,7 +189,7 @@ CHECKPOINT, ROWS = "a/*/policy/checkpoint.safetensors", "e/*/episodes.jsonl"
         pytest.param(LONG, [CHECKPOINT, ROWS], id="bare"),
         pytest.param(
             LONG + ADAPTED,
-            [CHECKPOINT, "c/*/.frames.*.partial.h5", "f/*/panels/02.png", ROWS],
+            [CHECKPOINT, "c/*/.frames.h5.parts/.*.partial.part", "f/*/panels/02.png", ROWS],
             id="adapted",
             marks=pytest.mark.slow,
         ),
@@ -225,6 +226,16 @@ def test_a_killed_sweep_leaves_no_orphan_and_ends_with_the_same_rows(
     aw.sweep(file, jobs=0)
     assert resumed == read_rows(path)
     assert len(resumed) >= 12
+
+
+def test_a_finished_sweep_clears_the_locks_of_one_that_was_killed_at_its_end(write):
+    file = write('[collect.c]\ntask = "toy-dot"\npolicy = "random"\nframes = 20\n')
+    (job,) = aw.sweep(file, jobs=0)
+    locks = [folder / LOCK for folder in (job.out, job.folder)]
+    for lock in locks:
+        lock.touch()
+    aw.sweep(file, jobs=0)
+    assert not any(lock.exists() for lock in locks)
 
 
 def _has_content(path):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allweather.core.errors import InputError, check_choice, check_int
-from allweather.core.files import StrPath, locked_folder
+from allweather.core.files import StrPath, clear_abandoned, locked_folder
 from allweather.core.provenance import COMMAND
 from allweather.workflows.command import command
 from allweather.workflows.sweep.checks import Checker, shows_video
@@ -120,6 +120,8 @@ def run(plan: Plan) -> list[Job]:
     if plan.launcher is None:
         return plan.jobs
     folder = plan.jobs[0].out
+    for finished in (folder, *(job.folder for job in plan.jobs if job.status == "done")):
+        clear_abandoned(finished)  # the kill may have come after the last of its work
     has_work = any(job.status == "pending" for job in plan.jobs)
     lock = locked_folder(folder) if has_work else contextlib.nullcontext()
     try:
