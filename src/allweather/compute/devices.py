@@ -81,9 +81,9 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def has_onednn() -> bool:
-    """Whether this CPU convolves with oneDNN's x86 kernels, which round alike in any batch."""
+    """Whether PyTorch has oneDNN's x86 convolutions here, which round alike in any batch."""
     on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return on_x86 and torch.backends.mkldnn.is_available()
 
 
 def autocast(device: torch.device) -> torch.autocast:

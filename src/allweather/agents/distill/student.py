@@ -78,7 +78,7 @@ class StudentNet(nn.Module):
 def _rounds_as_alone(layer: object, row: Tensor) -> bool:
     """Whether a layer gives a row in a batch the very values that it gives that row alone."""
     if isinstance(layer, nn.Conv2d):
-        return has_onednn() and row.numel() > _ONEDNN_ROW
+        return has_onednn() and bool(torch.backends.mkldnn.enabled) and row.numel() > _ONEDNN_ROW
     return isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | nn.ReLU | nn.Flatten)
 
 
