@@ -104,8 +104,11 @@ def test_on_python_3_13_the_named_command_adds_dm_control(folder):
 def test_at_all_lower_bounds(folder):
     extras = dict(PROJECT["optional-dependencies"])
     del extras["dev"]
+    (sam,) = extras.pop("sam")  # It needs a newer huggingface-hub than `hub` does, so it goes last.
     ranges = [line for group in (PROJECT["dependencies"], *extras.values()) for line in group]
     assert all(">=" in line for line in ranges)
     env = Environment(folder, "3.11", [line.replace(">=", "==", 1) for line in ranges])
     assert env.install_and_use(f"[{','.join(extras)}]")["numpy"].startswith("1.")
     env.run(WALK)
+    env.run(f"pip install {sam.replace('>=', '==')}")
+    env.run("python -c 'from transformers import Sam2Model, Sam2VideoModel'")

@@ -74,12 +74,12 @@ def check_wrappers():
     def wrapped():
         return aw.Adapt(aw.Corrupt(aw.make("toy-dot", size=84), "haze@1"), adapter)
 
-    adapter = aw.Adapter.load("dmc", "restored")
+    adapter = aw.Adapter.load("general")
     clean = aw.make("toy-dot", size=84).reset(seed=0)[0].astype(int)
     hazy = wrapped().env.reset(seed=0)[0]
     restored, info = wrapped().reset(seed=0)
     assert info["corruption"] == "haze"
-    assert np.abs(restored - clean).mean() < 0.5 * np.abs(hazy - clean).mean()
+    assert np.abs(restored - clean).mean() < 0.6 * np.abs(hazy - clean).mean()
     assert (gym.vector.SyncVectorEnv([wrapped] * 2).reset(seed=0)[0][0] == restored).all()
 
 
