@@ -168,6 +168,18 @@ def test_damage_is_named_and_nothing_is_left(make_dataset, kind, file, damage, s
     assert list(tmp_path.iterdir()) == [made.path]
 
 
+def test_only_tables_need_a_pyarrow_that_loads(make_dataset, python, tmp_path):
+    made = make_dataset("minari-arrow")
+    (tmp_path / "pyarrow.py").write_text("raise ImportError('it requires NumPy 2')")
+    result = python(
+        "import sys\nimport allweather as aw\nfrom allweather.cli import main\n"
+        "aw.fit, aw.harden, aw.restore, aw.score\n"
+        f"sys.exit(main(['corrupt', {str(made.path)!r}, 'copy']))"
+    )
+    assert result.returncode == 2
+    assert result.stderr.endswith("load (it requires NumPy 2). Run `pip install 'pyarrow<26'`.\n")
+
+
 @pytest.mark.parametrize("kind", ["lerobot-v3", "robomimic"])
 def test_a_fit_holds_out_whole_episodes_and_is_made_for_the_policy(make_dataset, kind, tmp_path):
     made = make_dataset(kind)

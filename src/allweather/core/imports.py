@@ -20,6 +20,7 @@ _SOURCES = {
     "msgpack": "'allweather[openpi]'",
     "onnx": "'allweather[onnx]'",
     "onnxruntime": "'allweather[onnx]'",
+    "pyarrow": "'pyarrow<26'",  # later ones refuse NumPy 1
     "sb3_contrib": "sb3-contrib",
     "stable_baselines3": "'allweather[sb3]'",
     "submitit": "'allweather[slurm]'",
@@ -33,9 +34,11 @@ def require(module: str, purpose: str, otherwise: str = "") -> Any:
     """Imports an optional module, or says what needs it, how to get it and how to do without."""
     try:
         return importlib.import_module(module)
-    except ImportError:
+    except ImportError as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == module
+        cause = "" if is_missing else f", which is installed but does not load ({error})"
         fix = f"Run `pip install {_SOURCES[module]}`{f', or {otherwise}' if otherwise else ''}"
-        raise AllweatherError(f"{purpose} needs {module}. {fix}.") from None
+        raise AllweatherError(f"{purpose} needs {module}{cause}. {fix}.") from None
 
 
 def is_import(source: object) -> bool:

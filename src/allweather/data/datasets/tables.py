@@ -1,25 +1,39 @@
 """Parquet and Arrow files, read and rewritten a few rows at a time."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import parquet
 
+from allweather.core.imports import require
 from allweather.data.datasets.base import reading
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 ROWS_PER_BATCH = 32
 
 Keys = Sequence[str]  # a column, and the fields within it
 
 
+@functools.cache
+def _pyarrow() -> Any:
+    """Only a table imports it: from 26 on it refuses NumPy 1, which pip cannot tell."""
+    pa = require("pyarrow", "A dataset with Parquet or Arrow tables")
+    import pyarrow.parquet  # noqa: F401
+
+    return pa
+
+
 def read_schema(path: Path) -> pa.Schema:
+    pa = _pyarrow()
     with reading(path):
         if path.suffix == ".parquet":
-            return parquet.read_schema(path)
+            return pa.parquet.read_schema(path)
         return pa.ipc.open_file(pa.memory_map(str(path))).schema
 
 
@@ -27,10 +41,11 @@ def read_batches(
     path: Path, columns: Sequence[str] | None = None, rows: range | None = None
 ) -> Iterator[pa.RecordBatch]:
     """Yields the named columns, or all. Of Parquet, only the groups that hold `rows` are read."""
+    pa = _pyarrow()
     rows = range(2**62) if rows is None else rows
     with reading(path):
         if path.suffix == ".parquet":
-            file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+            file = pa.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
             sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             first = int(np.searchsorted(np.cumsum(sizes), rows.start, "right"))
             groups, place = range(first, len(sizes)), sum(sizes[:first])
@@ -59,6 +74,7 @@ def leaf(batch: pa.RecordBatch, keys: Keys) -> pa.Array:
 
 def to_numpy(value: pa.Scalar) -> Any:
     """A cell as an array of its own type, where it holds numbers."""
+    pa = _pyarrow()
     if isinstance(value, pa.ExtensionScalar):
         value = value.value
     kind = value.type
@@ -72,15 +88,15 @@ def to_numpy(value: pa.Scalar) -> Any:
 
 @functools.cache
 def _dtype(kind: pa.DataType) -> np.dtype:
-    return pa.array([], kind).to_numpy().dtype
+    return _pyarrow().array([], kind).to_numpy().dtype
 
 
 def rewrite(
     source: Path, target: Path, changes: Callable[[pa.RecordBatch, int], Mapping[Keys, Any]]
 ) -> None:
     """Copies a table. Given a batch and its first row's number, `changes` returns new values."""
-    schema, start = read_schema(source), 0
-    new_file = parquet.ParquetWriter if source.suffix == ".parquet" else pa.ipc.new_file
+    pa, schema, start = _pyarrow(), read_schema(source), 0
+    new_file = pa.parquet.ParquetWriter if source.suffix == ".parquet" else pa.ipc.new_file
     with target.open("wb") as file, new_file(file, schema) as writer:
         for batch in read_batches(source):
             arrays = dict(zip(schema.names, batch.columns, strict=True))
@@ -91,6 +107,7 @@ def rewrite(
 
 
 def _with_leaf(array: pa.Array, keys: Keys, values: Any) -> pa.Array:
+    pa = _pyarrow()
     if not keys:
         return pa.array(values, array.type)
     parts = {field.name: array.field(field.name) for field in array.type}
