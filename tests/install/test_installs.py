@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 (TESTED_TORCH,) = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)
 WALK = "allweather preview --task walker-walk --policy reference --adapter dmc --out walker.png"
+# This renders and then optimises, which brings Mesa's LLVM and Triton's together.
+TRAIN = "allweather train drqv2 --task walker-walk --preset debug --out walker"
 
 
 class Environment:
@@ -89,6 +91,7 @@ def test_beside_openpi_client(folder):
     env = Environment(folder, "3.11", ["openpi-client", TESTED_TORCH])
     assert "openpi-client" in env.install_and_use("[onnx]")
     env.run(WALK)
+    env.run(TRAIN)
     env.run("python -c 'import openpi_client.websocket_client_policy'")
 
 
@@ -110,5 +113,6 @@ def test_at_all_lower_bounds(folder):
     env = Environment(folder, "3.11", [line.replace(">=", "==", 1) for line in ranges])
     assert env.install_and_use(f"[{','.join(extras)}]")["numpy"].startswith("1.")
     env.run(WALK)
+    env.run(TRAIN)
     env.run(f"pip install {sam.replace('>=', '==')}")
     env.run("python -c 'from transformers import Sam2Model, Sam2VideoModel'")
