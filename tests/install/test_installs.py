@@ -22,6 +22,13 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WALK = "allweather preview --task walker-walk --policy reference --adapter dmc --out walker.png"
 # This renders and then optimises, which brings Mesa's LLVM and Triton's together.
 TRAIN = "allweather train drqv2 --task walker-walk --preset debug --out walker"
+TRACK = """
+import numpy as np
+from allweather.agents.ftr import Sam2
+sam, frame = Sam2(points=1), np.zeros((8, 8, 3), np.uint8)
+sam(frame)
+assert sam.track(frame, np.ones((1, 8, 8), bool))(frame).shape == (8, 8)
+"""
 
 
 class Environment:
@@ -115,4 +122,4 @@ def test_at_all_lower_bounds(folder):
     env.run(WALK)
     env.run(TRAIN)
     env.run(f"pip install {sam.replace('>=', '==')}")
-    env.run("python -c 'from transformers import Sam2Model, Sam2VideoModel'")
+    env.run(f"python -c '{TRACK}'")
