@@ -16,6 +16,7 @@ from allweather.envs.make import find_task
 from allweather.envs.task import EnvConfig
 from allweather.rollout import cores
 from allweather.rollout.cores import Cores, open_cores
+from allweather.rollout.workers import open_envs
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -87,6 +88,21 @@ for fork in (True, False):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_workers_give_way_within_our_session_and_out_of_reach_of_ctrl_c():
     subprocess.run([sys.executable, "-c", YIELDING], check=True, timeout=100)
+
+
+def test_what_an_environment_leaves_to_its_finaliser_is_done_in_a_worker(tmp_path):
+    class Logging(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+        def __init__(self):
+            self.hooks = [self.reset]  # a cycle, so only the garbage collector frees it
+
+        def __del__(self):
+            (tmp_path / "log").write_text("saved")
+
+    with open_envs(Logging, 1, workers=1):
+        pass
+    assert (tmp_path / "log").read_text() == "saved"
 
 
 def test_the_shipped_networks_give_the_same_on_any_number_of_threads(walker_frames):

@@ -215,7 +215,6 @@ def serve() -> None:
         finally:
             for env in envs.values():
                 env.close()
-            gc.freeze()  # or its exit takes most of a second
 
 
 def _serve_one(envs: dict[int, gym.Env], number: int, verb: str, argument: Any) -> Any:
